@@ -1,0 +1,2 @@
+# The embedded corpus, or whatever data.path names.
+format: auto

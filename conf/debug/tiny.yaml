@@ -1,0 +1,23 @@
+# @package _global_
+# Any recipe in seconds on a CPU. It keeps the family, ZeRO stage, precision, optimizer and scheduler.
+model:
+  init_from: null
+  vocab_size: 0
+  hidden_size: 64
+  num_layers: 2
+  num_heads: 0
+  num_kv_heads: 0
+  intermediate_size: 0
+data:
+  path: null
+  weights: null
+  val_path: null
+  tokenizer: null
+  seq_len: 32
+train:
+  steps: 10
+  global_batch_size: 8
+eval:
+  max_tokens: 1024
+log:
+  every: 1

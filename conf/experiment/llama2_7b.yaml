@@ -1,0 +1,28 @@
+# @package _global_
+# LLaMA2-7B as published: 2T tokens in batches of 4M. Add data.path, and data.tokenizer for text.
+defaults:
+  - override /model: llama2_7b
+  - override /optimizer: adamw
+  - override /scheduler: cosine
+  - override /zero: stage2  # Fits eight 80 GB cards.
+
+data:
+  seq_len: 4096
+train:
+  tokens: 2_000_000_000_000
+  global_batch_size: 1024
+  precision: bf16
+  grad_clip: 1.0
+optimizer:
+  lr: 3.0e-4
+  betas: [0.9, 0.95]
+  eps: 1.0e-5
+  weight_decay: 0.1
+scheduler:
+  warmup_steps: 2000
+  min_lr: 3.0e-5
+eval:
+  every: 1000
+  max_tokens: 4_194_304
+checkpoint:
+  every: 10_000

@@ -1,0 +1,1 @@
+name: constant_with_warmup

@@ -1,0 +1,2 @@
+name: exponential
+min_lr: 1.0e-6

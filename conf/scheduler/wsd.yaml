@@ -1,0 +1,4 @@
+name: wsd
+decay_ratio: 0.1
+# As in transformers, the warm-up starts where the decay ends.
+warmup_start_lr: ${scheduler.min_lr}

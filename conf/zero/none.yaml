@@ -1,0 +1,2 @@
+# Plain PyTorch: one device, or DistributedDataParallel on several.
+stage: null

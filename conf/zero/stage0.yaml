@@ -1,0 +1,2 @@
+# DeepSpeed, with everything on every rank.
+stage: 0

@@ -1,0 +1,2 @@
+# Ranks share the master weights and the optimizer state.
+stage: 1

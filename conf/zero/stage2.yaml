@@ -1,0 +1,2 @@
+# Ranks share the gradients too.
+stage: 2

@@ -1,0 +1,3 @@
+# Stage 2, with the optimizer in host memory.
+stage: 2
+offload_optimizer: true

@@ -1,0 +1,2 @@
+# Ranks share the parameters too: none holds the whole model.
+stage: 3

@@ -1,0 +1,27 @@
+"""Pretrain language models from a config, with an exact resume on any number of devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from llmtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from llmtrain.commands.train import train
+    from llmtrain.data.binidx import open_binidx
+    from llmtrain.inference.pretrained import load_model
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "load_model", "open_binidx", "train"]
+
+# Imported on first use, so that the command line can answer before torch is loaded.
+_HOMES = {
+    "load_model": "llmtrain.inference.pretrained",
+    "open_binidx": "llmtrain.data.binidx",
+    "train": "llmtrain.commands.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llmtrain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

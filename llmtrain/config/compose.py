@@ -1,0 +1,120 @@
+"""Hydra composes `conf/` and the overrides into jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from llmtrain.config import naming, trial
+from llmtrain.config.overrides import Setting, parse_settings
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import check_combination, defaults, parse_config
+from llmtrain.console import warn
+from llmtrain.errors import InputError, did_you_mean, first_line
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package in a wheel, beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# Groups that set keys anywhere, in the order in which they apply.
+OVERLAYS = ("experiment", "debug")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    typed_keys: list[str]
+    """The keys that were given on the command line."""
+    is_trial: bool = False
+    """A recipe without data, or under `+debug`, cut to a few steps."""
+
+    def check(self) -> None:
+        data = self.config.data
+        if data.path is None and data.format != "auto" and not self.is_trial:
+            raise InputError(f"data={data.format} needs data.path. Add data.path=PATH, or try data=demo.")
+        check_combination(self.config)
+
+
+class Composer:
+    """`conf/` and a user's folder of further options. It leaves Hydra's global state to whoever calls us."""
+
+    def __init__(self, config_dir: str | None = None) -> None:
+        setup_globals()
+        search_path = create_config_search_path(str(CONF))
+        if config_dir is not None:
+            folder = Path(config_dir).expanduser().resolve()
+            if not folder.is_dir():
+                raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
+            search_path.append("command-line", f"file://{folder}")
+        self._loader = ConfigLoaderImpl(search_path)
+
+    def groups(self) -> dict[str, list[str]]:
+        names = sorted(set(self._loader.list_groups("")) - {"hydra"})
+        return {name: options for name in names if (options := self._loader.get_group_options(name))}
+
+    def jobs(self, overrides: Sequence[str], *, sweep: bool = False) -> list[Job]:
+        return [self._job(settings, sweep) for settings in parse_settings(overrides, self._loader, sweep=sweep)]
+
+    def _job(self, settings: list[Setting], sweep: bool) -> Job:
+        typed_keys = [setting.key for setting in settings]
+        try:
+            tree, choices = self._compose(settings)
+            is_trial = "debug" in choices or ("experiment" in choices and tree.data.path is None)
+            naming.name_run(tree, choices, settings if sweep else None, is_trial)
+            plain = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise InputError(f"Cannot compose the configuration: {_explain(error)}") from None
+        config = parse_config(cast(dict[str, Any], plain))
+        config.run.dir = str(Path(config.run.dir).expanduser())
+        return Job(trial.shorten(config, typed_keys) if is_trial else config, typed_keys, is_trial)
+
+    def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
+        composed = self._loader.load_configuration("config", self._for_hydra(settings), RunMode.RUN, from_shell=False)
+        choices = {key.partition("@")[0]: name for key, name in composed.hydra.runtime.choices.items() if name}
+        given = cast(dict[str, Any], OmegaConf.to_container(composed))
+        del given["hydra"]
+        for name, section in given.items():
+            if not isinstance(section, dict):
+                parse_config({name: section})  # Raises the error that explains it.
+        tree = defaults(given.get("model", {}).get("family", "llama"))
+        merged = {name: tree.get(name, {}) | given.get(name, {}) for name in tree | given}
+        return OmegaConf.create(merged), choices
+
+    def _for_hydra(self, settings: list[Setting]) -> list[str]:
+        """Hydra takes any key here; the schema then refuses unknown ones, and can suggest the nearest."""
+        groups = self.groups()
+        plain, overlays = [], {}
+        for setting in settings:
+            key, value = setting.key, setting.value
+            if key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath":
+                warn(f"{key} has no effect: llmtrain runs jobs itself, and run.dir says where their files go.")
+            elif value is None:
+                plain.append(f"~{key}")
+            elif key not in groups:
+                plain.append(f"++{key}={value}")
+            elif (option := value.strip("'\"").removesuffix(".yaml")) not in groups[key] and "/" not in option:
+                hint = did_you_mean(option, groups[key])
+                raise InputError(f"There is no {key}={option}.{hint} The options are {', '.join(groups[key])}.")
+            elif key in OVERLAYS:
+                # With the package given here, a user's file works without its header, or with a BOM before it.
+                overlays[key] = f"+{key}@_global_={value}"
+            else:
+                plain.append(f"{key}={value}" if (CONF / key).is_dir() else f"+{key}={value}")
+        return [*(overlays[key] for key in OVERLAYS if key in overlays), *plain]
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, yaml.YAMLError):
+        return " ".join(str(error).split())
+    if isinstance(error, UnicodeError):
+        return "a YAML file is not UTF-8. Save it as UTF-8."
+    key = getattr(error, "full_key", None)
+    return f"{first_line(error)}{f' (at {key})' if key else ''}."

@@ -1,0 +1,59 @@
+"""Defaults of `run.name`, `run.dir` and `run.job_id`: the same on every rank and at every start."""
+
+import os
+import re
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from llmtrain.config.overrides import Setting
+from llmtrain.files import checksum
+
+_JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_LONGEST_LABEL = 100
+# Changing one of these between two starts of a sweep goes on with the same jobs, unless it is what is swept.
+_SAME_JOB = re.compile(
+    r"(checkpoint|eval|hydra|log|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices)$|data\.cache_dir$"
+    r"|train\.(steps|tokens|epochs|stop_at|micro_batch_size|compile|gradient_checkpointing|memory_check)$"
+)
+
+
+def name_run(tree: DictConfig, choices: dict[str, str], sweep_job: list[Setting] | None, is_trial: bool) -> None:
+    """Fill in what `tree.run` leaves open. `sweep_job` is the job's settings, if it is part of a sweep."""
+    run = tree.run
+    label = _label(sweep_job) if sweep_job and not _names_its_own_folder(run, sweep_job) else ""
+    named_by_user = run.name not in ("", None)
+    if not named_by_user:
+        kind = "debug" if "debug" in choices else "trial" if is_trial else ""
+        recipe = choices.get("experiment") or choices.get("model", "model")
+        run.name = "-".join(part for part in (recipe.replace("/", "-"), kind, label) if part)
+    if run.dir in ("", None):
+        run.dir = f"runs/{run.name}/{label}".rstrip("/") if named_by_user else f"runs/{run.name}"
+    elif label:
+        run.dir = f"{run.dir}/{label}"
+    if run.job_id in ("", None):
+        run.job_id = next((os.environ[name] for name in _JOB_ID_VARIABLES if os.environ.get(name)), "0")
+
+
+def _names_its_own_folder(run: DictConfig, settings: list[Setting]) -> bool:
+    """Whether the user has made the folder depend on everything that is swept."""
+    swept = [setting.key for setting in settings if setting.swept]
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(run))
+    folder = str(unresolved["dir"] or "${run.name}")
+    if "run.dir" in swept or ("run.name" in swept and "${run.name}" in folder):
+        return len(swept) == 1
+    folder = folder.replace("${run.name}", str(unresolved["name"]))
+    return bool(swept) and all(f"${{{key}}}" in folder for key in swept)
+
+
+def _label(settings: list[Setting]) -> str:
+    def spell(chosen: list[Setting]) -> str:
+        return ",".join(sorted(f"{setting.key}={setting.value}" for setting in chosen))
+
+    whole = spell([setting for setting in settings if setting.swept or not _SAME_JOB.match(setting.key)])
+    if len(whole.encode(errors="replace")) <= _LONGEST_LABEL and re.fullmatch(r"[\w.,=+-]*", whole):
+        return whole
+    # Too long, or not fit for a file name: show what is swept, and let a hash tell the rest apart.
+    swept = re.sub(r"[^\w.,=+-]+", "_", spell([setting for setting in settings if setting.swept]))
+    readable = swept.encode()[-_LONGEST_LABEL:].decode(errors="ignore")
+    return f"{readable}-{checksum(whole.encode(errors='replace'))[:8]}".lstrip("-")

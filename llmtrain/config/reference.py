@@ -1,0 +1,44 @@
+"""The list of keys with their defaults and descriptions, read from the schema's own source."""
+
+import ast
+import inspect
+import json
+from dataclasses import dataclass, fields
+from functools import cache
+from itertools import pairwise
+
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import to_plain
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    default: str
+    description: str
+
+
+def describe(section_name: str, section: object) -> list[Key]:
+    texts = {name: text for kind in reversed(type(section).__mro__[:-1]) for name, text in _field_docs(kind).items()}
+    return [Key(f"{section_name}.{name}", _spell(value), texts[name]) for name, value in to_plain(section).items()]
+
+
+def describe_all(config: Config) -> list[Key]:
+    return [key for section in fields(config) for key in describe(section.name, getattr(config, section.name))]
+
+
+def _spell(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+@cache
+def _field_docs(kind: type) -> dict[str, str]:
+    """The string that stands under each field of a dataclass."""
+    docs = {}
+    definition = ast.parse(inspect.getsource(kind)).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    for first, second in pairwise(definition.body):
+        match first, second:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                docs[name] = text
+    return docs

@@ -1,0 +1,214 @@
+"""Every key, with its type, default and description. `--help` and docs/configuration.md are made from this."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from llmtrain.config.model import DecoderConfig, ModelConfig
+from llmtrain.config.values import BelowOne, Count, OneOrMany, Positive, PositiveReal, Ratio, Real, Text
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass
+class RunConfig:
+    name: str = ""
+    """Names the run's files; by default the experiment's name, else the model's."""
+    dir: str = ""
+    """Where checkpoints and metrics go; by default `runs/<name>`."""
+    job_id: str = ""
+    """Part of each checkpoint folder's name; by default the cluster's job id, else 0."""
+    seed: Count = 0
+    """Seeds the initial weights, the order of the data and dropout."""
+    devices: Literal["auto"] | Positive = "auto"
+    """Local ranks to start when no launcher did; `auto` is every visible GPU, else one CPU process."""
+
+
+@dataclass
+class DataConfig:
+    format: Literal["auto", "binidx", "jsonl"] = "auto"
+    """How `path` is read; set by `data=`. `jsonl` covers plain text too, and `auto` looks at the files."""
+    path: Text | list[Text] | None = None
+    """A file, binidx prefix, glob or folder, or a list of them to blend; unset is the embedded corpus."""
+    weights: Annotated[list[Real], OneOrMany] | None = None
+    """Each source's share of the tokens; unset is in proportion to their sizes."""
+    tokenizer: Text | None = None
+    """`bytes`, `rwkv_world`, a hub name, a folder or a tokenizer file; unset is that of `init_from`, else `bytes`."""
+    eod_token: Text | None = None
+    """The token that ends a document, for a tokenizer that does not say."""
+    seq_len: Positive = 128
+    """Tokens that one sample predicts."""
+    text_field: Text | None = None
+    """The JSON field that holds the text; unset finds `text` or `content`."""
+    encoding: Text | None = None
+    """Encoding of text files that have no byte order mark; unset is UTF-8."""
+    cache_dir: Text | None = None
+    """Where tokenised text is kept; unset is `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
+    mask_documents: bool = False
+    """Tokens see only their own document."""
+    val_path: Text | list[Text] | None = None
+    """Validation data, given like `path`; with it, nothing is held out of the training data."""
+    val_fraction: BelowOne | None = None
+    """Share of each source to hold out; 0 is none, and unset is 1% but at most 4,194,304 tokens."""
+
+
+@dataclass
+class TrainConfig:
+    steps: Positive | None = None
+    """End after this many steps. The first limit reached ends the run; with none set, it is 200 steps."""
+    tokens: Positive | None = None
+    """End after this many tokens."""
+    epochs: PositiveReal | None = None
+    """End after this many passes over the data."""
+    stop_at: Positive | None = None
+    """Save a resumable checkpoint at this step and exit; the schedule is unchanged."""
+    global_batch_size: Positive = 16
+    """Sequences a step, over all devices."""
+    micro_batch_size: Positive | None = None
+    """The most sequences in one forward pass; unset picks a size that fits the device."""
+    precision: Literal["auto", Precision] = "auto"
+    """Precision of the arithmetic; master weights are always fp32. `auto` is half precision on a GPU, else fp32."""
+    compile: Literal["auto"] | bool = "auto"
+    """Use `torch.compile`; `auto` does when the run is long enough to earn the wait back."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    grad_clip: Real = 1.0
+    """Largest gradient norm; 0 does not clip."""
+    deterministic: bool = False
+    """Use only deterministic kernels, which a bit-for-bit resume on CUDA needs."""
+    memory_check: bool = True
+    """Refuse a run whose estimated memory does not fit."""
+
+
+@dataclass
+class EvalConfig:
+    every: Count = 100
+    """Steps between validations, with one more at the end; 0 never validates."""
+    max_tokens: Count = 262_144
+    """The most tokens in one validation; 0 takes all."""
+
+
+@dataclass
+class OptimizerConfig:
+    name: Literal["adamw"] = "adamw"
+    """The kind of optimizer; set by `optimizer=`."""
+    lr: Real | None = None
+    """Peak learning rate; unset is 0.4 / width (at most 0.003), and a tenth of that with `init_from`."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """Decay of Adam's first and second moments."""
+    eps: PositiveReal = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Real = 0.1
+    """Decoupled weight decay; biases and norm weights get none."""
+
+
+@dataclass
+class SchedulerConfig:
+    name: Literal[
+        "cosine",
+        "linear",
+        "polynomial",
+        "cosine_with_restarts",
+        "constant",
+        "constant_with_warmup",
+        "inverse_sqrt",
+        "exponential",
+        "wsd",
+    ] = "cosine"
+    """The shape of the schedule; set by `scheduler=`."""
+    warmup_steps: Count | None = None
+    """Steps of linear warm-up; where not 0 it wins over the ratio. With neither set, 5% of the run."""
+    warmup_ratio: Ratio | None = None
+    """Warm-up as a share of the run."""
+    warmup_start_lr: Real = 0.0
+    """The rate at the first step of the warm-up."""
+    decay_steps: Count = 0
+    """The step at which the rate reaches `min_lr` (`wsd`: the final decay's length); where not 0 it wins."""
+    decay_ratio: Ratio = 1.0
+    """The same, as a share of the run."""
+    min_lr: Real = 0.0
+    """The rate at the end of the decay and after it."""
+    power: PositiveReal = 1.0
+    """The exponent of `polynomial`."""
+    cycles: Positive = 1
+    """The number of cosines in `cosine_with_restarts`."""
+
+
+@dataclass
+class ZeroConfig:
+    stage: Literal[0, 1, 2, 3] | None = None
+    """DeepSpeed's ZeRO stage; set by `zero=`. Unset is plain PyTorch."""
+    offload_optimizer: bool = False
+    """Keep the master weights and optimizer state in host memory, and update them there."""
+    offload_parameters: bool = False
+    """Keep the parameters in host memory too; needs stage 3."""
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    """Further DeepSpeed settings, nested as in its JSON config; one that contradicts ours is an error."""
+
+
+@dataclass
+class LoraConfig:
+    rank: Count = 0
+    """Rank of the adapters; 0 is no LoRA."""
+    alpha: PositiveReal | None = None
+    """Scale of the adapters, over the rank; unset is twice the rank."""
+    dropout: BelowOne = 0.0
+    """Dropout on the adapters' input."""
+    targets: Annotated[list[Text], OneOrMany] = field(default_factory=list)
+    """The layers that get adapters."""
+
+
+@dataclass
+class CheckpointConfig:
+    every: Count = 0
+    """Steps between saves; 0 does not save by steps."""
+    every_minutes: Real = 30.0
+    """Minutes between saves, of which only the newest two stay; 0 does not save by time."""
+    keep: Count | None = None
+    """How many of the newest model folders stay; unset or 0 keeps all."""
+    keep_optimizer: Count = 5
+    """How many of the newest sets of `.opt` files stay; the newest always does."""
+    milestones: Annotated[list[Positive], OneOrMany] = field(default_factory=list)
+    """Steps that are saved and always keep both their model and their optimizer."""
+    final_optimizer: bool = False
+    """Save the optimizer at the last step too, so that the run can be extended from there."""
+    resume: Text = "auto"
+    """`auto` goes on from the newest checkpoint, `never` moves the old run aside, a path starts from there."""
+    new_data: bool = False
+    """Let a resume go on with other sources or weights."""
+
+
+@dataclass
+class LogConfig:
+    every: Positive = 1
+    """Steps between lines of `metrics.jsonl`; the last step is always logged."""
+
+
+@dataclass
+class WandbConfig:
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    """Whether to log to Weights & Biases."""
+    project: Text = "llmtrain"
+    """The wandb project."""
+    entity: Text | None = None
+    """The wandb user or team."""
+
+
+@dataclass
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=DecoderConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    zero: ZeroConfig = field(default_factory=ZeroConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+def listed(paths: str | list[str] | None) -> list[str]:
+    """`data.path` or `data.val_path` as a list of sources."""
+    return [paths] if isinstance(paths, str) else paths or []

@@ -1,0 +1,28 @@
+"""Cutting a whole recipe down to a few steps, for a trial or a debug run."""
+
+from dataclasses import replace
+
+from llmtrain.config.schema import Config
+
+TRIAL_STEPS = 10
+TRIAL_BATCH_SIZE = 16
+
+
+def shorten(config: Config, typed_keys: list[str]) -> Config:
+    """`config` with the length, batch and schedule of a trial. What was typed on the command line stays."""
+
+    def untyped(section: str, **values: object) -> dict:
+        return {key: value for key, value in values.items() if f"{section}.{key}" not in typed_keys}
+
+    train, scheduler = config.train, config.scheduler
+    length_is_typed = any(f"train.{key}" in typed_keys and getattr(train, key) for key in ("steps", "tokens", "epochs"))
+    steps = None if length_is_typed else min(train.steps or TRIAL_STEPS, TRIAL_STEPS)
+    batch_size = min(train.global_batch_size, TRIAL_BATCH_SIZE)
+    train = replace(train, **untyped("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size))
+
+    # A warm-up or decay that was measured for the whole recipe would leave the rate near 0 or never let it fall.
+    if (scheduler.warmup_steps or 0) >= TRIAL_STEPS and "scheduler.warmup_steps" not in typed_keys:
+        scheduler = replace(scheduler, **untyped("scheduler", warmup_steps=None, warmup_ratio=0.2))
+    if scheduler.decay_steps > TRIAL_STEPS:
+        scheduler = replace(scheduler, **untyped("scheduler", decay_steps=0))
+    return replace(config, train=train, scheduler=scheduler)

@@ -1,0 +1,133 @@
+"""From plain dictionaries to typed, checked dataclasses, and back."""
+
+import codecs
+import json
+from collections.abc import Hashable
+from dataclasses import asdict, fields
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from llmtrain.config.model import MODEL_CONFIGS, ModelConfig
+from llmtrain.config.schema import Config, DataConfig, listed
+from llmtrain.errors import InputError, did_you_mean
+
+Section = TypeVar("Section")
+
+
+def to_plain(config: Any) -> dict[str, Any]:
+    """A dataclass as what JSON and YAML can hold."""
+    return json.loads(json.dumps(asdict(config)))
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def defaults(family: Any) -> dict[str, Any]:
+    """Every key of a run of that model family, at its default."""
+    return to_plain(Config(model=_model_class(family)()))
+
+
+def parse_config(tree: dict[str, Any]) -> Config:
+    """Check that every key exists and that its value has the right type and range."""
+    model = tree.get("model")
+    template = Config(model=_model_class(model.get("family") if isinstance(model, dict) else "llama")())
+    known = to_plain(template)
+    for name, section in tree.items():
+        if name not in known:
+            raise _unknown_key(next(iter(flatten({name: section}))), known)
+        if not isinstance(section, dict):
+            raise InputError(f"{name} is a group of keys. Set one of them, such as {name}.{next(iter(known[name]))}.")
+        for key in section:
+            if key not in known[name]:
+                raise _unknown_key(f"{name}.{key}", known)
+    return Config(**{name: _parse(type(getattr(template, name)), name, tree.get(name, {})) for name in known})
+
+
+def parse_model_config(section: dict[str, Any]) -> ModelConfig:
+    """An architecture read from a file."""
+    kind = _model_class(section.get("family"))
+    names = {field.name for field in fields(kind)}
+    return _parse(kind, "model", {key: value for key, value in section.items() if key in names}).completed()
+
+
+def check_combination(config: Config) -> None:
+    """Refuse values that are each fine alone but cannot run."""
+    for key, value in (("run.name", config.run.name), ("run.job_id", config.run.job_id)):
+        if "/" in value or len(value.encode(errors="replace")) > 180:
+            raise InputError(f"{key}={value} is part of file names, so it needs to be short and have no '/'.")
+    if config.model.init_from is None:
+        config.model.completed()
+    _check_data(config.data)
+    if config.scheduler.name == "exponential" and config.scheduler.min_lr == 0:
+        raise InputError("scheduler=exponential never reaches 0. Set scheduler.min_lr above 0.")
+
+    zero = config.zero
+    if zero.offload_optimizer and not zero.stage:
+        raise InputError("zero.offload_optimizer needs ZeRO stage 1 or higher. Try zero=stage2_offload.")
+    if zero.offload_parameters and not (zero.stage == 3 and zero.offload_optimizer):
+        raise InputError("zero.offload_parameters needs stage 3 and an offloaded optimizer. Try zero=stage3_offload.")
+    if zero.deepspeed and zero.stage is None:
+        raise InputError("zero.deepspeed has settings, but zero=none does not use DeepSpeed. Try zero=stage0.")
+
+    for key, is_set, default in (
+        ("lora.rank", config.lora.rank, "0"),
+        ("data.mask_documents", config.data.mask_documents, "false"),
+        ("wandb.mode", config.wandb.mode != "disabled", "disabled"),
+    ):
+        if is_set:
+            raise InputError(f"{key} is reserved: this version supports only {key}={default}.")
+
+
+def _check_data(data: DataConfig) -> None:
+    if data.path == []:
+        raise InputError("data.path is an empty list. Name at least one source.")
+    sources = len(listed(data.path)) or 1
+    if data.weights is not None and len(data.weights) != sources:
+        raise InputError(f"data.weights has {len(data.weights)} entries and data.path {sources}. Give one for each.")
+    if data.weights is not None and not any(data.weights):
+        raise InputError("data.weights are all 0. Give at least one source a share.")
+    try:
+        if data.encoding:
+            "".encode(codecs.lookup(data.encoding).name)
+    except LookupError:
+        raise InputError(f"data.encoding={data.encoding} is unknown. Try utf-8, gb18030 or cp1252.") from None
+
+
+def _model_class(family: Any) -> type[ModelConfig]:
+    if not isinstance(family, str) or family not in MODEL_CONFIGS:
+        raise InputError(f"model.family={family} is unknown. The families are {', '.join(MODEL_CONFIGS)}.")
+    return MODEL_CONFIGS[family]
+
+
+def _unknown_key(key: str, known: dict[str, Any]) -> InputError:
+    keys = list(flatten(known))
+    # `lr=...` or `train.lr=...` is a right name in the wrong place.
+    misplaced = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = did_you_mean(key, misplaced) or (f" Did you mean {misplaced[0]}?" if misplaced else "")
+    hint = hint or did_you_mean(key, [*keys, *known, "experiment", "debug"])
+    return InputError(f"Unknown key {key}.{hint} `--help` lists every key.")
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    # pydantic takes a config only for a type that cannot carry its own, hence the tuple.
+    wrapped = tuple[kind]  # type: ignore[valid-type]
+    return TypeAdapter(wrapped, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
+
+
+def _parse(kind: type[Section], name: str, section: dict[str, Any]) -> Section:
+    try:
+        return _adapter(cast(Hashable, kind)).validate_python((section,))[0]
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][1]
+        reasons = [problem["msg"] for problem in error.errors() if problem["loc"][1] == key]
+        wanted = ", or ".join(dict.fromkeys(r.removeprefix("Input ").removeprefix("Value error, ") for r in reasons))
+        value = json.dumps(section[str(key)], ensure_ascii=False, default=str)
+        raise InputError(f"{name}.{key}={value} is not valid: {wanted}.") from None

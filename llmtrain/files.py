@@ -1,0 +1,82 @@
+"""Writing files so that a kill or a power cut at any moment leaves the old one or the new one."""
+
+import json
+import os
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from llmtrain.errors import InputError, first_line
+
+
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    write_synced(temporary_name(path), content)
+    temporary_name(path).replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in `folder` durable, on file systems that can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def backup_name(path: Path, suffix: str = "") -> Path:
+    """A free `{stem}_bak_{YYYYmmddHHMMSS}{suffix}` beside `path`."""
+    stem, moment = path.name.removesuffix(suffix), datetime.now()
+    while (backup := path.with_name(f"{stem}_bak_{moment:%Y%m%d%H%M%S}{suffix}")).exists():
+        moment += timedelta(seconds=1)
+    return backup
+
+
+def new_checksum() -> xxhash.xxh3_128:
+    return xxhash.xxh3_128()
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def file_checksum(path: Path) -> str:
+    digest = new_checksum()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def json_bytes(content: Any) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content

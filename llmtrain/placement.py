@@ -1,0 +1,65 @@
+"""Which rank this process is, as its launcher says. No torch."""
+
+import os
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    """Ranks on this node."""
+
+    @staticmethod
+    def from_environment() -> "Placement":
+        """The place that our launcher, `deepspeed`, `torchrun` or `srun` gave this process."""
+        env = os.environ
+        if started_as_rank():
+            world_size = int(env["WORLD_SIZE"])
+            local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
+            return Placement(int(env["RANK"]), world_size, int(env.get("LOCAL_RANK", 0)), int(local_size))
+        if started_by_srun():
+            on_node = _tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+            tasks = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
+            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), on_node)
+        return Placement()
+
+    def environment(self, host: str, port: int) -> dict[str, str]:
+        """The variables that tell a process this place, as torchrun names them."""
+        values = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_size,
+            "MASTER_ADDR": host,
+            "MASTER_PORT": port,
+        }
+        return {name: str(value) for name, value in values.items()}
+
+
+def rendezvous() -> tuple[str, int]:
+    """Where the ranks meet. Under srun, that is the step's first node, on a port that differs from job to job."""
+    env = os.environ
+    host, port = "127.0.0.1", 29500
+    if started_by_srun():
+        # `gpu[03-07,11],cpu1` starts with gpu03.
+        host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+        port = 15000 + (int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))) % 14000
+    return env.get("MASTER_ADDR") or host, int(env.get("MASTER_PORT") or port)
+
+
+def started_as_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def started_by_srun() -> bool:
+    # A batch script has SLURM_PROCID too, but only the tasks of a step have this.
+    return "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PROCID" in os.environ
+
+
+def _tasks_by_node(spec: str) -> list[int]:
+    """Expand Slurm's `8(x2),4` to [8, 8, 4]."""
+    return [int(tasks) for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", spec) for _ in range(int(times or 1))]

@@ -1,0 +1,200 @@
+"""Token ids as Megatron, GPT-NeoX and RWKV-LM store them: `PREFIX.bin` and its index, `PREFIX.idx`."""
+
+import mmap
+import operator
+import os
+import struct
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from llmtrain.errors import InputError, first_line
+from llmtrain.files import sync_folder, temporary_name, write_synced
+
+_MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+_LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
+# Codes 6 and 7 are floats, and the writers disagree on which.
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_MOST_SEQUENCES_TO_CHECK = 1 << 24
+
+
+class _Column(NamedTuple):
+    """One array of the index."""
+
+    dtype: str
+    length: int
+    offset: int
+
+
+def pair_of(prefix: str | Path) -> tuple[Path, Path]:
+    """The `.bin` and `.idx` of a prefix, which may be given with either ending."""
+    stem = os.fspath(prefix)
+    if stem.endswith((".bin", ".idx")) and not Path(f"{stem}.idx").exists():
+        stem = stem[:-4]
+    return Path(f"{stem}.bin").expanduser(), Path(f"{stem}.idx").expanduser()
+
+
+def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
+    """The documents of `prefix.bin` and `prefix.idx`, each a read-only array of ids. Nothing is loaded until read."""
+    documents = BinIdx(prefix)
+    documents.check_index()
+    return documents
+
+
+@lru_cache(maxsize=256)
+def _mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
+    """Each map holds a file descriptor, and a corpus can have more shards than a process may have of those."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+
+
+class BinIdx(Sequence[np.ndarray]):
+    """One pair of files. Opening checks what takes constant time; `check_index` checks the rest."""
+
+    def __init__(self, prefix: str | Path, origin: str | None = None) -> None:
+        self.bin_path, self.idx_path = pair_of(prefix)
+        self.origin = origin or str(self.bin_path)
+        """The file to name in messages: for cached text, the text file."""
+        try:
+            bin_stat, idx_stat = self.bin_path.stat(), self.idx_path.stat()
+            with self.idx_path.open("rb") as index, self.bin_path.open("rb"):
+                header = index.read(_LEGACY_HEADER.size)
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}: {first_line(error)}. binidx data is a pair, PREFIX.bin and PREFIX.idx."
+            ) from None
+        self._version = (bin_stat.st_ino, bin_stat.st_size, bin_stat.st_mtime_ns, idx_stat.st_mtime_ns)
+        self._read_header(header, idx_stat.st_size)
+
+        if self._sequences and self._column(self._starts)[0] != 0:
+            raise self._damaged("its first sequence does not start at 0")
+        self.token_count = self._sequence_end(self._sequences - 1) if self._sequences else 0
+        needed = self.token_count * self.dtype.itemsize
+        if bin_stat.st_size != needed:
+            cause = "is truncated" if bin_stat.st_size < needed else "does not belong to its index"
+            raise InputError(
+                f"{self.bin_path} {cause}: it has {bin_stat.st_size:,} bytes, and {self.idx_path.name} describes "
+                f"{needed:,}. Copy or convert the pair again."
+            )
+        # GPT-NeoX's merge tool drops the document index; each sequence then counts as a document.
+        self._has_documents = self._documents.length > 0 and self._column(self._documents)[-1] == self._sequences
+
+    def _read_header(self, header: bytes, size: int) -> None:
+        if header.startswith(_MAGIC) and len(header) >= _HEADER.size:
+            _, version, code, count, documents = _HEADER.unpack_from(header)
+            self._lengths = _Column("<i4", count, _HEADER.size)
+            self._starts = _Column("<i8", count, _HEADER.size + 4 * count)
+            self._documents = _Column("<i8", documents, _HEADER.size + 12 * count)
+            optional_bytes = count  # Megatron's multimodal files end with a mode for each sequence.
+        elif header.startswith(_LEGACY_MAGIC) and len(header) == _LEGACY_HEADER.size:
+            _, version, code, _, count, sizes, documents = _LEGACY_HEADER.unpack(header)
+            self._starts = _Column("<i8", count, _LEGACY_HEADER.size + 8 * (count + 1))
+            self._lengths = _Column("<i8", sizes, _LEGACY_HEADER.size + 16 * (count + 1))
+            self._documents = _Column("<i8", documents, self._lengths.offset + 8 * sizes)
+            optional_bytes = 0
+        else:
+            raise self._damaged("it does not start with a binidx header")
+
+        if version != 1:
+            raise self._damaged(f"its version is {version}, not 1")
+        if code not in _DTYPES:
+            raise self._damaged(f"its dtype code {code} is not that of an integer type")
+        expected = self._documents.offset + 8 * documents
+        if size not in (expected, expected + optional_bytes) or self._lengths.length != count:
+            raise self._damaged(
+                f"it has {size:,} bytes where its header implies {expected:,} (truncated, or fairseq's)"
+            )
+        self.dtype = np.dtype(_DTYPES[code])
+        self._sequences: int = count
+        self._start_unit = self.dtype.itemsize if header.startswith(_MAGIC) else 1
+
+    def check_index(self) -> None:
+        """Check that the sequences tile the `.bin`, unless the index is too large to read at every start."""
+        if not 0 < self._sequences <= _MOST_SEQUENCES_TO_CHECK:
+            return
+        lengths, starts = self._column(self._lengths).astype(np.int64), self._column(self._starts)
+        if lengths.min() < 0 or (np.diff(starts) != lengths[:-1] * self._start_unit).any():
+            raise self._damaged("its sequences' starts and lengths disagree")
+        documents = self._column(self._documents)
+        if self._has_documents and (documents[0] != 0 or (documents[1:] < documents[:-1]).any()):
+            raise self._damaged("its document index is out of order")
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """Every id, end to end."""
+        return np.frombuffer(_mapped(self.bin_path, self._version), self.dtype)
+
+    def document_at(self, position: int) -> int:
+        """The number of the document that holds the token at `position`."""
+        return bisect_right(range(len(self)), position, key=self.document_start) - 1
+
+    def document_start(self, number: int) -> int:
+        """Where a document starts in `tokens`; one past the last document, their end."""
+        sequence = int(self._column(self._documents)[number]) if self._has_documents else number
+        if not 0 <= sequence <= self._sequences:
+            raise self._damaged(f"document {number} lies outside it")
+        if sequence == self._sequences:
+            return self.token_count
+        return int(self._column(self._starts)[sequence]) // self._start_unit
+
+    def __len__(self) -> int:
+        return self._documents.length - 1 if self._has_documents else self._sequences
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, index: int | slice) -> np.ndarray | list[np.ndarray]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        number = range(len(self))[operator.index(index)]
+        start, end = self.document_start(number), self.document_start(number + 1)
+        if not 0 <= start <= end <= self.token_count:
+            raise self._damaged(f"document {number} lies outside {self.bin_path.name}")
+        return self.tokens[start:end]
+
+    def _sequence_end(self, sequence: int) -> int:
+        start, length = self._column(self._starts)[sequence], self._column(self._lengths)[sequence]
+        return int(start) // self._start_unit + int(length)
+
+    def _column(self, column: _Column) -> np.ndarray:
+        return np.frombuffer(_mapped(self.idx_path, self._version), *column)
+
+    def _damaged(self, problem: str) -> InputError:
+        return InputError(f"{self.idx_path} is not a usable binidx index: {problem}. Copy or convert the pair again.")
+
+
+def write_binidx(prefix: Path, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:
+    """Write one sequence a document, in the narrowest type that every other reader knows. The index comes last."""
+    code = 8 if vocab_size <= 1 << 16 else 4
+    dtype = np.dtype(_DTYPES[code])
+    bin_path, idx_path = pair_of(prefix)
+    sizes = array("q")
+    try:
+        with temporary_name(bin_path).open("wb") as file:
+            for document in documents:
+                ids = np.asarray(document, dtype=np.int64)
+                if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+                    raise InputError(f"Document {len(sizes)} has ids outside a vocabulary of {vocab_size:,}.")
+                if ids.size >= 1 << 31:
+                    raise InputError(f"Document {len(sizes)} has more tokens than binidx can index. Split it.")
+                file.write(ids.astype(dtype).tobytes())
+                sizes.append(ids.size)
+            file.flush()
+            os.fsync(file.fileno())
+
+        lengths = np.asarray(sizes, dtype="<i8")
+        columns = (lengths.astype("<i4"), (lengths.cumsum() - lengths) * dtype.itemsize, np.arange(len(sizes) + 1))
+        header = _HEADER.pack(_MAGIC, 1, code, len(sizes), len(sizes) + 1)
+        write_synced(temporary_name(idx_path), header + b"".join(column.tobytes() for column in columns))
+        for path in (bin_path, idx_path):
+            temporary_name(path).replace(path)
+        sync_folder(bin_path.parent)
+    finally:
+        for path in (bin_path, idx_path):
+            temporary_name(path).unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""A file's bytes as text: compression, byte order marks and line endings."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from io import BufferedReader
+from pathlib import Path
+
+import zstandard
+
+from llmtrain.errors import InputError, first_line
+
+_BLOCK = 1 << 20
+_ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A frame, or the skippable one that pzstd starts with.
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+def read_text(path: Path, encoding: str | None, advance: Callable[[int], object]) -> Iterator[str]:
+    """The text of `path` in pieces, with every line ending as `\\n`. `advance` is told of the file's bytes read."""
+    blocks = _read_blocks(path, advance)
+    block = next(blocks, b"")
+    mark, encoding = next(((m, name) for m, name in _MARKS if block.startswith(m)), (b"", encoding or "utf-8"))
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line, held_back, is_last = 1, "", not block
+    block = block.removeprefix(mark)
+    while True:
+        try:
+            text = held_back + decoder.decode(block, final=is_last)
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
+            raise InputError(
+                f"{path}, line {line}: the bytes are not {encoding}. Name the file's encoding, "
+                "for example data.encoding=gb18030 or data.encoding=cp1252."
+            ) from None
+        if line == 1 and "\0" in text[:4]:
+            raise InputError(
+                f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le."
+            )
+        # The `\n` of a `\r\n` may come with the next block.
+        held_back = "\r" if text.endswith("\r") and not is_last else ""
+        text = text.removesuffix(held_back).replace("\r\n", "\n").replace("\r", "\n")
+        line += text.count("\n")
+        yield text
+        if is_last:
+            return
+        block = next(blocks, b"")
+        is_last = not block
+
+
+def _read_blocks(path: Path, advance: Callable[[int], object]) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            done = 0
+            for block in _decompressed(file):
+                advance(file.tell() - done)
+                done = file.tell()
+                if block:
+                    yield block
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        raise InputError(f"{path} is truncated or damaged: {first_line(error)}. Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+
+
+def _decompressed(file: BufferedReader) -> Iterator[bytes]:
+    """The first bytes decide, not the name."""
+    start = file.peek(4)[:4]
+    if start in _ZSTD_MAGICS:
+        return _zstd_blocks(file)
+    stream = gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file
+    return iter(lambda: stream.read(_BLOCK), b"")
+
+
+def _zstd_blocks(file: BufferedReader) -> Iterator[bytes]:
+    """zstandard's own stream reader takes a file that ends in mid-frame for a whole one."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    pending = b""
+    while pending := pending or file.read(1 << 16):
+        frame = decompressor.decompressobj()
+        while True:
+            yield frame.decompress(pending)
+            if frame.eof:
+                break
+            if not (pending := file.read(1 << 16)):
+                raise EOFError("it ends in the middle of a frame")
+        pending = frame.unused_data

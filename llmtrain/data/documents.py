@@ -1,0 +1,153 @@
+"""The documents in a jsonl, JSON or plain text file."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from llmtrain.console import counted, warn
+from llmtrain.data.decoding import read_text
+from llmtrain.errors import InputError
+
+JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
+TEXT_ENDINGS = (".txt", ".text", ".md")
+_TEXT_FIELDS = ("text", "content")
+_BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Numbers are never used, and Python refuses to parse a very long one. Raw tabs in strings are common and unambiguous.
+_DECODER = json.JSONDecoder(parse_int=lambda _: 0, strict=False)
+
+
+def ending(path: Path) -> str:
+    """The file's ending, under any compression."""
+    return Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
+
+
+def read_documents(
+    path: Path, text_field: str | None = None, encoding: str | None = None, advance: Callable[[int], object] = int
+) -> Iterator[str]:
+    """One text for each JSON record, or the whole of a plain text file."""
+    pieces = read_text(path, encoding, advance)
+    start = ""
+    for piece in pieces:
+        start += piece
+        if _NOT_BLANK.search(piece):
+            break
+    content = start.lstrip(_BLANK)
+    if not content:
+        return
+    pieces = chain([start], pieces)
+    if ending(path) not in JSON_ENDINGS and (ending(path) in TEXT_ENDINGS or not re.match(r'(\[\s*)?\{\s*"', content)):
+        yield "".join(pieces)
+        return
+
+    mended = []
+    for line, record in _array_records(path, pieces) if content.startswith("[") else _line_records(path, pieces):
+        text = _text_of(record, text_field, f"{path}, line {line}")
+        if not text.isascii() and _SURROGATE.search(text):
+            text = _SURROGATE.sub("\ufffd", text)
+            mended.append(line)
+        yield text
+    if mended:
+        warn(f"{path}: lone surrogates became U+FFFD in {counted(len(mended), 'record')}, first on line {mended[0]}.")
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Split on `\\n` alone: U+2028 and its kin may stand inside a JSON string."""
+    unfinished: list[str] = []
+    for piece in pieces:
+        *whole, rest = piece.split("\n")
+        if whole:
+            yield "".join([*unfinished, whole[0]])
+            yield from whole[1:]
+            unfinished = []
+        unfinished.append(rest)
+    yield "".join(unfinished)
+
+
+def _line_records(path: Path, pieces: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_lines(pieces), start=1):
+        if line and not line.isspace() and (line := line.strip(_BLANK)):
+            try:
+                yield number, _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                raise _broken(path, number, error) from None
+
+
+def _array_records(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    """The items of one JSON array, without holding the whole file."""
+    text, position, line, expected = "", 0, 1, "["
+
+    def read_more() -> bool:
+        nonlocal text, position
+        # Doubling keeps the work linear when one record spans many pieces.
+        parts, missing = [text[position:]], max(len(text) - position, 1)
+        while missing > 0 and (piece := next(pieces, None)) is not None:
+            parts.append(piece)
+            missing -= len(piece)
+        text, position = "".join(parts), 0
+        return any(parts[1:])
+
+    while True:
+        found = _NOT_BLANK.search(text, position)
+        if found is None:
+            if read_more():
+                continue
+            if expected == "the end":
+                return
+            raise InputError(f"{path}, line {line}: the JSON array is not closed. The file may be truncated.")
+        line += text.count("\n", position, found.start())
+        position, mark = found.start(), found.group()
+        if mark == "]" and expected in (",", "a record"):
+            position, expected = position + 1, "the end"
+        elif mark == expected:
+            position, expected = position + 1, "a record"
+        elif expected != "a record":
+            raise InputError(f"{path}, line {line}: expected {expected} but found {mark}. Records are JSON objects.")
+        else:
+            try:
+                record, end = _DECODER.raw_decode(text, position)
+            except json.JSONDecodeError as error:
+                bad_line = line + text.count("\n", position, error.pos)
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(text) - 16
+                if may_be_cut and read_more():
+                    continue
+                raise _broken(path, bad_line, error) from None
+            except RecursionError as error:
+                raise _broken(path, line, error) from None
+            yield line, record
+            line += text.count("\n", position, end)
+            position, expected = end, ","
+
+
+def _broken(path: Path, line: int, error: Exception) -> InputError:
+    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "nested too deeply"
+    return InputError(
+        f"{path}, line {line}: not valid JSON ({reason}). Mend or remove that line; "
+        "a file holds one JSON object a line, or one array of objects."
+    )
+
+
+def _text_of(record: Any, field: str | None, where: str) -> str:
+    if not isinstance(record, dict):
+        raise InputError(f'{where}: a record is a JSON object such as {{"text": "..."}}. Mend or remove that line.')
+    if field is not None and field in record:
+        found = [field]
+    else:
+        wanted = [field.strip().lower()] if field else _TEXT_FIELDS
+        found = [key for key in record if key.strip().lower() in wanted]
+    if len(found) > 1:
+        raise InputError(f"{where}: the text could be {' or '.join(found)}. Choose with data.text_field=NAME.")
+    if not found:
+        raise InputError(
+            f"{where}: there is no field {field or 'text'}, only: {', '.join(list(record)[:10]) or 'none'}. "
+            "Name the right one with data.text_field=NAME, or remove that line."
+        )
+    text = record[found[0]]
+    if not isinstance(text, str):
+        kind = {type(None): "null", list: "a list", dict: "an object", bool: "a boolean"}.get(type(text), "a number")
+        raise InputError(f"{where}: the field {found[0]} is {kind}, not a string. Mend or remove that line.")
+    return text

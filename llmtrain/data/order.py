@@ -1,0 +1,146 @@
+"""Which sample stands where in a run: a pure function of the seed, the step and a short list of phases.
+
+A resume depends on every line here giving the same answer for ever; tests/data/test_order.py pins the values.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import xxhash
+
+_ROUNDS = 8
+
+
+def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
+    """Item `index` of a permutation of `range(size)`: a Feistel network, walked until it lands in range."""
+    half_bits = max(((size - 1).bit_length() + 1) // 2, 3)
+    mask = (1 << half_bits) - 1
+    key = xxhash.xxh3_64_intdigest(f"{seed} {epoch} {size}".encode())
+    while True:
+        left, right = index >> half_bits, index & mask
+        for round_number in range(_ROUNDS):
+            noise = xxhash.xxh3_64_intdigest((right * _ROUNDS + round_number).to_bytes(8, "little"), key)
+            left, right = right, left ^ (noise & mask)
+        index = left << half_bits | right
+        if index < size:
+            return index
+
+
+@dataclass(frozen=True)
+class Share:
+    """One source's part in a phase."""
+
+    name: str
+    fingerprint: str
+    samples: int
+    """Training samples in one epoch."""
+    held_out: int
+    weight: float
+    offset: int = 0
+    """Samples drawn from this source before the phase."""
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        return self.fingerprint, self.held_out
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Steps with one batch size and one blend."""
+
+    first_step: int
+    batch_size: int
+    shares: tuple[Share, ...]
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any]) -> "Phase":
+        return Phase(plain["first_step"], plain["batch_size"], tuple(Share(**share) for share in plain["shares"]))
+
+
+class _Blend:
+    """Deals samples to sources by halving them again and again, so every prefix is within a few of the weights."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._middle = len(weights) // 2
+        if self._middle:
+            left, right = weights[: self._middle], weights[self._middle :]
+            self._halves = _Blend(left), _Blend(right)
+            self._left_share = sum(map(Fraction, left)) / (sum(map(Fraction, weights)) or Fraction(1))
+
+    def _on_left(self, samples: int) -> int:
+        return math.floor(samples * self._left_share + Fraction(1, 2))
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` come from each source."""
+        if not self._middle:
+            return [samples]
+        left = self._on_left(samples)
+        return self._halves[0].counts(left) + self._halves[1].counts(samples - left)
+
+    def draw(self, index: int) -> tuple[int, int]:
+        """The source of sample `index`, and how many it gave before."""
+        if not self._middle:
+            return 0, index
+        left = self._on_left(index)
+        if self._on_left(index + 1) > left:
+            return self._halves[0].draw(left)
+        source, before = self._halves[1].draw(index - left)
+        return self._middle + source, before
+
+
+class Order:
+    def __init__(self, seed: int, phases: Sequence[Phase]) -> None:
+        self.seed = seed
+        self.phases = list(phases)
+        self._blends = [_Blend([share.weight for share in phase.shares]) for phase in phases]
+
+    def sample(self, step: int, row: int) -> tuple[int, int]:
+        """The source, by its place in the step's phase, and the sample in it, of one row of a step's batch."""
+        number = bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1
+        phase = self.phases[number]
+        source, before = self._blends[number].draw((step - phase.first_step) * phase.batch_size + row)
+        share = phase.shares[source]
+        epoch, index = divmod(share.offset + before, share.samples)
+        return source, shuffled(index, share.samples, self.seed, epoch)
+
+    def samples_through(self, step: int) -> int:
+        """How many samples steps 1 to `step` take."""
+        return sum(self._samples_in(number, step) for number in range(len(self.phases)))
+
+    def drawn_through(self, step: int) -> dict[tuple[str, int], int]:
+        """How many samples each source that the run has ever used has given by the end of `step`."""
+        drawn: dict[tuple[str, int], int] = {}
+        for number, phase in enumerate(self.phases):
+            counts = self._blends[number].counts(self._samples_in(number, step))
+            drawn |= {share.identity: share.offset + count for share, count in zip(phase.shares, counts, strict=True)}
+        return drawn
+
+    def steps_for_samples(self, samples: int) -> int:
+        """The first step by whose end that many samples have been taken."""
+        phase = self.phases[-1]
+        return self._steps_for(samples - self.samples_through(phase.first_step - 1))
+
+    def steps_for_epochs(self, epochs: float) -> int:
+        """The first step by whose end the present sources have given `epochs` times their samples, together."""
+        shares = [share for share in self.phases[-1].shares if share.weight]
+        wanted = math.ceil(round(epochs * sum(share.samples for share in shares), 6))
+        return self._steps_for(max(wanted, 1) - sum(share.offset for share in shares))
+
+    def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share]) -> "Order":
+        """This order up to `steps_done`, and after it a new phase in which each source goes on where it was."""
+        drawn = self.drawn_through(steps_done)
+        placed = tuple(replace(share, offset=drawn.get(share.identity, 0)) for share in shares)
+        return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)])
+
+    def _steps_for(self, samples_in_last_phase: int) -> int:
+        phase = self.phases[-1]
+        return phase.first_step - 1 + max(-(-samples_in_last_phase // phase.batch_size), 0)
+
+    def _samples_in(self, number: int, step: int) -> int:
+        phase = self.phases[number]
+        last = min(step, self.phases[number + 1].first_step - 1) if number + 1 < len(self.phases) else step
+        return max(last - phase.first_step + 1, 0) * phase.batch_size

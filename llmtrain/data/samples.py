@@ -1,0 +1,74 @@
+"""Cutting a stream into samples, some of them held out for validation."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from llmtrain.data.stream import TokenStream
+from llmtrain.errors import InputError
+
+_DEFAULT_FRACTION, _DEFAULT_MOST_TOKENS = 0.01, 1 << 22
+# Corpora are often sorted, so the held-out part is spread over the stream rather than taken from its end.
+_HELD_OUT_BLOCKS = 16
+
+
+class Samples:
+    """Windows of `seq_len + 1` ids. Within a run of them, each starts on the last id of the one before."""
+
+    def __init__(self, stream: TokenStream, seq_len: int, runs: Sequence[tuple[int, int]]) -> None:
+        """Each run is its first token's position and its number of windows."""
+        self.stream = stream
+        self.seq_len = seq_len
+        self._run_starts = [start for start, _ in runs]
+        self._firsts = [0, *accumulate(count for _, count in runs)]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def position(self, number: int) -> int:
+        run = bisect_right(self._firsts, number) - 1
+        return self._run_starts[run] + (number - self._firsts[run]) * self.seq_len
+
+    def read(self, number: int, vocab_size: int) -> np.ndarray:
+        return self.stream.read_checked(self.position(number), self.seq_len + 1, vocab_size)
+
+
+def every_token(stream: TokenStream, seq_len: int) -> Samples:
+    """Samples that predict each token but the first exactly once; the last may be short."""
+    if len(stream) < 2:
+        raise InputError(f"data.val_path={stream.name} has {len(stream)} tokens, and needs 2. Name other data.")
+    return Samples(stream, seq_len, [(0, -(-(len(stream) - 1) // seq_len))])
+
+
+def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Samples, Samples]:
+    """Training and validation samples that share no token. They depend on neither the seed nor the layout."""
+    total = (len(stream) - 1) // seq_len
+    if fraction is None:
+        held_out = min(int(total * _DEFAULT_FRACTION), max(_DEFAULT_MOST_TOKENS // seq_len, 1))
+    else:
+        held_out = max(round(total * fraction), 1) if fraction else 0
+    blocks = min(held_out, _HELD_OUT_BLOCKS)
+    # Every run needs one token more than its windows predict.
+    training = (len(stream) - max(2 * blocks, 1)) // seq_len - held_out
+    if training < 1:
+        needed = (1 + max(held_out, 0)) * seq_len + max(2 * blocks, 1)
+        remedy = ", or set data.val_fraction=0" if total >= 1 else ""
+        raise InputError(
+            f"The training data {stream.name} is too short: it has {len(stream):,} tokens, and one sample of "
+            f"data.seq_len={seq_len}{' beside the held-out ones' if held_out > 0 else ''} needs {needed:,}. "
+            f"Add data, or lower data.seq_len{remedy}."
+        )
+    if not held_out:
+        return Samples(stream, seq_len, [(0, training)]), Samples(stream, seq_len, [])
+
+    training_runs: list[tuple[int, int]] = []
+    held_out_runs: list[tuple[int, int]] = []
+    position = 0
+    for block in range(blocks):
+        for runs, windows in ((training_runs, training), (held_out_runs, held_out)):
+            count = windows * (block + 1) // blocks - windows * block // blocks
+            runs.append((position, count))
+            position += count * seq_len + 1
+    return Samples(stream, seq_len, training_runs), Samples(stream, seq_len, held_out_runs)

@@ -1,0 +1,83 @@
+"""A source's shards as one long stream of token ids."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from llmtrain.data.binidx import BinIdx
+from llmtrain.errors import InputError
+from llmtrain.files import new_checksum
+
+# Up to this many tokens, every start reads them all. Past it, start-up must not grow with the data.
+READ_AT_START = 1 << 26
+_PROBES, _PROBE_TOKENS = 256, 1024
+_BLOCK = 1 << 22
+
+
+class TokenStream:
+    def __init__(self, name: str, shards: list[BinIdx]) -> None:
+        self.name = name
+        self._shards = shards
+        self._starts = [0, *accumulate(shard.token_count for shard in shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """`count` ids from `start`, or as many as there are."""
+        parts, end = [np.empty(0, np.int64)], min(start + count, len(self))
+        while start < end:
+            shard, offset = self._locate(start)
+            parts.append(shard.tokens[offset : offset + end - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def read_checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
+        """The same, but an id that the model lacks is an error here rather than an assertion on the device."""
+        ids = self.read(start, count)
+        if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+            index = int(np.argmax((ids < 0) | (ids >= vocab_size)))
+            shard, offset = self._locate(start + index)
+            raise InputError(
+                f"{shard.origin}, document {shard.document_at(offset)}: token id {ids[index]} is outside the "
+                f"vocabulary of {vocab_size}. Use the tokenizer that made the data, or raise model.vocab_size."
+            )
+        return ids
+
+    def check(self, vocab_size: int) -> None:
+        """Check a small stream whole. Of a large one, check some places now and the rest when they are met."""
+        for shard in self._shards if len(self) <= READ_AT_START else []:
+            shard.check_index()
+        for start, count in self._spans_read_at_start():
+            self.read_checked(start, count, vocab_size)
+
+    def highest_id(self) -> int:
+        """Reads everything, in blocks and past the memory map, so that the process stays small."""
+        return max(
+            (
+                int(np.fromfile(shard.bin_path, shard.dtype, _BLOCK, offset=start * shard.dtype.itemsize).max())
+                for shard in self._shards
+                for start in range(0, shard.token_count, _BLOCK)
+            ),
+            default=0,
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the ids alone: where the files are, how they are split and their id width do not matter."""
+        digest = new_checksum()
+        for start, count in self._spans_read_at_start():
+            digest.update(self.read(start, count).astype("<i4").tobytes())
+        return f"{len(self)}-{digest.hexdigest()}"
+
+    def _spans_read_at_start(self) -> Iterator[tuple[int, int]]:
+        if len(self) <= READ_AT_START:
+            return ((start, _BLOCK) for start in range(0, len(self), _BLOCK))
+        return ((probe * (len(self) - _PROBE_TOKENS) // (_PROBES - 1), _PROBE_TOKENS) for probe in range(_PROBES))
+
+    def _locate(self, position: int) -> tuple[BinIdx, int]:
+        number = bisect_right(self._starts, position) - 1
+        return self._shards[number], position - self._starts[number]

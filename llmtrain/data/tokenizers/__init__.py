@@ -1,0 +1,74 @@
+"""Finding, loading and storing a tokenizer of any kind."""
+
+import json
+from pathlib import Path
+
+from llmtrain import hub
+from llmtrain.data.tokenizers.base import Tokenizer
+from llmtrain.data.tokenizers.byte_level import WORLD_FILE, BytesTokenizer, WorldTokenizer, published_world_vocabulary
+from llmtrain.data.tokenizers.subword import SIDE_FILES, JsonTokenizer, SentencePieceTokenizer, convert_older_folder
+from llmtrain.errors import InputError
+from llmtrain.files import json_bytes, read_json_object
+
+__all__ = ["HUB_FILES", "Tokenizer", "load_tokenizer", "stored_files", "tokenizer_in", "vocabulary_listing"]
+
+HUB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "config.json", WORLD_FILE, *SIDE_FILES]
+_OUR_FILE = "llmtrain_tokenizer.json"
+
+
+def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
+    """`bytes`, `rwkv_world`, a hub name, a folder, a `tokenizer.json`, a sentencepiece `.model` or a World `.txt`."""
+    if name == "bytes":
+        return _ending_with(BytesTokenizer(), eod_token)
+    path = published_world_vocabulary() if name == "rwkv_world" else hub.locate(name, HUB_FILES, "tokenizer")
+    tokenizer = tokenizer_in(path, eod_token) if path.is_dir() else _load_file(path, eod_token)
+    if tokenizer is None:
+        raise InputError(f"{name} holds no tokenizer.json, tokenizer.model or {WORLD_FILE}. Name the file itself.")
+    return tokenizer
+
+
+def tokenizer_in(folder: Path, eod_token: str | None = None) -> Tokenizer | None:
+    """The tokenizer of a model's or a checkpoint's folder, if it has one."""
+    if (folder / "tokenizer").is_dir():
+        folder = folder / "tokenizer"
+    if (folder / _OUR_FILE).is_file():
+        stored = read_json_object(folder / _OUR_FILE)
+        eod_token = eod_token or stored.get("eod_token")
+        if stored.get("kind") == BytesTokenizer.kind:
+            return _ending_with(BytesTokenizer(), eod_token)
+    for name in ("tokenizer.json", "tokenizer.model", WORLD_FILE):
+        if (folder / name).is_file():
+            return _load_file(folder / name, eod_token)
+    return convert_older_folder(folder, eod_token) if (folder / "vocab.json").is_file() else None
+
+
+def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The files of a folder from which `tokenizer_in` gives this tokenizer back."""
+    ours = {"format_version": 1, "kind": tokenizer.kind, "eod_token": tokenizer.token_strings()[tokenizer.eod_id]}
+    return tokenizer.files | {_OUR_FILE: json_bytes(ours)}
+
+
+def vocabulary_listing(tokenizer: Tokenizer | None, vocab_size: int) -> bytes:
+    """One JSON string a line for each row of the embedding: its token, or its id where it has none."""
+    tokens = tokenizer.token_strings()[:vocab_size] if tokenizer else []
+    tokens += map(str, range(len(tokens), vocab_size))
+    listing = "".join(json.dumps(token, ensure_ascii=False) + "\n" for token in tokens)
+    # JSON allows these raw, but `str.splitlines` and many editors break the line there.
+    return listing.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode()
+
+
+def _load_file(path: Path, eod_token: str | None) -> Tokenizer:
+    match path.suffix.lower():
+        case ".json":
+            return JsonTokenizer(path, eod_token)
+        case ".model":
+            return SentencePieceTokenizer(path, eod_token)
+        case ".txt":
+            return _ending_with(WorldTokenizer(path), eod_token)
+    raise InputError(f"{path} is no known kind of tokenizer. Name a .json, a sentencepiece .model or a World .txt.")
+
+
+def _ending_with(tokenizer: Tokenizer, eod_token: str | None) -> Tokenizer:
+    if eod_token and eod_token != tokenizer.token_strings()[tokenizer.eod_id]:
+        tokenizer.eod_id = tokenizer.id_of(eod_token)
+    return tokenizer

@@ -1,0 +1,51 @@
+"""What the rest of llmtrain needs of a tokenizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmtrain.errors import InputError, did_you_mean
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Tokenizer(ABC):
+    """Encoding adds no marker, and a special token that is spelt out in a text stays text."""
+
+    kind: str
+    vocab_size: int
+    eod_id: int
+    """Ends each document."""
+    content_checksum: str
+    """Of whatever decides the ids; the same wherever the files are and however they were saved."""
+    files: dict[str, bytes]
+    """The tokenizer's own files by name, held in memory so that a save never depends on the originals."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.kind}-{self.content_checksum}-{self.eod_id}"
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_strings(self) -> list[str]:
+        """Each token's spelling, in id order."""
+
+    def encode(self, text: str) -> list[int]:
+        return [int(token) for token in self.encode_batch([text])[0]]
+
+    def start_ids(self) -> list[int]:
+        """What the tokenizer's publisher puts before a text."""
+        return []
+
+    def id_of(self, token: str) -> int:
+        strings = self.token_strings()
+        if token not in strings:
+            hint = did_you_mean(token, (string for string in strings if string.startswith("<")))
+            raise InputError(f"The tokenizer has no token {token}.{hint} Name one that it has with data.eod_token.")
+        return strings.index(token)

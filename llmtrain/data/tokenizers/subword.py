@@ -1,0 +1,120 @@
+"""Tokenizers that a library runs: a `tokenizer.json`, or a sentencepiece model."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llmtrain.data.tokenizers.base import Ids, Tokenizer
+from llmtrain.errors import InputError, first_line
+from llmtrain.files import checksum, read_bytes, read_json_object
+
+SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<_end>", "</s>", "<eos>")
+
+
+def _side_files(path: Path) -> dict[str, bytes]:
+    """The settings that belong to a folder's standard tokenizer file. A file of another name stands alone."""
+    if path.name not in ("tokenizer.json", "tokenizer.model"):
+        return {}
+    return {name: read_bytes(path.parent / name) for name in SIDE_FILES if (path.parent / name).is_file()}
+
+
+def _settings(path: Path, files: dict[str, bytes]) -> dict[str, Any]:
+    names = [name for name in ("special_tokens_map.json", "tokenizer_config.json") if name in files]
+    return {
+        key: value for name in names for key, value in read_json_object(path.parent / name).items() if value is not None
+    }
+
+
+def _end_token(settings: dict[str, Any]) -> str | None:
+    token = settings.get("eos_token")
+    return token.get("content") if isinstance(token, dict) else token
+
+
+class JsonTokenizer(Tokenizer):
+    kind = "tokenizers"
+
+    def __init__(self, path: Path, eod_token: str | None, content: bytes | None = None) -> None:
+        """`content` stands in for the file at `path`, where it was converted from an older form."""
+        import tokenizers
+
+        content = (content or read_bytes(path)).removeprefix(b"\xef\xbb\xbf")
+        try:
+            self._backend = tokenizers.Tokenizer.from_buffer(content)
+        except Exception as error:  # The library raises no narrower type.
+            raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}.") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+        self.files = {"tokenizer.json": content} | _side_files(path)
+        self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
+        self.content_checksum = checksum(json.dumps(json.loads(content), sort_keys=True).encode())
+
+        usual = (token for token in _USUAL_END_TOKENS if self._backend.token_to_id(token) is not None)
+        end = eod_token or _end_token(_settings(path, self.files)) or next(usual, None)
+        if end is None:
+            raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
+        self.eod_id = self.id_of(end)
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    def token_strings(self) -> list[str]:
+        return [self._backend.id_to_token(number) or f"<unused {number}>" for number in range(self.vocab_size)]
+
+    def start_ids(self) -> list[int]:
+        marked = self._backend.encode("a")
+        return marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind = "sentencepiece"
+
+    def __init__(self, path: Path, eod_token: str | None) -> None:
+        import sentencepiece
+
+        content = read_bytes(path)
+        self._backend = sentencepiece.SentencePieceProcessor()
+        try:
+            self._backend.load_from_serialized_proto(content)
+        except (RuntimeError, ValueError):
+            raise InputError(f"{path} is not a sentencepiece model. It may be truncated: copy it again.") from None
+        self.files = {"tokenizer.model": content} | _side_files(path)
+        self.vocab_size = self._backend.vocab_size()
+        self.content_checksum = checksum(content)
+
+        settings = _settings(path, self.files)
+        self._adds_start = bool(settings.get("add_bos_token", True)) and self._backend.bos_id() >= 0
+        end = eod_token or _end_token(settings)
+        self.eod_id = self.id_of(end) if end else self._backend.eos_id()
+        if self.eod_id < 0:
+            raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return self._backend.encode(list(texts), num_threads=min(len(texts), os.cpu_count() or 1))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode([number for number in ids if number < self.vocab_size])
+
+    def token_strings(self) -> list[str]:
+        return self._backend.id_to_piece(list(range(self.vocab_size)))
+
+    def start_ids(self) -> list[int]:
+        return [self._backend.bos_id()] if self._adds_start else []
+
+
+def convert_older_folder(folder: Path, eod_token: str | None) -> JsonTokenizer:
+    """A folder with only `vocab.json` and `merges.txt`, or the like, which transformers can convert."""
+    from transformers import AutoTokenizer
+
+    try:
+        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        content = converted.backend_tokenizer.to_str().encode()
+    except Exception as error:  # transformers raises many types here.
+        raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from None
+    return JsonTokenizer(folder / "tokenizer.json", eod_token or converted.eos_token, content)

@@ -1,0 +1,161 @@
+"""The LLaMA2 decoder. Its parameters have the names and shapes of the published checkpoints."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llmtrain.config.model import DecoderConfig
+from llmtrain.models.base import LanguageModel, unset_embedding
+from llmtrain.models.head import Head
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation(positions: Tensor, head_size: int, theta: float) -> Rotation:
+    """Cosines and signed sines, [time, 1, head_size]. They are no buffers, so no cast of the model rounds them."""
+    exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
+    angles = positions.float()[:, None, None] * (1.0 / theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + head_size / 2)."""
+    swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return torch.addcmul(x * cos, swapped, signed_sin).to(x.dtype)
+
+
+class KeyValueCache:
+    """One layer's past keys and values, [batch, heads, capacity, head_size]."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self.length == 0:
+            self._store = keys.new_empty(2, *keys.shape[:2], self.capacity, keys.shape[3])
+        start, self.length = self.length, self.length + keys.shape[2]
+        self._store[:, :, :, start : self.length] = torch.stack([keys, values])
+        return self._store[0, :, :, : self.length], self._store[1, :, :, : self.length]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        width, kv_width = config.hidden_size, config.num_kv_heads * config.head_size
+        self.head_size = config.head_size
+        self.group_size = config.num_heads // config.num_kv_heads
+        self.dropout = config.attention_dropout or 0.0
+        self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(width, width, bias=config.attention_output_bias)
+
+    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (part.transpose(1, 2) for part in (rotate(q, *rotation), rotate(k, *rotation), v))
+        mask = None
+        if cache is not None:
+            k, v = cache.extend(k, v)
+            if 1 < q.shape[2] < k.shape[2]:
+                mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        if self.group_size > 1 and q.is_cuda and q.dtype == torch.float32:
+            # CUDA's only fused kernel for fp32 takes no groups, and the fallback holds every score.
+            k, v = k.repeat_interleave(self.group_size, 1), v.repeat_interleave(self.group_size, 1)
+        mixed = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=q.shape[2] == k.shape[2],
+            enable_gqa=q.shape[1] != k.shape[1],
+        )
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.down_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = FeedForward(config)
+        self.dropout = config.hidden_dropout or 0.0
+
+    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, cache), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
+
+
+class Trunk(nn.Module):
+    """Holds what the published checkpoints keep under `model.`."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.embed_tokens = unset_embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+
+
+class Decoder(LanguageModel):
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
+        self.model = Trunk(config)
+        self.lm_head = Head(config.hidden_size, config.vocab_size)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def hidden_states(self, input_ids: Tensor, cache: Any = None) -> Tensor:
+        start = cache[0].length if cache else 0
+        positions = torch.arange(start, start + input_ids.shape[1], device=input_ids.device)
+        turn = rotation(positions, self.config.head_size, self.config.rope_theta)
+        x = self.model.embed_tokens(input_ids)
+        for number, block in enumerate(self.model.layers):
+            x = self.run_block(block, x, turn, cache[number] if cache else None)
+        return self.model.norm(x)
+
+    def output_head(self) -> Head:
+        return self.lm_head
+
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        return list(self.model.layers)
+
+    def new_cache(self, capacity: int) -> list[KeyValueCache]:
+        return [KeyValueCache(capacity) for _ in self.model.layers]
+
+    def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:
+            return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
+        deviation = self.config.init_std
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            deviation /= math.sqrt(2 * self.config.num_layers)
+        return torch.empty(shape).normal_(std=deviation, generator=generator)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        config, width = self.config, self.config.hidden_size
+        block = width * (2 * width + 2 * config.num_kv_heads * config.head_size + 3 * config.intermediate_size)
+        return 6 * (config.num_layers * (block + width * seq_len) + config.vocab_size * width)
+
+    def block_activations(self) -> int:
+        config = self.config
+        return 8 * config.hidden_size + 2 * config.num_kv_heads * config.head_size + 4 * config.intermediate_size

@@ -1,0 +1,108 @@
+"""The output layer, with a cross-entropy that never holds all the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from llmtrain.hardware import is_fast
+
+# Logits held at once. A GPU needs large products to be busy; a CPU is best where malloc can reuse the block.
+_CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 23}
+_FEWEST_CHUNK_ROWS = 256
+
+Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Head(nn.Linear):
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__(width, vocab_size, bias=False)
+        self._softmax: Softmax = _softmax
+
+    def compile_softmax(self) -> None:
+        self._softmax = torch.compile(_softmax, dynamic=False)
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """The logits or, given targets, the weighted sum of their cross-entropies.
+
+        The loss is computed in here because ZeRO-3 gathers a weight only while its module runs.
+        """
+        if targets is None or weights is None:
+            return super().forward(hidden)
+        device = hidden.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
+        dtype = dtype if is_fast(dtype, device) else torch.float32
+        flat = hidden.flatten(0, -2), self.weight, targets.reshape(-1, 1), weights.reshape(-1, 1)
+        with torch.autocast(device.type, enabled=False):
+            return _ChunkedLoss.apply(*flat, dtype, self._softmax, torch.is_grad_enabled())
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    return max(_CHUNK_LOGITS.get(device.type, 0) // vocab_size, _FEWEST_CHUNK_ROWS)
+
+
+def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities, in the logits' own type, and each target's log-probability in fp32."""
+    if logits.dtype == torch.float32 and not torch.compiler.is_compiling():
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+    else:
+        log_probs = torch.log_softmax(logits, -1, dtype=torch.float32)
+    of_targets = log_probs.gather(1, targets)
+    return log_probs.exp_().to(logits.dtype), of_targets
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Makes the gradients in the forward pass, while each chunk's logits exist, so that nothing is recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        dtype: torch.dtype,
+        softmax: Softmax,
+        wants_gradients: bool,
+    ) -> Tensor:
+        ctx.dtypes = hidden.dtype, head.dtype
+        hidden, head = hidden.to(dtype), head.to(dtype)
+        for_hidden = torch.empty_like(hidden) if wants_gradients and ctx.needs_input_grad[0] else None
+        wants_head = wants_gradients and ctx.needs_input_grad[1]
+        for_head = None
+
+        chunks = -(-len(hidden) // chunk_rows(len(head), hidden.device))
+        rows = -(-len(hidden) // chunks)
+        buffer = hidden.new_empty(rows, len(head))
+        log_probs = torch.empty_like(weights)
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            logits = torch.mm(hidden[chunk], head.T, out=buffer[: len(targets[chunk])])
+            gradient, log_probs[chunk] = softmax(logits, targets[chunk])
+            # The gradient is the probabilities less 1 at the target; taken from fp32, that survives half precision.
+            gradient.scatter_(1, targets[chunk], log_probs[chunk].expm1().to(dtype))
+            if for_hidden is not None:
+                torch.mm(gradient, head, out=for_hidden[chunk])
+            if wants_head:
+                for_head = _add_product(for_head, gradient.T, (hidden[chunk] * weights[chunk]).to(dtype))
+        ctx.save_for_backward(for_hidden, for_head, weights)
+        return -(log_probs * weights).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        for_hidden, for_head, weights = ctx.saved_tensors
+        if for_hidden is not None:
+            for_hidden = (for_hidden * (weights * scale)).to(ctx.dtypes[0])
+        if for_head is not None:
+            for_head = for_head.mul_(scale).to(ctx.dtypes[1])
+        return for_hidden, for_head, None, None, None, None, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32: unscaled, the sum over a chunk can overflow fp16."""
+    if left.dtype == torch.float32:
+        return left @ right if total is None else total.addmm_(left, right)
+    product = torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left @ right
+    return product.float() if total is None else total.add_(product)

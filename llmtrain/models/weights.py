@@ -1,0 +1,50 @@
+"""Weights on disk: an architecture, and tensors that are read when asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmtrain.config.model import ModelConfig
+from llmtrain.errors import InputError
+from llmtrain.files import read_json_object
+from llmtrain.models import build_model
+from llmtrain.tensor_files import LazyTensor, open_tensors
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Under our parameter names. Making one checks it, so no parameter is ever left unset."""
+
+    path: Path
+    config: ModelConfig
+    tensors: dict[str, LazyTensor]
+
+    def __post_init__(self) -> None:
+        if not self.config.vocab_size:
+            raise InputError(f"The config of {self.path} gives no vocab_size.")
+        specs = build_model(self.config).parameter_specs()
+        problems = [f"{name} is missing" for name in specs if name not in self.tensors]
+        for name, tensor in self.tensors.items():
+            if name not in specs or not isinstance(tensor, LazyTensor):
+                problems.append(f"{name} is not one of the model's tensors")
+            elif tensor.shape != specs[name].shape:
+                problems.append(f"{name} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")
+        if problems:
+            more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise InputError(
+                f"The weights in {self.path} do not fit their architecture: {'; '.join(problems[:3])}{more}. "
+                "Check that the config and the weights belong together."
+            )
+
+
+def tensors_in_folder(folder: Path) -> dict[str, LazyTensor]:
+    """The tensors of a Hugging Face folder: safetensors or `.bin`, whole or in shards."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return open_tensors(folder / name)
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = read_json_object(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise InputError(f"{index} has no weight_map. Copy the file again.")
+            files = (folder / shard for shard in sorted(set(map(str, shards.values()))))
+            return {key: tensor for file in files for key, tensor in open_tensors(file).items()}
+    raise InputError(f"{folder} holds no model.safetensors or pytorch_model.bin, whole or in shards.")

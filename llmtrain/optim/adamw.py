@@ -1,0 +1,51 @@
+"""AdamW, with the parameter groups that the model's family asks for."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmtrain.config.schema import OptimizerConfig
+from llmtrain.models.base import ParameterSpec
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def parameter_groups(
+    parameters: Mapping[str, nn.Parameter], specs: Mapping[str, ParameterSpec], config: OptimizerConfig
+) -> list[dict[str, Any]]:
+    members = defaultdict(list)
+    for name, spec in specs.items():
+        if spec.trains:
+            members[spec.decays, spec.rate_multiplier].append(parameters[name])
+    return [
+        {"params": group, "weight_decay": config.weight_decay if decays else 0.0, "rate_multiplier": multiplier}
+        for (decays, multiplier), group in members.items()
+    ]
+
+
+def build_adamw(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
+    """The rate is set before each step, by `set_rate`."""
+    return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["rate_multiplier"]
+
+
+def fresh_state(master: torch.Tensor) -> dict[str, Any]:
+    """What Adam would make at its first step. Made at once, it can be loaded into, and memory runs out early."""
+    return {"step": torch.zeros((), device=master.device)} | {key: torch.zeros_like(master) for key in MOMENTS}
+
+
+def count_updates(optimizer: torch.optim.Optimizer) -> int:
+    """Updates so far. Skipped steps are not among them."""
+    return int(next(iter(optimizer.state.values()))["step"])
+
+
+def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    for state in optimizer.state.values():
+        state["step"] = torch.full_like(state["step"], updates) if torch.is_tensor(state["step"]) else updates

@@ -1,0 +1,66 @@
+"""The learning rate as a pure function of the step, so that there is no scheduler to save."""
+
+import math
+from collections.abc import Callable
+
+from llmtrain.config.schema import SchedulerConfig
+from llmtrain.errors import InputError
+
+_DEFAULT_WARMUP_RATIO = 0.05
+_INVERSE_SQRT_TIMESCALE = 10_000  # Without a warm-up; as in transformers.
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+# How much of the way from `min_lr` to the peak is left, as the decay's progress goes from 0 to 1.
+_DECAYS: dict[str, Callable[[float, SchedulerConfig], float]] = {
+    "cosine": lambda progress, _: _cosine(progress),
+    "linear": lambda progress, _: 1 - progress,
+    "polynomial": lambda progress, config: (1 - progress) ** config.power,
+    "cosine_with_restarts": lambda progress, config: _cosine(config.cycles * progress % 1),
+    "wsd": lambda progress, _: _cosine(progress),
+}
+
+
+class Schedule:
+    def __init__(self, config: SchedulerConfig, peak: float, steps: int) -> None:
+        self._config, self.peak = config, peak
+        is_unset = config.warmup_steps is None and config.warmup_ratio is None
+        ratio = _DEFAULT_WARMUP_RATIO if is_unset else config.warmup_ratio or 0.0
+        self.warmup = 0 if config.name == "constant" else config.warmup_steps or _share(ratio, steps)
+
+        decay = config.decay_steps or _share(config.decay_ratio or 1.0, steps)
+        self._decays = not config.name.startswith("constant")
+        self._decay_start, self._decay_end = self.warmup, decay
+        if config.name == "wsd":
+            self._decay_start, self._decay_end = max(steps - decay, self.warmup), steps
+        if self._decays and config.min_lr > peak:
+            raise InputError(f"scheduler.min_lr={config.min_lr} is above optimizer.lr={peak}. Lower the first.")
+        if self._decays and self._decay_end < min(self.warmup, steps):
+            raise InputError(
+                f"The decay ends at step {self._decay_end}, inside the warm-up of {self.warmup} steps. "
+                "scheduler.decay_steps and scheduler.decay_ratio count from the start of the run: raise them."
+            )
+
+    def __call__(self, step: int) -> float:
+        """The rate of `step`, counted from 1."""
+        config, done = self._config, step - 1
+        if done < self.warmup:
+            return config.warmup_start_lr + (self.peak - config.warmup_start_lr) * done / self.warmup
+        if not self._decays or done < self._decay_start:
+            return self.peak
+        if done >= self._decay_end:
+            return config.min_lr
+        if config.name == "inverse_sqrt":
+            timescale = self.warmup or _INVERSE_SQRT_TIMESCALE
+            return max(self.peak * math.sqrt(timescale / (timescale + done - self.warmup)), config.min_lr)
+        progress = (done - self._decay_start) / (self._decay_end - self._decay_start)
+        if config.name == "exponential":
+            return self.peak * (config.min_lr / self.peak) ** progress
+        return config.min_lr + (self.peak - config.min_lr) * _DECAYS[config.name](progress, config)
+
+
+def _share(ratio: float, steps: int) -> int:
+    return math.ceil(round(ratio * steps, 6))

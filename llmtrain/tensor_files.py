@@ -1,0 +1,176 @@
+"""Files of named tensors, written and read one tensor at a time so that none needs a model's worth of memory."""
+
+import io
+import os
+import pickle
+import struct
+import sys
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from llmtrain.errors import InputError, first_line
+from llmtrain.files import new_checksum
+
+_ALIGNMENT = 64
+_ENTRY_HEADER = 30  # Bytes of a zip entry before its name; the last four give the lengths of name and padding.
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Where an fp32 tensor's bytes went."""
+
+    key: str
+    shape: torch.Size
+
+
+class _Written:
+    """Stands for a tensor in what `TorchFileWriter.finish` is given, and pickles as `torch.save` would have it."""
+
+    def __init__(self, record: _Record) -> None:
+        self._record = record
+
+    def __reduce__(self) -> tuple:
+        shape = self._record.shape
+        strides = torch.empty(shape, device="meta").stride()
+        return torch._utils._rebuild_tensor_v2, (self._record, 0, tuple(shape), strides, False, OrderedDict())
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> tuple | None:
+        if isinstance(obj, _Record):
+            return "storage", torch.FloatStorage, obj.key, "cpu", obj.shape.numel()
+        return None
+
+
+class _Summed(io.RawIOBase):
+    """A file that keeps the checksum of what is written. It cannot seek, so zipfile never goes back to patch it."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("wb")
+        self.digest = new_checksum()
+        self.size = 0
+
+    def write(self, content: Any) -> int:
+        self.digest.update(content)
+        self.size += (count := self.file.write(content))
+        return count
+
+    def tell(self) -> int:
+        return self.size
+
+
+class TorchFileWriter:
+    """Writes what `torch.load(weights_only=True)` reads. `torch.save` would need every tensor in memory at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._out = _Summed(path)
+        self._archive = zipfile.ZipFile(self._out, "w")
+        self._tensors = 0
+
+    def add(self, tensor: torch.Tensor) -> object:
+        """Write a tensor in fp32, and return what stands for it in the content given to `finish`."""
+        record = _Record(str(self._tensors), tensor.shape)
+        self._tensors += 1
+        self._write(f"data/{record.key}", tensor.detach().to("cpu", torch.float32).reshape(-1).numpy().data.cast("B"))
+        return _Written(record)
+
+    def finish(self, content: dict[str, Any]) -> tuple[int, str]:
+        """Complete and sync the file; return its size and checksum."""
+        pickled = io.BytesIO()
+        _Pickler(pickled, protocol=2).dump(content)
+        self._write("data.pkl", pickled.getvalue())
+        self._write("byteorder", sys.byteorder.encode())
+        self._write("version", b"3\n")
+        self._archive.close()
+        self._out.file.flush()
+        os.fsync(self._out.file.fileno())
+        return self._out.size, self._out.digest.hexdigest()
+
+    def __enter__(self) -> "TorchFileWriter":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._archive.fp = None  # After a failure, zipfile must not try to complete the archive.
+        self._out.file.close()
+
+    def _write(self, name: str, content: bytes | memoryview) -> None:
+        entry = zipfile.ZipInfo(f"archive/{name}")
+        entry.file_size = len(content)
+        is_zip64 = entry.file_size * 1.05 > zipfile.ZIP64_LIMIT
+        # Pad the entry's header as torch does, so that a memory-mapped load finds aligned data.
+        padding = -(self._out.size + _ENTRY_HEADER + len(entry.filename) + 4 + 20 * is_zip64) % _ALIGNMENT
+        entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        with self._archive.open(entry, "w") as file:
+            file.write(content)
+
+
+def open_tensors(path: Path) -> dict[str, Any]:
+    """What a `.safetensors` or torch file holds, with each tensor as a `LazyTensor`. No code in the file runs."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            return {name: LazyTensor(shape, partial(_read_safetensor, path, name)) for name, shape in shapes.items()}
+        content = torch.load(path, "meta" if _is_laid_out_by_torch(path) else "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than tensors, or is damaged. Save it again as safetensors.") from None
+    except Exception as error:  # torch's loader fails on a damaged file with whatever type it runs into.
+        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}. Copy the file again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of tensors.")
+    return _made_lazy(content, path)
+
+
+def _is_laid_out_by_torch(path: Path) -> bool:
+    """Only then do torch's offsets hold. A file from before torch 1.6, or one that was zipped again, is read whole."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for entry in archive.infolist():
+            file.seek(entry.header_offset + _ENTRY_HEADER - 4)
+            start = entry.header_offset + _ENTRY_HEADER + sum(struct.unpack("<HH", file.read(4)))
+            if entry.compress_type != zipfile.ZIP_STORED or start % _ALIGNMENT:
+                return False
+    return True
+
+
+def _made_lazy(content: Any, path: Path) -> Any:
+    if isinstance(content, dict):
+        return {key: _made_lazy(value, path) for key, value in content.items()}
+    if isinstance(content, torch.Tensor):
+        return LazyTensor(
+            tuple(content.shape), partial(_read_stored, path, content) if content.is_meta else content.clone
+        )
+    return content
+
+
+def _read_safetensor(path: Path, name: str) -> torch.Tensor:
+    # Opened anew for each tensor: the pages of a map that stays open would add up to the whole file.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _read_stored(path: Path, meta: torch.Tensor) -> torch.Tensor:
+    span = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.stride(), strict=True)) + 1
+    flat = torch.empty(span if meta.numel() else 0, dtype=meta.dtype)
+    start = meta.untyped_storage()._checkpoint_offset
+    assert start is not None
+    with path.open("rb") as file:
+        file.seek(start + int(meta.storage_offset()) * meta.element_size())
+        if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
+            raise InputError(f"{path} is truncated. Copy the file again.")
+    return flat.as_strided(meta.shape, meta.stride())

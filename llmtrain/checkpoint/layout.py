@@ -1,0 +1,147 @@
+"""The names of a checkpoint's files, and its `.success` manifest. docs/checkpoints.md describes the format."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from llmtrain.errors import InputError
+from llmtrain.files import checksum, file_checksum, json_bytes, read_json_object
+
+FORMAT_VERSION = 1
+FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
+OPTIMIZER_FILE = re.compile(r".*-(?P<step>\d+)\.rank-\d+\.opt")
+_BACKUP = re.compile(r"_bak_\d{14}$")
+
+
+class Reason(StrEnum):
+    """Why a checkpoint was saved, which decides how long it stays."""
+
+    STEPS = "steps"
+    TIME = "time"
+    MILESTONE = "milestone"
+    FINAL = "final"
+
+
+class DamagedError(InputError):
+    """A checkpoint's files are not what its manifest says."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    xxh3_128: str
+
+    @staticmethod
+    def of(content: bytes) -> "FileRecord":
+        return FileRecord(len(content), checksum(content))
+
+    def problem_with(self, path: Path) -> str | None:
+        try:
+            if (size := path.stat().st_size) != self.size:
+                return f"{path} has {size:,} bytes instead of {self.size:,}"
+            return None if file_checksum(path) == self.xxh3_128 else f"{path} does not match its checksum"
+        except FileNotFoundError:
+            return f"{path} is missing"
+        except OSError as error:  # The file may well be whole, so this is no reason to fall back to an older one.
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class OptimizerRecord(FileRecord):
+    parameters: list[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    step: int
+    reason: Reason
+    files: dict[str, FileRecord]
+    optimizer_files: dict[str, OptimizerRecord] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        content = {"format_version": FORMAT_VERSION} | asdict(self)
+        return json_bytes(content | {"xxh3_128": _own_checksum(content)})
+
+
+def _own_checksum(content: dict) -> str:
+    return checksum(json.dumps(content, sort_keys=True).encode())
+
+
+_MANIFEST = TypeAdapter(Manifest)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @staticmethod
+    def read(folder: Path) -> "Checkpoint | None":
+        """None where there is no `.success`: such a checkpoint does not exist."""
+        marker = next(folder.glob("*.success"), None)
+        if marker is None:
+            return None
+        try:
+            content = read_json_object(marker)
+        except InputError as error:
+            raise DamagedError(str(error).rstrip(".")) from None
+        if content.pop("xxh3_128", None) != _own_checksum(content):
+            raise DamagedError(f"{marker} does not match its own checksum")
+        if content.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has checkpoint format {content.get('format_version')}, and this version of llmtrain reads "
+                f"format {FORMAT_VERSION}. Upgrade llmtrain."
+            )
+        return Checkpoint(folder, _MANIFEST.validate_python(content))
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    def file(self, ending: str) -> Path:
+        return self.folder / f"{self.manifest.name}-{self.step}{ending}"
+
+    @property
+    def weights_checksum(self) -> str:
+        return self.manifest.files[self.file(".pt").name].xxh3_128
+
+    @property
+    def model_files(self) -> dict[Path, FileRecord]:
+        return {self.folder / name: record for name, record in self.manifest.files.items()}
+
+    @property
+    def optimizer_files(self) -> dict[Path, OptimizerRecord]:
+        """They lie beside the folder. When it was moved aside, they got the same `_bak_` mark."""
+        folder = self.folder.resolve() if self.folder.is_symlink() or self.folder.name in ("", "..") else self.folder
+        mark = found.group() if (found := _BACKUP.search(folder.name)) else ""
+        records = self.manifest.optimizer_files.items()
+        return {folder.parent / f"{name.removesuffix('.opt')}{mark}.opt": record for name, record in records}
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizer_files) and all(path.is_file() for path in self.optimizer_files)
+
+
+def folder_name(job_id: str, step: int) -> str:
+    return f"job_{job_id}_ckpt_{step}"
+
+
+def optimizer_file_name(name: str, step: int, rank: int) -> str:
+    return f"{name}-{step}.rank-{rank}.opt"
+
+
+def step_of(path: Path) -> int | None:
+    """The step in the name of a checkpoint's folder or `.opt` file; None for any other name."""
+    found = FOLDER.fullmatch(path.name) or OPTIMIZER_FILE.fullmatch(path.name)
+    return int(found["step"]) if found else None
+
+
+def checkpoint_folders(run_dir: Path) -> list[Path]:
+    """Whole or not, the highest step first. File times play no part."""
+    folders = [path for path in run_dir.glob("job_*_ckpt_*") if FOLDER.fullmatch(path.name) and path.is_dir()]
+    return sorted(folders, key=lambda folder: (step_of(folder), folder.name), reverse=True)

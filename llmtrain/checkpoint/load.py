@@ -1,0 +1,71 @@
+"""Verifying and reading a checkpoint, under any number of ranks."""
+
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
+from llmtrain.checkpoint.state import WEIGHT, LoopState, NamedState
+from llmtrain.config.model import ModelConfig
+from llmtrain.config.validation import parse_model_config
+from llmtrain.console import warn
+from llmtrain.files import read_json_object
+from llmtrain.models.weights import Weights
+from llmtrain.ranks import Ranks
+from llmtrain.tensor_files import open_tensors
+
+
+def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
+    """The checkpoints of a run, newest first, and the folders of those whose manifest cannot be read."""
+    checkpoints, damaged = [], []
+    for folder in checkpoint_folders(run_dir):
+        try:
+            if checkpoint := Checkpoint.read(folder):
+                checkpoints.append(checkpoint)
+        except DamagedError as error:
+            warn(f"Skipping the damaged checkpoint {folder.name}: {error}.")
+            damaged.append(folder)
+    return checkpoints, damaged
+
+
+def find_damage(checkpoint: Checkpoint, ranks: Ranks, *, in_optimizer: bool = False) -> str | None:
+    """What is wrong with the model's files, or the optimizer's. Collective: each file is read by one rank."""
+    records = checkpoint.optimizer_files if in_optimizer else checkpoint.model_files
+    mine = ranks.deal({path: record.size for path, record in records.items()})[ranks.rank]
+    with ranks.together():
+        problem = next(filter(None, (records[path].problem_with(path) for path in mine)), None)
+    return next(filter(None, ranks.gather(problem)), None)
+
+
+def read_loop_state(checkpoint: Checkpoint) -> LoopState:
+    return LoopState.from_plain(read_json_object(checkpoint.file(".data.json")))
+
+
+def read_architecture(checkpoint: Checkpoint) -> ModelConfig:
+    return parse_model_config(read_json_object(checkpoint.folder / "config.json"))
+
+
+def read_weights(checkpoint: Checkpoint) -> Weights:
+    return Weights(checkpoint.folder, read_architecture(checkpoint), open_tensors(checkpoint.file(".pt")))
+
+
+def load_weights(weights: Weights, state: NamedState, ranks: Ranks) -> None:
+    """Collective. Each tensor is read by one rank and reaches the fp32 masters unrounded."""
+    owned = ranks.deal({name: spec.size for name, spec in state.specs.items()})
+    for name, value in ranks.share(
+        owned, lambda name: weights.tensors[name].read(), lambda name: state.specs[name].shape
+    ):
+        state.write(name, WEIGHT, value)
+
+
+def load_optimizer(checkpoint: Checkpoint, state: NamedState, ranks: Ranks) -> None:
+    """Collective. The files are dealt out, so on the same number of ranks each opens one."""
+    records = checkpoint.optimizer_files
+    files = ranks.deal({path: record.size for path, record in records.items()})
+    names = [[name for path in paths for name in records[path].parameters] for paths in files]
+    owned = [[(name, slot) for name in theirs for slot in state.optimizer_slots(name)] for theirs in names]
+
+    opened = [open_tensors(path) for path in files[ranks.rank]]
+    stored = {name: slots for file in opened for name, slots in file["state"].items()}
+    shared = ranks.share(owned, lambda item: stored[item[0]][item[1]].read(), lambda item: state.specs[item[0]].shape)
+    for (name, slot), value in shared:
+        state.write(name, slot, value)
+    state.set_updates(ranks.from_first(lambda: opened[0]["step"]))

@@ -1,0 +1,75 @@
+"""Which checkpoints stay, and how the others are removed or moved aside. Only the first rank calls these."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import OPTIMIZER_FILE, Checkpoint, DamagedError, Reason, checkpoint_folders, step_of
+from llmtrain.config.schema import CheckpointConfig
+from llmtrain.console import say
+from llmtrain.files import backup_name
+
+_TIMED_SAVES_KEPT = 2
+
+
+def apply_retention(run_dir: Path, config: CheckpointConfig, step: int) -> None:
+    """After the save of `step`. Milestones and the newest checkpoint that can resume always stay."""
+    found = []
+    for folder in checkpoint_folders(run_dir):
+        with suppress(DamagedError):
+            # Later steps are those of a shorter run that this one extends.
+            if (checkpoint := Checkpoint.read(folder)) and checkpoint.step <= step:
+                found.append(checkpoint)
+    newest_resumable = next((checkpoint for checkpoint in found if checkpoint.has_optimizer), None)
+    ordinary = [c for c in found if c.manifest.reason != Reason.MILESTONE and c.step not in config.milestones]
+
+    timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason == Reason.TIME]
+    by_steps = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason != Reason.TIME]
+    for checkpoint in timed[_TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
+        if checkpoint is not newest_resumable:
+            # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
+            checkpoint.file(".success").unlink()
+            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+            _remove_optimizer(checkpoint)
+
+    resumable = [checkpoint for checkpoint in ordinary if checkpoint.has_optimizer]
+    for checkpoint in resumable[config.keep_optimizer :]:
+        if checkpoint is not newest_resumable:
+            _remove_optimizer(checkpoint)
+
+
+def clear_partial_saves(run_dir: Path) -> None:
+    """Remove what a killed save or removal left behind."""
+    saved_steps = set()
+    for folder in checkpoint_folders(run_dir):
+        if any(folder.glob("*.success")):
+            saved_steps.add(step_of(folder))
+        else:
+            say(f"Clearing {folder.name}, a save that never completed.")
+            shutil.rmtree(folder)
+    for path in list(run_dir.iterdir()):
+        is_temporary = path.name.startswith(".") and path.suffix == ".tmp" and step_of(Path(path.stem[1:])) is not None
+        if is_temporary and path.is_dir():
+            say(f"Clearing {path.name}, a save that never completed.")
+            shutil.rmtree(path)
+        elif is_temporary or (OPTIMIZER_FILE.fullmatch(path.name) and step_of(path) not in saved_steps):
+            path.unlink()
+
+
+def move_step_aside(run_dir: Path, step: int) -> None:
+    """Rename whatever checkpoint has that step, under any job id. Nothing whole is ever overwritten."""
+    for folder in checkpoint_folders(run_dir):
+        if step_of(folder) == step:
+            backup = backup_name(folder)
+            mark = backup.name.removeprefix(folder.name)
+            # These go first: without their folder they would be taken for the remains of a partial save.
+            for path in list(run_dir.glob(f"*-{step}.rank-*.opt")):
+                if OPTIMIZER_FILE.fullmatch(path.name):
+                    path.rename(path.with_name(f"{path.stem}{mark}.opt"))
+            folder.rename(backup)
+            say(f"Moved {folder.name} aside, to {backup.name}.")
+
+
+def _remove_optimizer(checkpoint: Checkpoint) -> None:
+    for path in checkpoint.optimizer_files:
+        path.unlink(missing_ok=True)

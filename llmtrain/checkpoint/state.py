@@ -1,0 +1,59 @@
+"""What a checkpoint holds: named tensors, and the loop's little state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from llmtrain.data.order import Phase
+from llmtrain.models.base import ParameterSpec
+
+WEIGHT = "weight"
+
+
+class NamedState(Protocol):
+    """Whole fp32 tensors by parameter name and slot: `weight`, or one of the optimizer's.
+
+    `read` and `write` are collective: all ranks call them with the same arguments in the same order.
+    """
+
+    @property
+    def specs(self) -> Mapping[str, ParameterSpec]: ...
+
+    def optimizer_slots(self, name: str) -> tuple[str, ...]: ...
+
+    def read(self, name: str, slot: str) -> Tensor: ...
+
+    def write(self, name: str, slot: str, value: Tensor) -> None: ...
+
+    def count_updates(self) -> int: ...
+
+    def set_updates(self, updates: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """The content of `.data` and `.data.json`."""
+
+    step: int
+    tokens: int
+    loss: float | None
+    phases: list[Phase]
+    config: dict[str, Any]
+    """The resolved configuration, against which a resume is checked."""
+    device: str
+    """The kind of device for which `auto` settings were chosen."""
+    tokenizer: str | None
+    """Its fingerprint."""
+    init_from: str | None
+    """As an absolute path, where it is one."""
+    origin: dict[str, str] | None
+    """The path and weights' checksum of the checkpoint that `checkpoint.resume=PATH` started this run from."""
+    loss_scale: dict[str, float] | None
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any]) -> "LoopState":
+        values = {key: value for key, value in plain.items() if key != "format_version"}
+        values["phases"] = [Phase.from_plain(phase) for phase in plain["phases"]]
+        return LoopState(**values)

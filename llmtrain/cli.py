@@ -1,0 +1,60 @@
+"""From arguments to a command, and from a failure to an exit status."""
+
+import io
+import os
+import re
+import sys
+import time
+from importlib import import_module
+
+from llmtrain import __version__
+from llmtrain.console import write
+from llmtrain.errors import Failure, InputError, did_you_mean
+from llmtrain.placement import Placement
+
+COMMANDS = ("train", "generate")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A Chinese path must not end a run in an ASCII locale.
+    try:
+        return _dispatch(_without_rank_flag(sys.argv[1:] if arguments is None else arguments))
+    except Failure as failure:
+        if Placement.from_environment().local_rank == 0:
+            write(f"Error: {failure}", sys.stderr)
+        else:
+            time.sleep(2)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
+        return failure.status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(f"llmtrain {__version__}")
+        return 0
+    command = "train"
+    if arguments and re.fullmatch(r"\w[\w-]*", arguments[0]):
+        command, *arguments = arguments
+    if command not in COMMANDS:
+        raise InputError(
+            f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}; "
+            "an override looks like train.steps=100."
+        )
+    return import_module(f"llmtrain.commands.{command}").main(arguments)
+
+
+def _without_rank_flag(arguments: list[str]) -> list[str]:
+    """Launchers put `--local_rank=N` first, and say the same in the environment."""
+    kept, rest = [], iter(arguments)
+    for argument in rest:
+        if argument in ("--local_rank", "--local-rank"):
+            next(rest, None)
+        elif not re.fullmatch(r"--local[_-]rank=-?\d+", argument):
+            kept.append(argument)
+    return kept

@@ -1,0 +1,42 @@
+"""Argument parsing that the commands share."""
+
+import argparse
+import math
+from typing import NoReturn
+
+from llmtrain.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, example: str, *, add_help: bool = True) -> None:
+        super().__init__(
+            f"llmtrain {command}",
+            description=description,
+            epilog=f"example:\n  {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=add_help,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def add_model_arguments(self) -> None:
+        self.add_argument(
+            "model", metavar="MODEL", help="a run folder, a checkpoint folder, a Hugging Face folder or name"
+        )
+        self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
+        self.add_argument("--dtype", default="fp32", help="fp32 (the default), bf16 or fp16")
+        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 up")
+    return int(text)
+
+
+def real(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number from 0 up")
+    return float(text)

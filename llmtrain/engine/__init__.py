@@ -1,0 +1,16 @@
+"""Running the model and the optimizer: one small protocol, with plain PyTorch or DeepSpeed behind it."""
+
+from llmtrain.config.schema import Config
+from llmtrain.data.batches import BatchLayout
+from llmtrain.engine.base import Engine
+from llmtrain.engine.plain import PlainEngine
+from llmtrain.engine.zero import Stage0Engine, ZeroEngine
+from llmtrain.models.base import LanguageModel
+from llmtrain.ranks import Ranks
+
+
+def build_engine(model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> Engine:
+    """Takes a model on the meta device and a config with no `auto` left. The weights are unset until written."""
+    if config.zero.stage is None:
+        return PlainEngine(model, config, ranks)
+    return (ZeroEngine if config.zero.stage else Stage0Engine)(model, config, layout, ranks)

@@ -1,0 +1,134 @@
+"""DeepSpeed's config for a run. Nothing here imports DeepSpeed."""
+
+import json
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from llmtrain.config.model import ModelConfig
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import flatten
+from llmtrain.data.batches import BatchLayout
+from llmtrain.errors import InputError
+
+TESTED_RELEASE = "0.20.3"
+
+# What these settings control is ours, and each has a key of our own.
+_OURS = {
+    "optimizer": "optimizer.*",
+    "scheduler": "scheduler.*",
+    "train_batch_size": "train.global_batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.micro_batch_size",
+    "gradient_clipping": "train.grad_clip",
+    "fp16": "train.precision",
+    "bf16": "train.precision",
+    "bfloat16": "train.precision",
+    "amp": "train.precision",
+    "torch_autocast": "train.precision",
+    "activation_checkpointing": "train.gradient_checkpointing",
+    "compile": "train.compile",
+    "checkpoint": "checkpoint.*",
+    "zero_optimization.stage": "zero=",
+    "zero_optimization.cpu_offload": "zero=",
+    "zero_optimization.cpu_offload_param": "zero=",
+    "zero_optimization.offload_optimizer.device": "zero=",
+    "zero_optimization.offload_param.device": "zero=",
+    "zero_optimization.compute_grad_norm": "train.grad_clip",
+    "tensor_parallel": "zero=",
+    "pipeline": "zero=",
+}
+
+
+def bucket_size(model: ModelConfig) -> int:
+    """Elements in one message. DeepSpeed's default of 5e8 is gigabytes of buffers for any model."""
+    return min(max(4 * model.hidden_size**2, 1 << 16), 200_000_000)
+
+
+def accumulates_in_fp32(config: Config, layout: BatchLayout) -> bool:
+    """A sum of many passes in half precision drops the small ones, and the curve would depend on the layout."""
+    return config.train.precision != "fp32" and layout.passes > 1
+
+
+def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
+    """Ours, with the user's `zero.deepspeed` merged in."""
+    zero, on_gpu, bucket = config.zero, device.type == "cuda", bucket_size(config.model)
+    # Stage 0 keeps fp32 weights under autocast and clips as the plain engine does.
+    precision = config.train.precision if zero.stage else "fp32"
+    required: dict[str, Any] = {
+        "train_batch_size": layout.rows * layout.passes * layout.world_size,
+        "train_micro_batch_size_per_gpu": layout.rows,
+        "gradient_accumulation_steps": layout.passes,
+        "managed_gradient_accumulation": True,
+        "gradient_clipping": config.train.grad_clip if zero.stage else 0.0,
+        "bf16.enabled": precision == "bf16",
+        "fp16.enabled": precision == "fp16",
+        "fp16.loss_scale": 1.0,  # Static to DeepSpeed; `LossScale` sets it before each step.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization.stage": zero.stage,
+    }
+    tunable: dict[str, Any] = {
+        "zero_optimization.reduce_bucket_size": bucket,
+        "zero_optimization.allgather_bucket_size": bucket,
+        "zero_optimization.overlap_comm": on_gpu and layout.world_size > 1,
+    }
+    if zero.stage and accumulates_in_fp32(config, layout):
+        tunable["data_types.grad_accum_dtype"] = "fp32"
+    if zero.stage == 3:
+        tunable |= {
+            "zero_optimization.stage3_prefetch_bucket_size": bucket,
+            "zero_optimization.stage3_param_persistence_threshold": 10 * config.model.hidden_size,
+            "zero_optimization.stage3_max_live_parameters": 8 * bucket,
+            "zero_optimization.stage3_max_reuse_distance": 4 * bucket,
+            "zero_optimization.sub_group_size": 4 * bucket,
+        }
+    for key, is_on in (("offload_optimizer", zero.offload_optimizer), ("offload_param", zero.offload_parameters)):
+        if is_on:
+            required[f"zero_optimization.{key}.device"] = "cpu"
+            tunable[f"zero_optimization.{key}.pin_memory"] = on_gpu
+
+    theirs = flatten(zero.deepspeed)
+    for key, value in theirs.items():
+        _refuse_contradiction(key, value, required)
+    return _nested(tunable | theirs | required)
+
+
+def _refuse_contradiction(key: str, value: Any, required: dict[str, Any]) -> None:
+    if key in required and value == required[key]:
+        return
+    owner = next((ours for name, ours in _OURS.items() if key == name or key.startswith(f"{name}.")), None)
+    if key.startswith(("zero_optimization.offload_optimizer.", "zero_optimization.offload_param.")):
+        owner = owner if f"{key.rpartition('.')[0]}.device" in required else "zero="
+    if owner or any(ours == key or ours.startswith(f"{key}.") for ours in required):
+        ours = f", which is {json.dumps(required[key])}" if key in required else ""
+        raise InputError(
+            f"zero.deepspeed.{key}={json.dumps(value)} contradicts llmtrain's own setting{ours}. "
+            f"Remove it{f', and use {owner}' if owner else ''}."
+        )
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[leaf] = value
+    return tree
+
+
+def check_settings(config: Config, layout: BatchLayout, device: torch.device) -> None:
+    if config.zero.stage is None:
+        return
+    try:
+        installed = metadata.version("deepspeed").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        installed = "none"
+    if installed != TESTED_RELEASE:
+        raise InputError(
+            f"llmtrain reads ZeRO's state through names that are private to DeepSpeed {TESTED_RELEASE}, and the "
+            f"installed release is {installed}. Run `pip install deepspeed=={TESTED_RELEASE}`, or use zero=none."
+        )
+    deepspeed_settings(config, layout, device)

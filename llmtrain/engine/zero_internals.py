@@ -1,0 +1,116 @@
+"""Every use of a name that is private to DeepSpeed, and every patch to it. Recheck all of them on an upgrade."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from torch import Tensor, nn
+
+from llmtrain.checkpoint.state import WEIGHT
+from llmtrain.optim.adamw import fresh_state
+from llmtrain.ranks import Ranks, ensure_process_group
+
+_TORCH_LINEAR = F.linear
+
+
+def start_deepspeed(ranks: Ranks) -> Any:
+    """The `deepspeed` module, on our device and process group."""
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+
+    # It logs each skipped step and its whole config. We say what matters ourselves.
+    if not os.environ.get("LLMTRAIN_DEEPSPEED_LOG"):
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # It would compile this op for a minute at the first start, though only its inference engine uses it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if ranks.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
+        get_accelerator().is_fp16_supported = lambda: True
+    ensure_process_group(ranks)
+
+    # It takes LOCAL_RANK for the index of the GPU, which it is not where srun shows each task only its own.
+    os.environ["LOCAL_RANK"] = str(ranks.place.local_rank if ranks.device.index is None else ranks.device.index)
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    return deepspeed
+
+
+def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
+    """Compiles the op, if this machine has not yet."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory("cpu_adam", verbose=False))
+    with FileLock(folder / "llmtrain.lock"):
+        (folder / "lock").unlink(missing_ok=True)  # A killed build leaves it behind, and torch then waits for ever.
+        optimizer = DeepSpeedCPUAdam(groups, lr=0.0, betas=betas, eps=eps)
+    optimizer.register_step_pre_hook(_forget_powers)
+    return optimizer
+
+
+def _forget_powers(optimizer: Any, *_: object) -> None:
+    """The op multiplies beta^step up from step to step, but takes the power after a resume, which rounds otherwise.
+
+    An update of nothing, with other betas, makes it take the power every time.
+    """
+    scratch = [torch.zeros(1) for _ in range(4)]
+    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 1, 0.0, 0.123, 0.123, 1.0, 0.0, True, *scratch)
+
+
+def shut_down(engine: Any) -> None:
+    engine.destroy()
+    F.linear = _TORCH_LINEAR  # Stage 3 replaces it for the rest of the process.
+
+
+class ZeroState:
+    """The partitioned master weights and moments of ZeRO stages 1 to 3, as whole tensors."""
+
+    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, ranks: Ranks, *, counts_in_ints: bool) -> None:
+        self._zero, self._ranks = engine.optimizer, ranks
+        self._is_stage3 = engine.zero_optimization_stage() == 3
+        # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
+        grouped = [flat for group in optimizer.param_groups for flat in group["params"]]
+        for flat in self._zero.fp32_partitioned_groups_flat if self._is_stage3 else grouped:
+            optimizer.state[flat] = fresh_state(flat) | ({"step": 0} if counts_in_ints else {})
+        if not self._is_stage3:
+            self._zero._relink_hp_params_optimizer_state()
+
+    def set_loss_scale(self, scale: float) -> None:
+        if hasattr(self._zero, "loss_scaler"):  # Stage 1's optimizer for bf16 has none, and needs none.
+            self._zero.loss_scaler.cur_scale = scale
+
+    def read(self, parameter: nn.Parameter, slot: str) -> Tensor:
+        from deepspeed import utils, zero
+
+        if not parameter.requires_grad:
+            with zero.GatheredParameters([parameter]):
+                return parameter.detach().to(torch.float32, copy=True)
+        if slot == WEIGHT:
+            return utils.safe_get_full_fp32_param(parameter)
+        return utils.safe_get_full_optimizer_state(parameter, slot)
+
+    @torch.no_grad()
+    def write(self, parameter: Any, slot: str, value: Tensor) -> None:
+        from deepspeed import utils
+
+        if self._is_stage3:
+            # `safe_set_full_*` fails on the last rank when the ranks do not divide the size.
+            size = parameter.ds_tensor.numel()
+            part = value.flatten()[self._ranks.rank * size :][:size]
+            value = F.pad(part, (0, size - len(part))) if len(part) < size else part
+            set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        else:
+            set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+
+        if slot != WEIGHT:
+            set_moment(parameter, value, slot)
+            return
+        if parameter.requires_grad:
+            set_master(parameter, value)
+        # The model's own copy does not follow its master until the next update.
+        if self._is_stage3:
+            parameter.partition()
+        (parameter.ds_tensor if self._is_stage3 else parameter).copy_(value)

@@ -1,0 +1,30 @@
+"""A rank that our own launcher started: `python -m llmtrain.launch FOLDER`. It leaves the last word to the launcher."""
+
+import sys
+from pathlib import Path
+
+from llmtrain.errors import Failure
+from llmtrain.launch.handover import read_job, write_outcome
+from llmtrain.launch.rank import run_as_rank
+from llmtrain.placement import Placement
+
+
+def main(folder: Path) -> int:
+    local_rank = Placement.from_environment().local_rank
+
+    def hand_over(failure: Failure, is_speaker: bool) -> None:
+        write_outcome(folder, local_rank, failure)
+
+    try:
+        write_outcome(folder, local_rank, run_as_rank(read_job(folder), owns_process=True, tell=hand_over))
+    except Failure as failure:
+        write_outcome(folder, local_rank, failure)
+        return failure.status
+    except KeyboardInterrupt:
+        write_outcome(folder, local_rank, Failure("Interrupted. The same command resumes from the last checkpoint."))
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

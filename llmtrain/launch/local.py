@@ -1,0 +1,93 @@
+"""Our own launcher: it starts a rank for each local device, passes signals on, and leaves no process behind."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from llmtrain.config.compose import Job
+from llmtrain.config.validation import to_plain
+from llmtrain.errors import Failure, InputError
+from llmtrain.launch.handover import JOB_FILE, read_outcome
+from llmtrain.placement import Placement, rendezvous
+from llmtrain.result import TrainResult
+from llmtrain.signals import handling_stop_signals
+
+_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+# Once a rank has failed, the others learn of it and leave by themselves; this is for one that cannot.
+_GRACE_SECONDS = 10
+
+
+def run_on_local_ranks(job: Job, count: int) -> TrainResult:
+    node = Placement.from_environment()  # Under srun with one task a node, this node among the others.
+    host, port = rendezvous() if node.world_size > 1 else ("127.0.0.1", _free_port())
+    places = [Placement(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+    if node.world_size == 1 and sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # Local ranks need no host name that resolves.
+    search_path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))}
+
+    ranks: list[subprocess.Popen] = []
+
+    def pass_on(number: int) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    with tempfile.TemporaryDirectory(prefix="llmtrain-") as folder, handling_stop_signals(pass_on):
+        (Path(folder) / JOB_FILE).write_text(json.dumps(to_plain(job)))
+        try:
+            for place in places:
+                environment = defaults | os.environ | search_path | place.environment(host, port)
+                command = [sys.executable, "-m", "llmtrain.launch", folder]
+                ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
+            ended = _wait(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+        outcomes = [read_outcome(Path(folder), place.local_rank) for place in places]
+
+    # A rank that died without a word is the cause of whatever the others report.
+    for number in ended:
+        if outcomes[number] is None:
+            raise _death_of(places[number].rank, ranks[number].returncode)
+    outcome = next((outcomes[number] for number in ended if isinstance(outcomes[number], Failure)), outcomes[0])
+    if isinstance(outcome, TrainResult):
+        return outcome
+    raise outcome or Failure("The ranks did not end.")
+
+
+def _wait(ranks: list[subprocess.Popen]) -> list[int]:
+    """The ranks that ended by themselves, in the order in which they did."""
+    ended: list[int] = []
+    deadline = None
+    while len(ended) < len(ranks) and (deadline is None or time.monotonic() < deadline):
+        time.sleep(0.05)
+        ended += [number for number, rank in enumerate(ranks) if number not in ended and rank.poll() is not None]
+        if deadline is None and any(ranks[number].returncode for number in ended):
+            deadline = time.monotonic() + _GRACE_SECONDS
+    return ended
+
+
+def _death_of(rank: int, status: int) -> Failure:
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    hint = " If nobody killed it, the machine ran out of memory." if status == -signal.SIGKILL else ""
+    return Failure(f"Rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
+
+
+def _free_port() -> int:
+    """`MASTER_PORT` if it is set; else any, so that jobs on one node never collide."""
+    wanted = os.environ.get("MASTER_PORT") or "0"
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", int(wanted)))
+        except (OSError, ValueError, OverflowError):
+            raise InputError(f"MASTER_PORT={wanted} is in use, or is no port. Choose another, or unset it.") from None
+        return probe.getsockname()[1]

@@ -1,0 +1,56 @@
+"""Running a job as one rank, so that a failure on any rank promptly ends them all."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from llmtrain.config.compose import Job
+from llmtrain.console import write
+from llmtrain.errors import Failure, failure_with
+from llmtrain.launch.lifeline import Hub, Lifeline, Verdict
+from llmtrain.placement import rendezvous
+from llmtrain.result import TrainResult
+
+
+def _print(failure: Failure, is_speaker: bool) -> None:
+    if is_speaker:
+        write(f"Error: {failure}", sys.stderr)
+    else:
+        time.sleep(1)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
+
+
+def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool], None] = _print) -> TrainResult:
+    """`tell` gets the first cause of a failure, and whether this rank speaks for its node, just before the exit."""
+    from llmtrain.ranks import join_ranks
+    from llmtrain.training.job import run_job
+
+    ranks = join_ranks()
+    if ranks.world_size == 1 or not owns_process:
+        return run_job(job, ranks)
+
+    def leave(verdict: Verdict) -> None:
+        first_here = ranks.rank - ranks.place.local_rank
+        speaker = first_here + (verdict.lost_rank == first_here)
+        with suppress(OSError):
+            tell(failure_with(verdict.status, verdict.message), ranks.rank == speaker)
+        os._exit(verdict.status)  # The main thread may be stuck in a collective that will never complete.
+
+    host = rendezvous()[0]
+    port, token = ranks.from_first(lambda: Hub.start(host, ranks.world_size))
+    lifeline = Lifeline(host, port, token, ranks.rank, leave)
+    try:
+        result = run_job(job, ranks)
+    except Failure as failure:
+        if not failure.is_agreed:
+            lifeline.fail(failure.status, f"On rank {ranks.rank}: {failure}")
+        lifeline.close(ranks.barrier)
+        raise
+    except KeyboardInterrupt:
+        lifeline.fail(130, "Interrupted. The same command resumes from the last checkpoint.")
+    except Exception:
+        lifeline.fail(1, f"Rank {ranks.rank} failed first.\n{traceback.format_exc().rstrip()}")
+    lifeline.close(ranks.barrier)
+    return result

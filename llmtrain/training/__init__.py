@@ -1,0 +1,1 @@
+"""The train loop, and what assembles its parts."""

@@ -1,0 +1,86 @@
+"""What is trained: the architecture, the tokenizer and where the first weights come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from llmtrain.checkpoint.load import read_architecture
+from llmtrain.config.compose import Job
+from llmtrain.config.model import ModelConfig
+from llmtrain.console import warn
+from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
+from llmtrain.errors import InputError
+from llmtrain.inference.pretrained import Pretrained, open_pretrained
+from llmtrain.training.changes import differences, refusal
+from llmtrain.training.history import Saved
+
+# A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
+_LARGEST_VOCABULARY_FOR_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """On a resume, the checkpoint stands in for `model.init_from`, which need no longer exist."""
+
+    job: Job
+    saved: Saved | None
+    base: Pretrained | None
+
+    @staticmethod
+    def of(job: Job, saved: Saved | None, *, verify: bool) -> "Blueprint":
+        init_from = job.config.model.init_from
+        return Blueprint(job, saved, open_pretrained(init_from, verify=verify) if init_from and not saved else None)
+
+    def tokenizer(self, *, has_text: bool) -> Tokenizer | None:
+        config, data = self.job.config, self.job.config.data
+        if data.tokenizer:
+            tokenizer: Tokenizer | None = load_tokenizer(data.tokenizer, data.eod_token)
+        elif self.saved:
+            tokenizer = tokenizer_in(self.saved.checkpoint.folder, data.eod_token)
+        elif self.base:
+            tokenizer = self.base.tokenizer(data.eod_token)
+        elif has_text and (data.path is None or config.model.vocab_size <= _LARGEST_VOCABULARY_FOR_BYTES):
+            tokenizer = load_tokenizer("bytes", data.eod_token)
+        else:
+            tokenizer = None
+
+        if self.saved and self.saved.state.tokenizer != (tokenizer.fingerprint if tokenizer else None):
+            old = self.saved.state.config["data"]["tokenizer"] or "the one in the checkpoint"
+            raise refusal(
+                {"data.tokenizer": (old, f"{data.tokenizer or 'it'} with other tokens or data.eod_token")}, config
+            )
+        if tokenizer is None and has_text:
+            owner = (
+                f"{config.model.init_from} brings none" if config.model.init_from else "none is guessed for this model"
+            )
+            raise InputError(
+                f"Reading text needs a tokenizer, and {owner}. Set data.tokenizer to bytes, rwkv_world, a hub name, "
+                "a folder or a tokenizer file."
+            )
+        if self.base and data.tokenizer and tokenizer and (own := self.base.tokenizer(data.eod_token)):  # noqa: SIM102
+            if own.token_strings() != tokenizer.token_strings():
+                warn(
+                    f"data.tokenizer={data.tokenizer} has other tokens than the one {config.model.init_from} came with."
+                )
+        return tokenizer
+
+    def architecture(self, tokenizer: Tokenizer | None, scan_vocab_size: Callable[[], int]) -> ModelConfig:
+        """Complete, with a vocabulary: no parameter will have size zero."""
+        wanted = self.job.config.model
+        existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
+        if existing and wanted.init_from:
+            return self._adopted(existing)
+        # With the tokenizer unchanged, a vocabulary that is left open is the one that the run has.
+        vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
+        model = replace(wanted, vocab_size=vocab_size or scan_vocab_size()).completed()
+        if existing and (changes := differences({"model": existing.architecture()}, {"model": model.architecture()})):
+            raise refusal(changes, self.job.config)
+        return model
+
+    def _adopted(self, existing: ModelConfig) -> ModelConfig:
+        wanted = self.job.config.model
+        changes = differences({"model": existing.architecture()}, {"model": wanted.architecture()})
+        for key, (theirs, typed) in changes.items():
+            if key in self.job.typed_keys and typed != 0:
+                warn(f"{key}={typed} has no effect: model.init_from brings its architecture, with {theirs}.")
+        kept = {key: value for key, value in wanted.training_keys().items() if hasattr(existing, key)}
+        return replace(existing, **kept)

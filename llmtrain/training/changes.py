@@ -1,0 +1,85 @@
+"""What may change between a checkpoint and its resume: some things freely, some announced, some never."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llmtrain.checkpoint.state import LoopState
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import flatten, to_plain
+from llmtrain.data.order import Order, Phase, Share
+from llmtrain.errors import InputError
+
+_FIXED = ("run.seed", "data.seq_len", "optimizer.name", "lora.rank")
+_ANNOUNCED = (
+    *("optimizer.", "scheduler.", "model.attention_dropout", "model.hidden_dropout"),
+    *("train.steps", "train.tokens", "train.epochs", "train.global_batch_size", "train.grad_clip"),
+)
+
+
+def refusal(changes: dict[str, tuple[Any, Any]], config: Config) -> InputError:
+    listing = ", ".join(f"{key} (was {_spell(old)}, now {_spell(new)})" for key, (old, new) in changes.items())
+    return InputError(
+        f"A resume cannot change {listing}. Set it back to go on with the run in {config.run.dir}. To start afresh, "
+        "choose another run.name or run.dir, or move the old run aside with checkpoint.resume=never."
+    )
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Of the dotted keys that both have."""
+    old, new = flatten(old), flatten(new)
+    return {key: (old[key], value) for key, value in new.items() if key in old and old[key] != value}
+
+
+def absolute(init_from: str | None) -> str | None:
+    """A path in the one spelling that is the same from any working directory; a hub name as it is."""
+    if init_from and (path := Path(init_from).expanduser()).exists():
+        return str(path.resolve())
+    return init_from
+
+
+def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
+    changes = differences(saved.config, to_plain(config))
+    refused = {key: change for key, change in changes.items() if key in _FIXED}
+    if "model.init_from" in changes and saved.init_from != absolute(config.model.init_from):
+        refused["model.init_from"] = changes["model.init_from"]
+    if refused:
+        raise refusal(refused, config)
+
+
+def announcements(saved: LoopState, config: Config) -> list[str]:
+    changes = differences(saved.config, to_plain(config))
+    return [
+        f"{key} {_spell(old)} -> {_spell(new)}" for key, (old, new) in changes.items() if key.startswith(_ANNOUNCED)
+    ]
+
+
+def order_after(saved: LoopState | None, config: Config, shares: list[Share]) -> Order:
+    """The order of samples: the saved one, with a new phase if the batch size or the data has changed."""
+    batch_size = config.train.global_batch_size
+    if saved is None:
+        return Order(config.run.seed, [Phase(1, batch_size, tuple(shares))])
+    order = Order(config.run.seed, saved.phases)
+    phase = order.phases[-1]
+    change = _data_change(phase.shares, shares)
+    if change and not config.checkpoint.new_data:
+        raise InputError(
+            f"A resume cannot change {change}. Set it back, or add checkpoint.new_data=true to go on from step "
+            f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
+        )
+    return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
+
+
+def _data_change(old: tuple[Share, ...], new: list[Share]) -> str | None:
+    if [share.fingerprint for share in old] != [share.fingerprint for share in new]:
+        was, now = (", ".join(share.name for share in shares) for shares in (old, new))
+        return f"data.path: the tokens of {now} are not those that the run read from {was}"
+    if [share.held_out for share in old] != [share.held_out for share in new]:
+        return "data.val_fraction or data.val_path: other samples would be held out"
+    if any(abs(before.weight - after.weight) > 1e-12 for before, after in zip(old, new, strict=True)):
+        return f"data.weights (were {', '.join(f'{share.weight:.4g}' for share in old)})"
+    return None
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,124 @@
+"""Claiming `run.dir`: it is writable, every rank sees the same one, and no other job is using it."""
+
+import fcntl
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import to_plain
+from llmtrain.console import say
+from llmtrain.errors import InputError, first_line
+from llmtrain.files import backup_name, write_atomically
+from llmtrain.ranks import Ranks
+
+_CONFIG_FILE = "config.yaml"
+_CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"
+_RUN_FILES = ("job_*_ckpt_*", "*.rank-*.opt", "metrics*.jsonl", _CONFIG_FILE)
+_PATIENCE_SECONDS = 10
+
+
+@contextmanager
+def claimed(run_dir: Path, ranks: Ranks) -> Iterator[None]:
+    with ExitStack() as stack:
+        ranks.from_first(lambda: stack.enter_context(_locked(run_dir)))
+        if ranks.world_size > 1:
+            _check_shared(run_dir, ranks)
+        yield
+
+
+@contextmanager
+def writing_to(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to run.dir={run_dir}: {first_line(error)}. Choose a writable folder.") from None
+
+
+def write_config(config: Config) -> None:
+    path = Path(config.run.dir) / _CONFIG_FILE
+    if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER):
+        path.rename(backup_name(path, ".yaml"))
+    write_atomically(
+        path, _CONFIG_HEADER + yaml.safe_dump(to_plain(config), sort_keys=False, allow_unicode=True).encode()
+    )
+
+
+def move_run_aside(run_dir: Path) -> None:
+    """Move the old run's files, not the folder: that may be a mount point, or hold the user's data too."""
+    run_dir = run_dir.resolve()
+    files = [path for pattern in _RUN_FILES for path in run_dir.glob(pattern)]
+    if not files:
+        return
+    can_go_beside = not run_dir.is_mount() and os.access(run_dir.parent, os.W_OK)
+    backup = backup_name(run_dir if can_go_beside else run_dir / run_dir.name)
+    backup.mkdir()
+    for path in files:
+        path.rename(backup / path.name)
+    say(f"Moved the old run aside, to {backup}.")
+
+
+@contextmanager
+def _locked(run_dir: Path) -> Iterator[None]:
+    with writing_to(run_dir):
+        created = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
+        run_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=run_dir, buffering=0) as probe:
+            probe.write(b"llmtrain")
+        descriptor = os.open(run_dir, os.O_RDONLY)
+    try:
+        # The kernel drops the lock of a dead process, however it died.
+        if not _soon(lambda: _try_lock(descriptor)):
+            raise InputError(f"Another job is running in run.dir={run_dir}. Stop it, or choose another run.name.")
+        yield
+    finally:
+        os.close(descriptor)
+        # A run that was refused leaves no empty folder behind.
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # This file system has no locks.
+        pass
+    return True
+
+
+def _check_shared(run_dir: Path, ranks: Ranks) -> None:
+    def leave_mark() -> str:
+        with writing_to(run_dir):
+            (run_dir / (name := f".probe-{secrets.token_hex(8)}")).touch()
+        return name
+
+    mark = run_dir / ranks.from_first(leave_mark)
+    try:
+        with ranks.together():
+            # A listing, since a network file system remembers that a name did not exist.
+            if not _soon(lambda: mark in run_dir.glob(".probe-*")):
+                raise InputError(
+                    f"run.dir={run_dir} is not the folder that rank 0 sees there. Every node reads and writes "
+                    "checkpoints, so put run.dir on a file system that all share, under the same path."
+                )
+    finally:
+        if ranks.is_first:
+            mark.unlink()
+
+
+def _soon(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

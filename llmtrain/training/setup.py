@@ -1,0 +1,125 @@
+"""Everything that can be known before step 1, checked. Nothing here allocates the model or changes `run.dir`."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from llmtrain.config.compose import Job
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import flatten, to_plain
+from llmtrain.data.batches import BatchLayout
+from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.engine.settings import check_settings
+from llmtrain.errors import InputError
+from llmtrain.inference.pretrained import open_pretrained
+from llmtrain.models import build_model
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.weights import Weights
+from llmtrain.optim.schedules import Schedule
+from llmtrain.ranks import Ranks
+from llmtrain.training import changes, memory, tuning
+from llmtrain.training.blueprint import Blueprint
+from llmtrain.training.history import History, Saved
+from llmtrain.training.plan import Plan
+
+# These may differ from node to node. `run.dir` has a check of its own.
+_LOCAL_KEYS = ("run.job_id", "run.devices", "run.dir", "data.path", "data.val_path", "data.cache_dir", "data.tokenizer")
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    """With nothing left open."""
+    history: History
+    start: Saved | None
+    base: Weights | None
+    """`model.init_from`, when the run starts at step 0."""
+    model: LanguageModel
+    """On the meta device."""
+    tokenizer: Tokenizer | None
+    corpus: Corpus
+    layout: BatchLayout
+    plan: Plan
+    schedule: Schedule
+
+    @property
+    def steps_done(self) -> int:
+        return self.start.state.step if self.start else 0
+
+
+@dataclass(frozen=True)
+class NothingToDo:
+    saved: Saved
+    is_finished: bool
+    """Else the run stands at `train.stop_at`."""
+    changes: list[str]
+
+
+def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
+    """The quick checks come first: tokenising starts only when nothing else stands in the way."""
+    config = job.config
+    with ranks.together():
+        files = CorpusFiles.find(config.data)
+    history = History.of(config, ranks)
+    newest = history.newest
+    saved = newest.state if newest else None
+
+    with ranks.together():
+        if saved:
+            changes.refuse_fixed_keys(saved, config)
+        blueprint = Blueprint.of(job, newest, verify=ranks.is_first)
+        tokenizer = blueprint.tokenizer(has_text=files.has_text)
+        open_corpus = cache(lambda: Corpus(job.config.data, files, tokenizer))
+        config = replace(config, model=blueprint.architecture(tokenizer, lambda: open_corpus().scan_vocab_size()))
+        config = tuning.with_precision_and_rate(config, saved, ranks.device)
+        model = build_model(config.model)
+    layout = tuning.batch_layout(model, config, ranks)
+
+    with ranks.together():
+        check_settings(config, layout, ranks.device)
+        # A run that has checkpoints may turn out to be finished, and then needs no memory.
+        if config.train.memory_check and not saved:
+            memory.refuse_if_too_large(model, config, layout, ranks)
+        corpus = open_corpus()
+        corpus.check(config.model.vocab_size)
+    _check_ranks_agree(config, corpus, ranks)
+
+    if newest and saved:
+        with ranks.together():
+            steps = Plan.of(config, changes.order_after(saved, config, corpus.shares)).steps
+            if history.origin and saved.step >= steps:
+                raise InputError(
+                    f"checkpoint.resume starts at step {saved.step}, but the run ends at step {steps}. "
+                    "Its length counts from step 0: raise train.steps, train.tokens or train.epochs."
+                )
+            if saved.step >= steps or (saved.step == config.train.stop_at and not history.origin):
+                return NothingToDo(newest, saved.step >= steps, changes.announcements(saved, config))
+            if config.train.memory_check:
+                memory.refuse_if_too_large(model, config, layout, ranks)
+
+    start = history.resume_point()
+    with ranks.together():
+        plan = Plan.of(config, changes.order_after(start.state if start else None, config, corpus.shares))
+        schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
+        base = blueprint.base.weights if blueprint.base else None
+        if config.model.init_from and not start and not base:
+            base = open_pretrained(config.model.init_from, verify=ranks.is_first).weights
+    flops = model.flops_per_token(config.data.seq_len) * plan.tokens_through(plan.steps)
+    train = replace(
+        config.train, micro_batch_size=layout.rows, compile=tuning.should_compile(config, saved, flops, ranks)
+    )
+    config = replace(
+        config, train=train, run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id))
+    )
+    return Setup(config, history, start, base, model, tokenizer, corpus, layout, plan, schedule)
+
+
+def _check_ranks_agree(config: Config, corpus: Corpus, ranks: Ranks) -> None:
+    """Nodes that were started by hand, or have their own copies of the data, can differ without anyone noticing."""
+    mine = {key: value for key, value in flatten(to_plain(config)).items() if key not in _LOCAL_KEYS}
+    mine["the tokens of data.path"] = [share.fingerprint for share in corpus.shares]
+    mine["the tokens of data.val_path"] = [samples.stream.fingerprint for samples in corpus.validation]
+    first = ranks.from_first(lambda: mine)
+    with ranks.together():
+        if different := changes.differences(first, mine):
+            raise InputError(f"Rank 0 differs in {', '.join(different)}. Give every node the same command and data.")

@@ -1,0 +1,111 @@
+"""What the user is told before step 1, and after the last."""
+
+import torch
+
+from llmtrain.config.compose import Job
+from llmtrain.console import counted, format_bytes, say, warn
+from llmtrain.hardware import device_name
+from llmtrain.ranks import Ranks
+from llmtrain.training import changes, memory
+from llmtrain.training.setup import NothingToDo, Setup
+
+_MANY_EPOCHS = 4
+
+
+def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
+    config, plan, layout, schedule = setup.config, setup.plan, setup.layout, setup.schedule
+    model, train = config.model, config.train
+    if job.is_trial and config.data.path is None:
+        say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
+    parameters = sum(spec.size for spec in setup.model.parameter_specs().values())
+    need = memory.estimate(setup.model, config, layout, ranks.device).on(ranks.device)
+    tokenizer = config.data.tokenizer or (setup.tokenizer.kind if setup.tokenizer else "none")
+    rows = [
+        ("Run", f"{config.run.name}, in {config.run.dir}"),
+        (
+            "Model",
+            f"{model.family}, {parameters:,} parameters: {model.num_layers} layers of width {model.hidden_size}, "
+            f"vocabulary {model.vocab_size:,}" + (f", from {model.init_from}" if model.init_from else ""),
+        ),
+        *_data_rows(setup),
+        ("Tokenizer", tokenizer),
+        ("Length", f"{counted(plan.steps, 'step')}, {plan.tokens_through(plan.steps):,} tokens, set by {plan.limit}"),
+        (
+            "Batch",
+            f"{layout.global_size} sequences of {config.data.seq_len} tokens: {counted(layout.world_size, 'rank')} x "
+            f"{counted(layout.passes, 'pass')} x {counted(layout.rows, 'row')}",
+        ),
+        (
+            "Rate",
+            f"{config.optimizer.name} at {schedule.peak:g}, {config.scheduler.name}, "
+            f"{counted(schedule.warmup, 'warm-up step')}",
+        ),
+        (
+            "Device",
+            f"{device_name(ranks.device)}, {train.precision}, {'compiled' if train.compile else 'not compiled'}, "
+            f"{'plain PyTorch' if config.zero.stage is None else f'ZeRO stage {config.zero.stage}'}, "
+            f"about {format_bytes(need)} a rank",
+        ),
+    ]
+    say("\n".join(f"{title:<10} {text}" for title, text in rows))
+    _announce_resume(setup)
+    _warn_of_waste(setup, ranks)
+
+
+def _data_rows(setup: Setup) -> list[tuple[str, str]]:
+    plan, seq_len = setup.plan, setup.config.data.seq_len
+    drawn, shares = plan.order.drawn_through(plan.steps), setup.corpus.shares
+    rows = []
+    for share in shares:
+        epochs = drawn[share.identity] / share.samples
+        part = f", {share.weight:.1%} of the batches" if len(shares) > 1 else ""
+        repeats = " (repeated often: expect overfitting)" if epochs > _MANY_EPOCHS else ""
+        rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{part}, {epochs:.3g} epochs{repeats}"))
+    held_out = sum(map(len, setup.corpus.validation)) * seq_len
+    every = setup.config.eval.every
+    return [
+        *rows,
+        ("Validation", f"{held_out:,} tokens, every {counted(every, 'step')}" if held_out and every else "none"),
+    ]
+
+
+def _announce_resume(setup: Setup) -> None:
+    newest, start, done = setup.history.newest, setup.start, setup.steps_done
+    if start:
+        say(f"Resuming from step {done}: {start.checkpoint.folder}")
+    if newest and newest.state.step > done:
+        say(
+            f"Step {newest.state.step} has no usable optimizer state, so the run goes on from step {done} and redoes "
+            f"{counted(newest.state.step - done, 'step')}. checkpoint.final_optimizer=true keeps it at a run's end."
+        )
+    if newest and (changed := changes.announcements((start or newest).state, setup.config)):
+        say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
+    if start and len(setup.plan.order.phases) > len(start.state.phases):
+        say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
+    if (stop_at := setup.config.train.stop_at) and stop_at <= done:
+        warn(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")
+
+
+def _warn_of_waste(setup: Setup, ranks: Ranks) -> None:
+    layout = setup.layout
+    if layout.padding:
+        whole = layout.global_size + layout.padding
+        warn(
+            f"train.global_batch_size={layout.global_size} splits unevenly, so {layout.padding} of {whole} rows a step "
+            f"are padding. The result is the same, but a batch of {whole} would cost no more."
+        )
+    if ranks.device.type == "cuda" and (idle := torch.cuda.device_count() - ranks.place.local_size) > 0:
+        warn(
+            f"{counted(idle, 'visible GPU')} on this node will be idle. Start one rank a GPU, or set run.devices=auto."
+        )
+
+
+def announce_nothing_to_do(outcome: NothingToDo) -> None:
+    step, folder = outcome.saved.state.step, outcome.saved.checkpoint.folder
+    if outcome.is_finished:
+        say(f"This run has already finished, at step {step}; nothing was changed. The model is in {folder}")
+        say("To go on, raise its length. To start again, choose another run.name or add checkpoint.resume=never.")
+    else:
+        say(f"This run already stands at train.stop_at={step}, in {folder}. Raise or remove that key to go on.")
+    if outcome.changes:
+        warn(f"No step is left to apply these changes to: {'; '.join(outcome.changes)}")

@@ -1,0 +1,83 @@
+"""Settling what the config leaves open: precision, micro-batch, compilation and the learning rate."""
+
+from dataclasses import replace
+
+import torch
+
+from llmtrain.checkpoint.state import LoopState
+from llmtrain.config.schema import Config, Precision
+from llmtrain.console import warn
+from llmtrain.data.batches import BatchLayout
+from llmtrain.errors import InputError, first_line
+from llmtrain.hardware import DTYPES, is_fast
+from llmtrain.models.base import LanguageModel
+from llmtrain.ranks import Ranks
+from llmtrain.training.memory import estimate, room
+
+# Past this many tokens a pass, a larger micro-batch costs memory and gains next to nothing.
+_TOKENS_A_PASS = {"cpu": 4096, "cuda": 32768}
+_MEMORY_TO_FILL = {"cpu": 0.5, "cuda": 0.8}
+# Work for one device that earns back the wait for the compiler: minutes on a GPU, half an hour on a CPU.
+_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 3e16}
+
+
+def with_precision_and_rate(config: Config, saved: LoopState | None, device: torch.device) -> Config:
+    precision = config.train.precision
+    if precision == "auto":
+        precision = _kept(saved, "precision", device) or _fastest_precision(device)
+    if not is_fast(DTYPES[precision], device):
+        if device.type == "cuda":
+            raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
+        warn(f"This CPU emulates {precision}, which is slow; train.precision=fp32 is faster here.")
+    rate = config.optimizer.lr
+    if rate is None:
+        rate = float(f"{min(0.4 / config.model.hidden_size, 3e-3) / (10 if config.model.init_from else 1):.1e}")
+    return replace(
+        config, train=replace(config.train, precision=precision), optimizer=replace(config.optimizer, lr=rate)
+    )
+
+
+def _fastest_precision(device: torch.device) -> Precision:
+    return "fp32" if device.type == "cpu" else "bf16" if is_fast(torch.bfloat16, device) else "fp16"
+
+
+def _kept(saved: LoopState | None, key: str, device: torch.device) -> Precision | None:
+    """What `auto` chose when the run started, so that a resume on the same kind of device rounds the same way."""
+    return saved.config["train"][key] if saved and saved.device == device.type else None
+
+
+def batch_layout(model: LanguageModel, config: Config, ranks: Ranks) -> BatchLayout:
+    """Left open, the micro-batch follows the device's total memory, not what is free, so a resume picks the same."""
+    size, kind = config.train.global_batch_size, ranks.device.type
+    if config.train.micro_batch_size:
+        return BatchLayout.of(size, ranks.world_size, config.train.micro_batch_size)
+    budget = _MEMORY_TO_FILL[kind] * min(ranks.gather(room(ranks).total))
+    layout = BatchLayout.of(size, ranks.world_size, max(_TOKENS_A_PASS[kind] // config.data.seq_len, 1))
+    while layout.rows > 1 and estimate(model, config, layout, ranks.device).on(ranks.device) > budget:
+        layout = BatchLayout.of(size, ranks.world_size, layout.rows // 2)
+    return layout
+
+
+def should_compile(config: Config, saved: LoopState | None, flops: float, ranks: Ranks) -> bool:
+    """`flops` is the whole run's."""
+    wanted = config.train.compile
+    if wanted == "auto":
+        kept = _kept(saved, "compile", ranks.device)
+        is_long = flops / ranks.world_size > _FLOPS_WORTH_COMPILING[ranks.device.type]
+        # ZeRO-3's hooks break the graph at every layer.
+        wanted = bool(is_long if kept is None else kept) and config.zero.stage != 3
+    if not wanted:
+        return False
+    problem = next(filter(None, ranks.gather(_compiler_problem(ranks.device))), None)
+    if problem:
+        warn(f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler.")
+    return problem is None
+
+
+def _compiler_problem(device: torch.device) -> str | None:
+    torch.compiler.reset()  # The graphs of a sweep's earlier jobs would count towards the limit on recompiles.
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # Each part of the toolchain has error types of its own.
+        return first_line(error)
+    return None

@@ -8,6 +8,7 @@ from typing import Any, cast
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -53,7 +54,7 @@ class Composer:
             folder = Path(config_dir).expanduser().resolve()
             if not folder.is_dir():
                 raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
-            search_path.append("command-line", f"file://{folder}")
+            search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
         self._loader = ConfigLoaderImpl(search_path)
 
     def groups(self) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ class Setting:
 
     key: str
     value: str | None
-    """In Hydra's grammar; None removes the key."""
+    """In Hydra's grammar and its own spelling; None removes the key."""
     swept: bool = False
 
 
@@ -42,7 +42,7 @@ def _choices(argument: str, parser: OverridesParser, sweep: bool) -> list[Settin
     key, value = match["key"], match["value"]
     override = _parse(parser, key, value, sweep)
     if not override.is_sweep_override():
-        return [Setting(key, override.get_value_string())]
+        return [Setting(key, override.get_value_element_as_str())]
     if not sweep:
         raise InputError(
             f"{argument} has several values. Add --multirun to sweep over them, write {key}=[{value}] for a list, "

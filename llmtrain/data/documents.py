@@ -13,6 +13,7 @@ from llmtrain.errors import InputError
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
+_SNIFFED = 4096  # Characters that tell JSON from plain text.
 _TEXT_FIELDS = ("text", "content")
 _BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
@@ -34,7 +35,7 @@ def read_documents(
     start = ""
     for piece in pieces:
         start += piece
-        if _NOT_BLANK.search(piece):
+        if len(start) > _SNIFFED and _NOT_BLANK.search(piece):
             break
     content = start.lstrip(_BLANK)
     if not content:

@@ -31,7 +31,7 @@ class TokenStream:
         parts, end = [np.empty(0, np.int64)], min(start + count, len(self))
         while start < end:
             shard, offset = self._locate(start)
-            parts.append(shard.tokens[offset : offset + end - start])
+            parts.append(shard.tokens[offset : offset + end - start].astype(np.int64))
             start += len(parts[-1])
         return np.concatenate(parts)
 

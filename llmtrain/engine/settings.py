@@ -10,7 +10,7 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten
 from llmtrain.data.batches import BatchLayout
-from llmtrain.errors import InputError
+from llmtrain.errors import InputError, did_you_mean
 
 TESTED_RELEASE = "0.20.3"
 
@@ -36,9 +36,13 @@ _OURS = {
     "zero_optimization.offload_optimizer.device": "zero=",
     "zero_optimization.offload_param.device": "zero=",
     "zero_optimization.compute_grad_norm": "train.grad_clip",
-    "tensor_parallel": "zero=",
-    "pipeline": "zero=",
 }
+# DeepSpeed ignores a section that it does not know, and its other sections change what is trained.
+_SECTIONS = (
+    *("zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor"),
+    *("disable_allgather", "comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("steps_per_print", "timers"),
+)
 
 
 def bucket_size(model: ModelConfig) -> int:
@@ -105,6 +109,11 @@ def _refuse_contradiction(key: str, value: Any, required: dict[str, Any]) -> Non
         raise InputError(
             f"zero.deepspeed.{key}={json.dumps(value)} contradicts llmtrain's own setting{ours}. "
             f"Remove it{f', and use {owner}' if owner else ''}."
+        )
+    if (section := key.partition(".")[0]) not in _SECTIONS:
+        raise InputError(
+            f"zero.deepspeed.{key} cannot be passed on.{did_you_mean(section, _SECTIONS)} "
+            f"The sections that can are {', '.join(_SECTIONS)}."
         )
 
 

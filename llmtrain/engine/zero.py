@@ -106,7 +106,8 @@ def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor
 @contextmanager
 def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterator[tuple[Any, dict[str, Any]]]:
     """With settings of the user's own, a failure to start is theirs to mend, so it comes without a traceback."""
-    deepspeed = start_deepspeed(ranks)
+    reports = ("comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state")
+    deepspeed = start_deepspeed(ranks, verbose=any(config.zero.deepspeed.get(report) for report in reports))
     try:
         yield deepspeed, deepspeed_settings(config, layout, ranks.device)
     except Exception as error:  # DeepSpeed checks its config with assertions, pydantic and whatever fails first.

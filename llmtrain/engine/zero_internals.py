@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,15 @@ from llmtrain.ranks import Ranks, ensure_process_group
 _TORCH_LINEAR = F.linear
 
 
-def start_deepspeed(ranks: Ranks) -> Any:
+def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
     """The `deepspeed` module, on our device and process group."""
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
     # It logs each skipped step and its whole config. We say what matters ourselves.
-    if not os.environ.get("LLMTRAIN_DEEPSPEED_LOG"):
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    logging.getLogger("DeepSpeed").setLevel(logging.INFO if verbose else logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # It would compile this op for a minute at the first start, though only its inference engine uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if ranks.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
@@ -41,12 +42,14 @@ def start_deepspeed(ranks: Ranks) -> Any:
 def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
     """Compiles the op, if this machine has not yet."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from deepspeed.ops.op_builder import CPUAdamBuilder
     from torch.utils.cpp_extension import _get_build_directory
 
     folder = Path(_get_build_directory("cpu_adam", verbose=False))
     with FileLock(folder / "llmtrain.lock"):
         (folder / "lock").unlink(missing_ok=True)  # A killed build leaves it behind, and torch then waits for ever.
-        optimizer = DeepSpeedCPUAdam(groups, lr=0.0, betas=betas, eps=eps)
+        CPUAdamBuilder().load(verbose=False)
+    optimizer = DeepSpeedCPUAdam(groups, lr=0.0, betas=betas, eps=eps)
     optimizer.register_step_pre_hook(_forget_powers)
     return optimizer
 

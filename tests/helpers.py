@@ -1,0 +1,167 @@
+"""What many tests need: tiny runs, their results, and real processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import llmtrain
+from llmtrain.data.binidx import write_binidx
+
+ROOT = Path(__file__).resolve().parent.parent
+GOLDEN = ROOT / "tests/reference/golden"
+BINIDX = ROOT / "tests/reference/binidx"
+TINY = ["+debug=tiny", "optimizer.lr=3e-3"]
+LLMTRAIN = [sys.executable, "-m", "llmtrain"]
+
+
+def outside_data(relative):
+    path = Path(os.environ.get("LLMTRAIN_TEST_DATA", ROOT.parent / "shared")) / relative
+    if not path.exists():
+        pytest.skip(f"{relative} is not under LLMTRAIN_TEST_DATA")
+    return path
+
+
+def hub_folder(name):
+    from llmtrain.inference.pretrained import open_pretrained
+
+    try:
+        return open_pretrained(name).weights.path
+    except llmtrain.InputError as error:
+        if "could not be fetched" not in str(error):
+            raise
+        pytest.skip(f"{name} cannot be downloaded here")
+
+
+def train(run_dir, *overrides):
+    return llmtrain.train([*TINY, f"run.dir={run_dir}", *overrides])
+
+
+def metrics(run_dir, having="loss"):
+    lines = [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if having in line]
+
+
+def curve(run_dir, key="loss"):
+    return [line[key] for line in metrics(run_dir, key)]
+
+
+def history(run_dir):
+    """Everything in the metrics that must repeat exactly."""
+    return [{key: value for key, value in line.items() if key != "tokens_per_s"} for line in metrics(run_dir, "step")]
+
+
+def saved_steps(run_dir):
+    return sorted(
+        int(path.stem.rpartition("-")[2])
+        for path in Path(run_dir).glob("*/*.success")
+        if "_bak_" not in path.parent.name
+    )
+
+
+def optimizer_steps(run_dir):
+    return sorted(int(path.name.split(".rank-")[0].rpartition("-")[2]) for path in Path(run_dir).glob("*.rank-0.opt"))
+
+
+def final_weights(run_dir):
+    (file,) = Path(run_dir).glob(f"job_*_ckpt_{saved_steps(run_dir)[-1]}/*.pt")
+    return torch.load(file, weights_only=True)
+
+
+def assert_identical_runs(run_dir, reference):
+    assert history(run_dir) == history(reference)
+    torch.testing.assert_close(final_weights(run_dir), final_weights(reference), rtol=0, atol=0)
+
+
+def assert_same_curve(run_dir, reference, tolerance=1e-4):
+    assert curve(run_dir, "step") == curve(reference, "step")
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert curve(run_dir, key) == pytest.approx(curve(reference, key), abs=tolerance), key
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def random_binidx(prefix, tokens=5000, vocab_size=100, seed=0):
+    """Returns the ids, end to end."""
+    ids = np.random.default_rng(seed).integers(vocab_size, size=tokens)
+    write_binidx(Path(prefix), np.array_split(ids, 7), vocab_size)
+    return ids
+
+
+def run_cli(*arguments, command=LLMTRAIN, env=None, timeout=300):
+    with started([*command, *map(str, arguments)], env=env, stderr=subprocess.PIPE) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+@contextmanager
+def started(command, env=None, stderr=subprocess.STDOUT, cwd=None):
+    """A process that, with its children, does not outlive the block."""
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path} | (env or {})
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True, cwd=cwd
+    ) as process:
+        try:
+            yield process
+        finally:
+            kill_tree(process)
+
+
+def descendants(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    return []
+
+
+def kill_tree(process):
+    children = descendants(process)
+    for member in [*children, process]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
+
+
+def is_alive(member):
+    with suppress(psutil.NoSuchProcess):
+        return member.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for(condition, process=None, seconds=180, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks):
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address]
+
+
+def train_on_ranks(ranks, runs):
+    """Many runs, each a folder and its overrides, in one launch of the ranks."""
+    jobs = [[*TINY, f"run.dir={run_dir}", *overrides] for run_dir, overrides in runs]
+    script = [str(ROOT / "tests/train_many.py"), json.dumps(jobs)]
+    result = run_cli(*script, command=torchrun(ranks) if ranks > 1 else [sys.executable], timeout=1200)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    return result

@@ -1,0 +1,79 @@
+"""The CUDA path, against the CPU's results. Run with `scripts/test --gpu -n 0`."""
+
+import warnings
+
+import pytest
+import torch
+
+import llmtrain
+from llmtrain.config.compose import Composer
+from llmtrain.errors import Failure
+from llmtrain.training import loop
+from tests.helpers import TINY, assert_identical_runs, assert_same_curve, curve, run_cli, train
+
+pytestmark = pytest.mark.gpu
+
+SETTINGS = ["model.hidden_size=128", "model.num_kv_heads=2", "train.micro_batch_size=3", "eval.every=5"]
+TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 3e-3}
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cpu")
+    result = run_cli(*TINY, *SETTINGS, f"run.dir={folder}", "checkpoint.every=5", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "CPU" in result.stdout, result.stderr
+    return folder
+
+
+def resume_and_compare(*settings):
+    train("whole", *settings, "train.deterministic=true")
+    train("parts", *settings, "train.deterministic=true", "train.stop_at=4")
+    train("parts", *settings, "train.deterministic=true")
+    assert_identical_runs("parts", "whole")
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("zero", Composer().groups()["zero"])
+def test_gives_the_cpus_curve_and_resumes_bit_for_bit(on_cpu, zero, precision, capsys):
+    resume_and_compare(*SETTINGS, f"zero={zero}", f"train.precision={precision}")
+    assert torch.cuda.get_device_name() in capsys.readouterr().out
+    for key in ("loss", "val_loss"):
+        assert curve("whole", key) == pytest.approx(curve(on_cpu, key), abs=TOLERANCES[precision])
+
+
+def test_cpu_checkpoint_goes_on_on_the_gpu(on_cpu):
+    train("run", *SETTINGS, f"checkpoint.resume={on_cpu}/job_0_ckpt_5", "train.precision=fp32")
+    assert curve("run") == pytest.approx(curve(on_cpu)[5:], abs=1e-4)
+
+
+def test_dropout_resumes_bit_for_bit():
+    resume_and_compare(*SETTINGS, "model.hidden_dropout=0.1", "model.attention_dropout=0.1")
+
+
+@pytest.mark.parametrize("extra", ["zero=none", "zero=stage2", "train.gradient_checkpointing=true"])
+def test_compiled_run_never_recompiles_and_resumes_bit_for_bit(on_cpu, extra):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        resume_and_compare(*SETTINGS, "train.compile=true", extra)
+    assert_same_curve("whole", on_cpu, 2e-2)
+
+
+def test_a_step_never_waits_for_the_device(monkeypatch):
+    real = loop.train_step
+
+    def strict_step(run, step):
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            return real(run, step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop, "train_step", strict_step)
+    assert train("run", *SETTINGS).finished
+
+
+def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():
+    with pytest.raises(llmtrain.InputError, match="68,976,648,192 parameters need about .* of GPU memory"):
+        llmtrain.train(["model=llama2_70b"])
+    with pytest.raises(Failure, match="out of memory.*train.micro_batch_size"):
+        llmtrain.train(["model=llama2_70b", "train.memory_check=false"])

@@ -1,6 +1,8 @@
 """Files of named tensors, written and read one tensor at a time so that none needs a model's worth of memory."""
 
 import io
+import json
+import math
 import os
 import pickle
 import struct
@@ -19,6 +21,17 @@ from safetensors import safe_open
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import new_checksum
 
+# What safetensors and torch's pickles call each type.
+_DTYPES = {
+    torch.float64: ("F64", torch.DoubleStorage),
+    torch.float32: ("F32", torch.FloatStorage),
+    torch.float16: ("F16", torch.HalfStorage),
+    torch.bfloat16: ("BF16", torch.BFloat16Storage),
+    torch.int64: ("I64", torch.LongStorage),
+    torch.int32: ("I32", torch.IntStorage),
+    torch.uint8: ("U8", torch.ByteStorage),
+    torch.bool: ("BOOL", torch.BoolStorage),
+}
 _ALIGNMENT = 64
 _ENTRY_HEADER = 30  # Bytes of a zip entry before its name; the last four give the lengths of name and padding.
 
@@ -26,15 +39,29 @@ _ENTRY_HEADER = 30  # Bytes of a zip entry before its name; the last four give t
 @dataclass(frozen=True)
 class LazyTensor:
     shape: tuple[int, ...]
+    dtype: torch.dtype
     read: Callable[[], torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(shape, dtype, lambda: torch.zeros(shape, dtype=dtype))
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 @dataclass(frozen=True)
 class _Record:
-    """Where an fp32 tensor's bytes went."""
+    """Where a tensor's bytes went."""
 
     key: str
     shape: torch.Size
+    dtype: torch.dtype
 
 
 class _Written:
@@ -52,7 +79,7 @@ class _Written:
 class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> tuple | None:
         if isinstance(obj, _Record):
-            return "storage", torch.FloatStorage, obj.key, "cpu", obj.shape.numel()
+            return "storage", _DTYPES[obj.dtype][1], obj.key, "cpu", obj.shape.numel()
         return None
 
 
@@ -82,10 +109,10 @@ class TorchFileWriter:
         self._tensors = 0
 
     def add(self, tensor: torch.Tensor) -> object:
-        """Write a tensor in fp32, and return what stands for it in the content given to `finish`."""
-        record = _Record(str(self._tensors), tensor.shape)
+        """Write a tensor, and return what stands for it in the content given to `finish`."""
+        record = _Record(str(self._tensors), tensor.shape, tensor.dtype)
         self._tensors += 1
-        self._write(f"data/{record.key}", tensor.detach().to("cpu", torch.float32).reshape(-1).numpy().data.cast("B"))
+        self._write(f"data/{record.key}", _bytes_of(tensor))
         return _Written(record)
 
     def finish(self, content: dict[str, Any]) -> tuple[int, str]:
@@ -118,18 +145,35 @@ class TorchFileWriter:
             file.write(content)
 
 
+def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
+    """The library's own writer takes only tensors that are all in memory."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # Widest first keeps each aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        header[name] = {"dtype": _DTYPES[tensor.dtype][0], "shape": tensor.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        for name in names:
+            file.write(_bytes_of(tensors[name].read()))
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def open_tensors(path: Path) -> dict[str, Any]:
     """What a `.safetensors` or torch file holds, with each tensor as a `LazyTensor`. No code in the file runs."""
     try:
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            return {name: LazyTensor(shape, partial(_read_safetensor, path, name)) for name, shape in shapes.items()}
+            return _open_safetensors(path)
         content = torch.load(path, "meta" if _is_laid_out_by_torch(path) else "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(f"{path} holds more than tensors, or is damaged. Save it again as safetensors.") from None
     except Exception as error:  # torch's loader fails on a damaged file with whatever type it runs into.
-        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}. Copy the file again.") from None
+        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}. Is it whole?") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of tensors.")
     return _made_lazy(content, path)
@@ -153,9 +197,26 @@ def _made_lazy(content: Any, path: Path) -> Any:
         return {key: _made_lazy(value, path) for key, value in content.items()}
     if isinstance(content, torch.Tensor):
         return LazyTensor(
-            tuple(content.shape), partial(_read_stored, path, content) if content.is_meta else content.clone
+            tuple(content.shape),
+            content.dtype,
+            partial(_read_stored, path, content) if content.is_meta else content.clone,
         )
     return content
+
+
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
+    dtypes = {code: dtype for dtype, (code, _) in _DTYPES.items()}
+    with safe_open(path, "pt") as file:
+        stored = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        for name, tensor in stored.items():
+            if tensor.get_dtype() not in dtypes:
+                raise ValueError(f"{name} is quantised, as {tensor.get_dtype()}")
+        return {
+            name: LazyTensor(
+                tuple(tensor.get_shape()), dtypes[tensor.get_dtype()], partial(_read_safetensor, path, name)
+            )
+            for name, tensor in stored.items()
+        }
 
 
 def _read_safetensor(path: Path, name: str) -> torch.Tensor:

@@ -135,7 +135,8 @@ def race(shape: Shape, options: argparse.Namespace, scratch: Path) -> tuple[dict
     """Each contestant's median tokens a second and peak memory, and the median limit in FLOP/s."""
     data = scratch / "data"
     write_binidx(data, np.random.default_rng(0).integers(shape.vocab_size, size=(64, 1 << 16)), shape.vocab_size)
-    results, limits = {}, [matrix_product_flops(options.precision)]
+    results: dict[str, tuple[float, int]] = {}
+    limits = [matrix_product_flops(options.precision)]
     # A GPU is not shared, and could not hold them all at once.
     for heat in [[name] for name in options.contestants] if ON_GPU else [options.contestants]:
         with ExitStack() as stack:

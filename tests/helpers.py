@@ -165,3 +165,15 @@ def train_on_ranks(ranks, runs):
     result = run_cli(*script, command=torchrun(ranks) if ranks > 1 else [sys.executable], timeout=1200)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result
+
+
+FAMILIES = {
+    "llama": ["model=llama2_tiny"],
+    "telechat": ["model=telechat_tiny", "model.num_kv_heads=1", "model.tie_embeddings=true", "model.base_length=2048"],
+    "rwkv4": ["model=rwkv4_tiny"],
+    "rwkv4-options": ["model=rwkv4_tiny", "model.pre_ffn=true", "model.head_qk=8"],
+    "rwkv5": ["model=rwkv5_tiny"],
+    "rwkv6": ["model=rwkv6_tiny"],
+    "rwkv7": ["model=rwkv7_tiny"],
+    "hf": ["model=hf", "model.settings={attn_pdrop:0.0,embd_pdrop:0.0,resid_pdrop:0.0,n_positions:256}"],
+}

@@ -9,7 +9,7 @@ import llmtrain
 from llmtrain.config.compose import Composer
 from llmtrain.errors import Failure
 from llmtrain.training import loop
-from tests.helpers import TINY, assert_identical_runs, assert_same_curve, curve, run_cli, train
+from tests.helpers import FAMILIES, TINY, assert_identical_runs, assert_same_curve, curve, run_cli, train
 
 pytestmark = pytest.mark.gpu
 
@@ -77,3 +77,22 @@ def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():
         llmtrain.train(["model=llama2_70b"])
     with pytest.raises(Failure, match="out of memory.*train.micro_batch_size"):
         llmtrain.train(["model=llama2_70b", "train.memory_check=false"])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_in_half_precision_and_resumes_bit_for_bit(family):
+    train("fp32", *FAMILIES[family], "train.precision=fp32")
+    resume_and_compare(*FAMILIES[family])
+    train("zero", *FAMILIES[family], "zero=stage3", "train.precision=fp16", "train.deterministic=true")
+    for run in ("whole", "zero"):
+        assert curve(run) == pytest.approx(curve("fp32"), abs=5e-2)
+
+
+@pytest.mark.parametrize("version", [4, 6, 7])
+def test_fla_kernels_pass_their_check_and_give_the_chunked_forms_curve(version, capsys):
+    pytest.importorskip("fla")
+    settings = [f"model=rwkv{version}_tiny", "model.hidden_size=128", "data.seq_len=100"]
+    train("kernels", *settings)
+    assert "WKV runs on fla-core's kernels" in capsys.readouterr().out
+    train("chunked", *settings, "train.precision=fp32")
+    assert curve("kernels") == pytest.approx(curve("chunked"), abs=5e-2)

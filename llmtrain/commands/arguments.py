@@ -23,10 +23,10 @@ class Parser(argparse.ArgumentParser):
 
     def add_model_arguments(self) -> None:
         self.add_argument(
-            "model", metavar="MODEL", help="a run folder, a checkpoint folder, a Hugging Face folder or name"
+            "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face folder or name, or a .pth"
         )
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
-        self.add_argument("--dtype", default="fp32", help="fp32 (the default), bf16 or fp16")
+        self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
 
 

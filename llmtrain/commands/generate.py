@@ -29,8 +29,9 @@ def main(arguments: list[str]) -> int:
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else pretrained.tokenizer()
     if tokenizer is None:
         raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
-    model = pretrained.load(options.dtype, options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    prompt = (tokenizer.start_ids() if pretrained.is_published else []) + tokenizer.encode(options.prompt)
+    model = pretrained.load(options.dtype or "fp32", options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    # Models from elsewhere were trained on texts that start with the tokenizer's start marker; ours are not.
+    prompt = (tokenizer.start_ids() if pretrained.weights.published else []) + tokenizer.encode(options.prompt)
     for piece in generate_text(model, tokenizer, prompt, options.max_new_tokens, options.temperature, options.seed):
         print(piece, end="", flush=True)
     print()

@@ -21,7 +21,8 @@ _DESCRIPTION = """Train a language model, or resume: the same command again goes
 With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
-  generate    print a model's continuation of a prompt"""
+  generate    print a model's continuation of a prompt
+  export      write a model in the form that its family's tools read"""
 
 
 def train(overrides: Sequence[str] = ()) -> TrainResult:

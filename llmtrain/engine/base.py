@@ -22,9 +22,9 @@ class LossModule(nn.Module):
         self.model = model
         self.autocast = autocast
 
-    def forward(self, tokens: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         with torch.autocast(tokens.device.type, self.autocast, enabled=self.autocast != torch.float32):
-            return self.model.loss(tokens, weights)
+            return self.model.loss(tokens, weights, segments)
 
 
 class Engine(ABC):

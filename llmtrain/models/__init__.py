@@ -1,19 +1,20 @@
 """The model families. Each states its own initialisation, parameter groups, costs and published names."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
+from pkgutil import resolve_name
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.decoder import Decoder
 
-_FAMILIES: dict[str, Callable[[Any], LanguageModel]] = {"llama": Decoder}
+# By name, so that a run imports only its own family.
+_FAMILIES = {
+    "llama": "llmtrain.models.decoder:Decoder",
+    "telechat": "llmtrain.models.decoder:Decoder",
+    "rwkv": "llmtrain.models.rwkv.model:Rwkv",
+    "hf": "llmtrain.models.hf:HfModel",
+}
 
 
 def build_model(config: ModelConfig) -> LanguageModel:
-    """The model on the meta device: every name and shape, and no memory."""
+    """The model on the meta device: every name and shape, and no memory. Its `config` has nothing left to derive."""
     assert config.vocab_size > 0, "the vocabulary is resolved before any weight exists"
-    with torch.device("meta"):
-        return _FAMILIES[config.family](config.completed())
+    return resolve_name(_FAMILIES[config.family]).on_meta_device(config.completed())

@@ -4,14 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.model import ModelConfig
-from llmtrain.models.head import Head
+from llmtrain.config.schema import Config
+from llmtrain.models.head import Head, chunk_rows
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,26 @@ class LanguageModel(nn.Module, ABC):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.gradient_checkpointing = False
+
+    @classmethod
+    def on_meta_device(cls, config: ModelConfig) -> Self:
+        with torch.device("meta"):
+            return cls(config)
 
     @abstractmethod
-    def hidden_states(self, input_ids: Tensor, cache: Any = None) -> Tensor:
-        """What the head sees. With a cache from `new_cache`, the ids follow those that it has seen."""
+    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+        """The weighted sum of the cross-entropies of `tokens[:, 1:]`, each given those before it.
 
-    @abstractmethod
-    def output_head(self) -> Head: ...
-
-    @abstractmethod
-    def repeated_blocks(self) -> Sequence[nn.Module]:
-        """The units of compilation and of gradient checkpointing."""
+        `segments` numbers each input's document, rising along a row; an input then sees only its own.
+        """
 
     @abstractmethod
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""
+
+    @abstractmethod
+    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
+        """The logits after `input_ids`, which follow the ids that the cache has seen."""
 
     @abstractmethod
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -60,18 +65,19 @@ class LanguageModel(nn.Module, ABC):
         """Of a forward and a backward pass."""
 
     @abstractmethod
-    def block_activations(self) -> int:
-        """How many numbers one block keeps for the backward pass, for each token."""
+    def block_activation_bytes(self, itemsize: int) -> int:
+        """What one block keeps for the backward pass, for each token, when it computes in numbers of that size."""
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        return self.output_head()(self.hidden_states(input_ids))
+    @abstractmethod
+    def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
+        """The most that the loss holds at once."""
 
-    def loss(self, tokens: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of the cross-entropies of `tokens[:, 1:]`, each given those before it."""
-        return self.output_head()(self.hidden_states(tokens[:, :-1]), tokens[:, 1:], weights)
+    @abstractmethod
+    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+        """Apply gradient checkpointing and compilation, and choose kernels. Returns what the user should know."""
 
-    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
-        return self.output_head()(self.hidden_states(input_ids, cache)[:, -1])
+    def check_run(self, config: Config) -> None:
+        """Refuse, before step 1, a run that this model cannot do."""
 
     def parameter_specs(self) -> dict[str, ParameterSpec]:
         """By name, a tied parameter once. Matrices decay; biases and norm weights, being vectors, do not."""
@@ -79,17 +85,6 @@ class LanguageModel(nn.Module, ABC):
             name: ParameterSpec(tuple(parameter.shape), decays=parameter.ndim >= 2, trains=parameter.requires_grad)
             for name, parameter in self.named_parameters()
         }
-
-    def run_block(self, block: Callable[..., Any], *inputs: Any) -> Any:
-        if self.gradient_checkpointing and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)
-
-    def compile_hot_parts(self) -> None:
-        """The blocks share one compiled graph, so the wait does not grow with depth."""
-        for block in self.repeated_blocks():
-            block.compile(dynamic=False)
-        self.output_head().compile_softmax()
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         """Give a model on the meta device real, unset parameters."""
@@ -100,6 +95,8 @@ class LanguageModel(nn.Module, ABC):
         """The same, yielding each module once it and its children are real, so that it can be partitioned at once."""
         real: dict[nn.Parameter, nn.Parameter] = {}
         for module in reversed(list(self.modules())):
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
             own = list(module.named_parameters(recurse=False))
             for name, meta in own:
                 if meta not in real:  # Else it is tied to one that was met before.
@@ -109,6 +106,55 @@ class LanguageModel(nn.Module, ABC):
                 yield module
 
 
+class BlockModel(LanguageModel):
+    """Our own families: a stack of like blocks under a `Head`."""
+
+    gradient_checkpointing = False
+
+    @abstractmethod
+    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+        """What the head sees."""
+
+    @abstractmethod
+    def output_head(self) -> Head: ...
+
+    @abstractmethod
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """The units of compilation and of gradient checkpointing."""
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.output_head()(self.hidden_states(input_ids))
+
+    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+        return self.output_head()(self.hidden_states(tokens[:, :-1], segments), tokens[:, 1:], weights)
+
+    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
+        return self.output_head()(self.hidden_states(input_ids, cache=cache)[:, -1])
+
+    def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
+        vocab_size = self.config.vocab_size
+        chunk = min(tokens, chunk_rows(vocab_size, device)) * (4 if itemsize == 4 else 8)
+        return vocab_size * (chunk + 4 * self.config.hidden_size)
+
+    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+        self.gradient_checkpointing = config.train.gradient_checkpointing
+        if config.train.compile:  # The blocks share one compiled graph, so the wait does not grow with depth.
+            for block in self.repeated_blocks():
+                block.compile(dynamic=False)
+            self.output_head().compile_softmax()
+        return None
+
+    def run_block(self, block: Callable[..., Any], *inputs: Any) -> Any:
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+
 def unset_embedding(rows: int, width: int) -> nn.Embedding:
     """`nn.Embedding` would draw random weights, which takes seconds to import even on the meta device."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+
+
+def visibility(segments: Tensor) -> Tensor:
+    """[batch, time, time]: whether a token may see another, which it may if that is earlier in its own segment."""
+    return (segments[:, :, None] == segments[:, None, :]).tril()

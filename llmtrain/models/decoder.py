@@ -1,4 +1,4 @@
-"""The LLaMA2 decoder. Its parameters have the names and shapes of the published checkpoints."""
+"""The decoder of LLaMA2 and TeleChat. Its parameters have the names and shapes of LLaMA's published checkpoints."""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.model import DecoderConfig
-from llmtrain.models.base import LanguageModel, unset_embedding
+from llmtrain.models.base import BlockModel, unset_embedding, visibility
 from llmtrain.models.head import Head
 
 Rotation = tuple[Tensor, Tensor]
 
 
-def rotation(positions: Tensor, head_size: int, theta: float) -> Rotation:
-    """Cosines and signed sines, [time, 1, head_size]. They are no buffers, so no cast of the model rounds them."""
+def rotation(positions: Tensor, head_size: int, theta: float, scale: float = 1.0) -> Rotation:
+    """Cosines and signed sines, [..., time, 1, head_size]. They are no buffers, so no cast of the model rounds them."""
     exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
-    angles = positions.float()[:, None, None] * (1.0 / theta**exponents)
-    cos, sin = angles.cos(), angles.sin()
+    angles = positions.float()[..., None, None] * (1.0 / theta**exponents)
+    cos, sin = scale * angles.cos(), scale * angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -43,6 +43,22 @@ class KeyValueCache:
         return self._store[0, :, :, : self.length], self._store[1, :, :, : self.length]
 
 
+class DecoderCache:
+    def __init__(self, layers: int, capacity: int) -> None:
+        self.layers = [KeyValueCache(capacity) for _ in range(layers)]
+        self._seen: list[Tensor] = []
+
+    def admit(self, input_ids: Tensor, config: DecoderConfig) -> tuple[Tensor, int]:
+        """The ids to run, and the position of the first. Where the rotation follows the length, that can be all."""
+        start = self.layers[0].length
+        self._seen.append(input_ids)
+        if config.rotary(start) == config.rotary(start + input_ids.shape[1]):
+            return input_ids, start
+        for layer in self.layers:
+            layer.length = 0
+        return torch.cat(self._seen, 1), 0
+
+
 class Attention(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -50,23 +66,26 @@ class Attention(nn.Module):
         self.head_size = config.head_size
         self.group_size = config.num_heads // config.num_kv_heads
         self.dropout = config.attention_dropout or 0.0
+        self.is_fused = config.FUSES_KEY_AND_VALUE
         self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
-        self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
-        self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
+        if self.is_fused:  # Each head's key rows, then its value rows.
+            self.kv_proj = nn.Linear(width, 2 * kv_width, bias=config.qkv_bias)
+        else:
+            self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
+            self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
         self.o_proj = nn.Linear(width, width, bias=config.attention_output_bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
-        q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_size))
+        if self.is_fused:
+            k, v = self.kv_proj(x).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
+        else:
+            k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.k_proj, self.v_proj))
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, *rotation), rotate(k, *rotation), v))
-        mask = None
         if cache is not None:
             k, v = cache.extend(k, v)
-            if 1 < q.shape[2] < k.shape[2]:
-                mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-        if self.group_size > 1 and q.is_cuda and q.dtype == torch.float32:
-            # CUDA's only fused kernel for fp32 takes no groups, and the fallback holds every score.
+        if self.group_size > 1 and q.is_cuda and (q.dtype == torch.float32 or mask is not None):
+            # CUDA's fused kernel for these cases takes no groups, and the fallback holds every score.
             k, v = k.repeat_interleave(self.group_size, 1), v.repeat_interleave(self.group_size, 1)
         mixed = F.scaled_dot_product_attention(
             q,
@@ -74,7 +93,7 @@ class Attention(nn.Module):
             v,
             attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
-            is_causal=q.shape[2] == k.shape[2],
+            is_causal=mask is None and q.shape[2] > 1,
             enable_gqa=q.shape[1] != k.shape[1],
         )
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
@@ -100,8 +119,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = config.hidden_dropout or 0.0
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
-        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, cache), self.dropout, self.training)
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, mask, cache), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
 
 
@@ -115,7 +134,7 @@ class Trunk(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
 
 
-class Decoder(LanguageModel):
+class Decoder(BlockModel):
     config: DecoderConfig
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -125,13 +144,18 @@ class Decoder(LanguageModel):
         if config.tie_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def hidden_states(self, input_ids: Tensor, cache: Any = None) -> Tensor:
-        start = cache[0].length if cache else 0
-        positions = torch.arange(start, start + input_ids.shape[1], device=input_ids.device)
-        turn = rotation(positions, self.config.head_size, self.config.rope_theta)
+    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+        input_ids, start = cache.admit(input_ids, self.config) if cache else (input_ids, 0)
+        end = start + input_ids.shape[1]
+        positions, mask = torch.arange(start, end, device=input_ids.device), None
+        if segments is not None:
+            positions, mask = positions - torch.searchsorted(segments, segments), visibility(segments)[:, None]
+        elif start and end - start > 1:
+            mask = torch.arange(end, device=input_ids.device) <= positions[:, None]
+        turn = rotation(positions, self.config.head_size, *self.config.rotary(end))
         x = self.model.embed_tokens(input_ids)
         for number, block in enumerate(self.model.layers):
-            x = self.run_block(block, x, turn, cache[number] if cache else None)
+            x = self.run_block(block, x, turn, mask, cache.layers[number] if cache else None)
         return self.model.norm(x)
 
     def output_head(self) -> Head:
@@ -140,8 +164,8 @@ class Decoder(LanguageModel):
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
 
-    def new_cache(self, capacity: int) -> list[KeyValueCache]:
-        return [KeyValueCache(capacity) for _ in self.model.layers]
+    def new_cache(self, capacity: int) -> DecoderCache:
+        return DecoderCache(self.config.num_layers, capacity)
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -156,6 +180,7 @@ class Decoder(LanguageModel):
         block = width * (2 * width + 2 * config.num_kv_heads * config.head_size + 3 * config.intermediate_size)
         return 6 * (config.num_layers * (block + width * seq_len) + config.vocab_size * width)
 
-    def block_activations(self) -> int:
+    def block_activation_bytes(self, itemsize: int) -> int:
         config = self.config
-        return 8 * config.hidden_size + 2 * config.num_kv_heads * config.head_size + 4 * config.intermediate_size
+        kv_width = config.num_kv_heads * config.head_size
+        return itemsize * (8 * config.hidden_size + 2 * kv_width + 4 * config.intermediate_size)

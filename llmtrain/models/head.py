@@ -16,8 +16,10 @@ Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Head(nn.Linear):
-    def __init__(self, width: int, vocab_size: int) -> None:
+    def __init__(self, width: int, vocab_size: int, peak_penalty: float = 0.0) -> None:
+        """In training, `peak_penalty` times each position's largest logit is added to that logit's gradient."""
         super().__init__(width, vocab_size, bias=False)
+        self.peak_penalty = peak_penalty
         self._softmax: Softmax = _softmax
 
     def compile_softmax(self) -> None:
@@ -35,7 +37,18 @@ class Head(nn.Linear):
         dtype = dtype if is_fast(dtype, device) else torch.float32
         flat = hidden.flatten(0, -2), self.weight, targets.reshape(-1, 1), weights.reshape(-1, 1)
         with torch.autocast(device.type, enabled=False):
-            return _ChunkedLoss.apply(*flat, dtype, self._softmax, torch.is_grad_enabled())
+            penalty = self.peak_penalty if self.training else 0.0
+            return _ChunkedLoss.apply(*flat, dtype, self._softmax, penalty, torch.is_grad_enabled())
+
+
+def whole_loss(logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0) -> Tensor:
+    """The same loss, for models whose logits are more than one product and so cannot be made in chunks."""
+    logits = logits.float()
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(weights)
+    if peak_penalty:
+        penalty = peak_penalty / 2 * logits.max(-1).values.square()
+        losses = losses + (penalty - penalty.detach())
+    return (losses * weights).sum()
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
@@ -64,6 +77,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weights: Tensor,
         dtype: torch.dtype,
         softmax: Softmax,
+        peak_penalty: float,
         wants_gradients: bool,
     ) -> Tensor:
         ctx.dtypes = hidden.dtype, head.dtype
@@ -79,9 +93,12 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = torch.mm(hidden[chunk], head.T, out=buffer[: len(targets[chunk])])
+            peak = logits.max(1, keepdim=True) if peak_penalty else None
             gradient, log_probs[chunk] = softmax(logits, targets[chunk])
             # The gradient is the probabilities less 1 at the target; taken from fp32, that survives half precision.
             gradient.scatter_(1, targets[chunk], log_probs[chunk].expm1().to(dtype))
+            if peak is not None:
+                gradient.scatter_(1, peak.indices, gradient.gather(1, peak.indices) + peak_penalty * peak.values)
             if for_hidden is not None:
                 torch.mm(gradient, head, out=for_hidden[chunk])
             if wants_head:
@@ -97,7 +114,7 @@ class _ChunkedLoss(torch.autograd.Function):
             for_hidden = (for_hidden * (weights * scale)).to(ctx.dtypes[0])
         if for_head is not None:
             for_head = for_head.mul_(scale).to(ctx.dtypes[1])
-        return for_hidden, for_head, None, None, None, None, None
+        return for_hidden, for_head, None, None, None, None, None, None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Weights on disk: an architecture, and tensors that are read when asked for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
@@ -11,23 +13,39 @@ from llmtrain.tensor_files import LazyTensor, open_tensors
 
 
 @dataclass(frozen=True)
+class Published:
+    """Weights in a form that other tools read, under those tools' names."""
+
+    format: str
+    tensors: dict[str, LazyTensor]
+    config: dict[str, Any] | None
+    """The `config.json` of a Hugging Face folder; None for a bare `.pth`."""
+
+
+@dataclass(frozen=True)
 class Weights:
     """Under our parameter names. Making one checks it, so no parameter is ever left unset."""
 
     path: Path
     config: ModelConfig
     tensors: dict[str, LazyTensor]
+    published: "Published | None" = None
+    """As they were read, if they were published rather than trained here."""
+    spell: Callable[[str], str] = str
+    """From our name of a tensor to the one in the file, for messages."""
 
     def __post_init__(self) -> None:
         if not self.config.vocab_size:
             raise InputError(f"The config of {self.path} gives no vocab_size.")
         specs = build_model(self.config).parameter_specs()
-        problems = [f"{name} is missing" for name in specs if name not in self.tensors]
+        problems = [f"{self.spell(name)} is missing" for name in specs if name not in self.tensors]
         for name, tensor in self.tensors.items():
             if name not in specs or not isinstance(tensor, LazyTensor):
-                problems.append(f"{name} is not one of the model's tensors")
+                problems.append(f"{self.spell(name)} is not one of the model's tensors")
+            elif not tensor.dtype.is_floating_point:
+                problems.append(f"{self.spell(name)} is quantised, as {tensor.dtype}")
             elif tensor.shape != specs[name].shape:
-                problems.append(f"{name} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")
+                problems.append(f"{self.spell(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")
         if problems:
             more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise InputError(

@@ -10,6 +10,7 @@ from llmtrain.console import warn
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
+from llmtrain.models import build_model
 from llmtrain.training.changes import differences, refusal
 from llmtrain.training.history import Saved
 
@@ -28,7 +29,13 @@ class Blueprint:
     @staticmethod
     def of(job: Job, saved: Saved | None, *, verify: bool) -> "Blueprint":
         init_from = job.config.model.init_from
-        return Blueprint(job, saved, open_pretrained(init_from, verify=verify) if init_from and not saved else None)
+        return Blueprint(
+            job,
+            saved,
+            open_pretrained(init_from, verify=verify, family=job.config.model.family)
+            if init_from and not saved
+            else None,
+        )
 
     def tokenizer(self, *, has_text: bool) -> Tokenizer | None:
         config, data = self.job.config, self.job.config.data
@@ -71,7 +78,7 @@ class Blueprint:
             return self._adopted(existing)
         # With the tokenizer unchanged, a vocabulary that is left open is the one that the run has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
-        model = replace(wanted, vocab_size=vocab_size or scan_vocab_size()).completed()
+        model = build_model(replace(wanted, vocab_size=vocab_size or scan_vocab_size())).config
         if existing and (changes := differences({"model": existing.architecture()}, {"model": model.architecture()})):
             raise refusal(changes, self.job.config)
         return model

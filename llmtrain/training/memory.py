@@ -11,7 +11,6 @@ from llmtrain.engine.settings import accumulates_in_fp32, bucket_size
 from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES, Memory, gpu_memory, host_memory
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.head import chunk_rows
 from llmtrain.ranks import Ranks
 
 
@@ -60,11 +59,9 @@ def _activations(model: LanguageModel, config: Config, tokens: int, device: torc
     width, shape = DTYPES[config.train.precision].itemsize, model.config
     # Under autocast the residual stream stays in fp32.
     residual = shape.hidden_size * (width if config.zero.stage else 4)
-    block = model.block_activations() * width + 2 * (residual - shape.hidden_size * width)
+    block = model.block_activation_bytes(width) + 2 * (residual - shape.hidden_size * width)
     kept = shape.num_layers * (residual if config.train.gradient_checkpointing else block)
-    logits = min(tokens, chunk_rows(shape.vocab_size, device)) * shape.vocab_size
-    head = logits * (4 if width == 4 else 8) + 4 * shape.vocab_size * shape.hidden_size
-    return tokens * (kept + block) + head
+    return tokens * (kept + block) + model.logit_bytes(tokens, width, device)
 
 
 def room(ranks: Ranks) -> Memory:

@@ -11,6 +11,7 @@ from llmtrain.checkpoint.layout import Checkpoint, Reason
 from llmtrain.checkpoint.save import Saver, describing_files
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.validation import to_plain
+from llmtrain.console import say
 from llmtrain.data.batches import Batches
 from llmtrain.engine import build_engine
 from llmtrain.engine.base import Engine
@@ -70,9 +71,8 @@ def assembled(setup: Setup, ranks: Ranks) -> Iterator[Run]:
 
         engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, ranks)))
         _put_weights_in_place(setup, engine, ranks)
-        setup.model.gradient_checkpointing = config.train.gradient_checkpointing
-        if config.train.compile:
-            setup.model.compile_hot_parts()
+        if note := setup.model.set_up_training(config, ranks.device):
+            say(note)
         saver = Saver(
             config.run, ranks, engine, describing_files(config.model, setup.tokenizer) if ranks.is_first else {}
         )

@@ -73,6 +73,7 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         config = replace(config, model=blueprint.architecture(tokenizer, lambda: open_corpus().scan_vocab_size()))
         config = tuning.with_precision_and_rate(config, saved, ranks.device)
         model = build_model(config.model)
+        model.check_run(config)
     layout = tuning.batch_layout(model, config, ranks)
 
     with ranks.together():
@@ -103,7 +104,7 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
         base = blueprint.base.weights if blueprint.base else None
         if config.model.init_from and not start and not base:
-            base = open_pretrained(config.model.init_from, verify=ranks.is_first).weights
+            base = open_pretrained(config.model.init_from, verify=ranks.is_first, family=config.model.family).weights
     flops = model.flops_per_token(config.data.seq_len) * plan.tokens_through(plan.steps)
     train = replace(
         config.train, micro_batch_size=layout.rows, compile=tuning.should_compile(config, saved, flops, ranks)

@@ -33,7 +33,10 @@ def with_precision_and_rate(config: Config, saved: LoopState | None, device: tor
     if rate is None:
         rate = float(f"{min(0.4 / config.model.hidden_size, 3e-3) / (10 if config.model.init_from else 1):.1e}")
     return replace(
-        config, train=replace(config.train, precision=precision), optimizer=replace(config.optimizer, lr=rate)
+        config,
+        model=config.model.for_run(rate, config.data.seq_len),
+        train=replace(config.train, precision=precision),
+        optimizer=replace(config.optimizer, lr=rate),
     )
 
 

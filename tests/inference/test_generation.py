@@ -11,12 +11,12 @@ from tests.helpers import GOLDEN, hub_folder, train
 @pytest.mark.parametrize("case", sorted(path.name for path in GOLDEN.iterdir()))
 def test_cache_gives_the_logits_of_the_full_pass(case, device):
     model = llmtrain.load_model(GOLDEN / case, device=device)
-    ids = torch.randint(100, (2, 20), generator=torch.Generator().manual_seed(0)).to(device)
-    cache, seen = model.new_cache(20), 0
+    ids = torch.randint(100, (2, 45), generator=torch.Generator().manual_seed(0)).to(device)
+    cache, seen = model.new_cache(45), 0
     with torch.no_grad():
-        for piece in ids.split([7, 1, 1, 10, 1], dim=1):
+        for piece in ids.split([7, 1, 1, 22, 1, 1, 1, 11], dim=1):
             seen += piece.shape[1]
-            torch.testing.assert_close(model.next_logits(piece, cache), model(ids)[:, seen - 1], rtol=0, atol=1e-4)
+            torch.testing.assert_close(model.next_logits(piece, cache), model(ids[:, :seen])[:, -1], rtol=0, atol=1e-4)
 
 
 def test_sampling_follows_its_seed():

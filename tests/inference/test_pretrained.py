@@ -139,7 +139,7 @@ def test_smollm2_has_transformers_loss_and_trains():
         "data.val_path=val.txt",
         "data.seq_len=128",
         "train.global_batch_size=2",
-        "train.steps=4",
+        "train.steps=6",
         "eval.every=1",
     ]
     llmtrain.train([f"model.init_from={name}", f"data.path={corpus}", "run.dir=run", *settings])

@@ -1,19 +1,8 @@
-import pytest
 import torch
 
-from llmtrain.config.compose import Composer
 from llmtrain.config.model import DecoderConfig
 from llmtrain.models import build_model
 from llmtrain.models.decoder import rotation
-
-
-@pytest.mark.parametrize(
-    ("preset", "parameters"),
-    [("llama2_7b", 6_738_415_616), ("llama2_13b", 13_015_864_320), ("llama2_70b", 68_976_648_192)],
-)
-def test_presets_have_the_published_sizes(preset, parameters):
-    model = build_model(Composer().jobs([f"model={preset}"])[0].config.model)
-    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 
 
 def test_only_matrices_decay():

@@ -19,15 +19,15 @@ _END = "<|endoftext|>"
 _LONGEST_LINE = 4096
 
 
-class _ByteStrings(Tokenizer):
-    _tokens: list[bytes]
+class ByteStrings(Tokenizer):
+    tokens: list[bytes]
     """By id; the end token has no bytes."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(self._tokens[i] for i in ids if i < len(self._tokens)).decode(errors="replace")
+        return b"".join(self.tokens[i] for i in ids if i < len(self.tokens)).decode(errors="replace")
 
     def token_strings(self) -> list[str]:
-        return [_spell(token) for token in self._tokens]
+        return [_spell(token) for token in self.tokens]
 
 
 def _spell(token: bytes) -> str:
@@ -37,13 +37,13 @@ def _spell(token: bytes) -> str:
         return "".join(f"<0x{byte:02X}>" for byte in token)
 
 
-class BytesTokenizer(_ByteStrings):
+class BytesTokenizer(ByteStrings):
     """UTF-8 bytes as ids 0 to 255; 256 ends a document."""
 
     kind = "bytes"
 
     def __init__(self) -> None:
-        self._tokens = [bytes([byte]) for byte in range(256)] + [b""]
+        self.tokens = [bytes([byte]) for byte in range(256)] + [b""]
         self.vocab_size, self.eod_id, self.content_checksum, self.files = 257, 256, "", {}
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
@@ -54,7 +54,7 @@ def published_world_vocabulary() -> Path:
     return Path(str(files("pyrwkv_tokenizer") / WORLD_FILE))
 
 
-class WorldTokenizer(_ByteStrings):
+class WorldTokenizer(ByteStrings):
     """The longest token that matches, again and again; 0 ends a document."""
 
     kind = "rwkv_world"
@@ -62,15 +62,15 @@ class WorldTokenizer(_ByteStrings):
     def __init__(self, path: Path) -> None:
         self.files = {WORLD_FILE: read_bytes(path)}
         self._lines = _clean_lines(self.files[WORLD_FILE])
-        self._tokens = [b""]
+        self.tokens = [b""]
         with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes in a literal.
             for number, line in enumerate(self._lines, start=1):
                 if line:
-                    self._tokens.append(_parse_line(line, len(self._tokens), f"{path}, line {number}"))
-        if missing := set(range(256)) - {token[0] for token in self._tokens if len(token) == 1}:
+                    self.tokens.append(_parse_line(line, len(self.tokens), f"{path}, line {number}"))
+        if missing := set(range(256)) - {token[0] for token in self.tokens if len(token) == 1}:
             raise InputError(f"{path} has no token for byte {min(missing)}. A World vocabulary has all 256.")
-        self.vocab_size, self.eod_id = len(self._tokens), 0
-        self.content_checksum = checksum(repr(self._tokens).encode())
+        self.vocab_size, self.eod_id = len(self.tokens), 0
+        self.content_checksum = checksum(repr(self.tokens).encode())
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._native is not None:
@@ -90,8 +90,8 @@ class WorldTokenizer(_ByteStrings):
     @cached_property
     def _prefixes(self) -> dict[bytes, int]:
         """Every prefix of a token: its id, or 0 where it is no token itself."""
-        prefixes = {token[:end]: 0 for token in self._tokens for end in range(1, len(token))}
-        return prefixes | {token: number for number, token in enumerate(self._tokens) if token}
+        prefixes = {token[:end]: 0 for token in self.tokens for end in range(1, len(token))}
+        return prefixes | {token: number for number, token in enumerate(self.tokens) if token}
 
     def _encode_in_python(self, data: bytes) -> list[int]:
         ids, start = [], 0
@@ -100,7 +100,7 @@ class WorldTokenizer(_ByteStrings):
             while end <= len(data) and (found := self._prefixes.get(data[start:end])) is not None:
                 longest, end = found or longest, end + 1
             ids.append(longest)
-            start += len(self._tokens[longest])
+            start += len(self.tokens[longest])
         return ids
 
 

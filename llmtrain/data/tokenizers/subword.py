@@ -11,7 +11,7 @@ from llmtrain.errors import InputError, first_line
 from llmtrain.files import checksum, read_bytes, read_json_object
 
 SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<_end>", "</s>", "<eos>")
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 def _side_files(path: Path) -> dict[str, bytes]:
@@ -53,7 +53,9 @@ class JsonTokenizer(Tokenizer):
         self.content_checksum = checksum(json.dumps(json.loads(content), sort_keys=True).encode())
 
         usual = (token for token in _USUAL_END_TOKENS if self._backend.token_to_id(token) is not None)
-        end = eod_token or _end_token(_settings(path, self.files)) or next(usual, None)
+        # TeleChat-7B's settings name an end token that its models never use.
+        telechats = "<_end>" if self._backend.token_to_id("<_end>") is not None else None
+        end = eod_token or telechats or _end_token(_settings(path, self.files)) or next(usual, None)
         if end is None:
             raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
         self.eod_id = self.id_of(end)

@@ -1,0 +1,5 @@
+# Learns in a minute or two on a CPU. The other sizes follow hidden_size.
+family: rwkv
+version: 7
+hidden_size: 128
+num_layers: 2

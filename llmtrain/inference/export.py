@@ -1,0 +1,107 @@
+"""Writing a model, a tensor at a time, in the form that its family's own tools read."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from llmtrain.console import warn
+from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.data.tokenizers.export import transformers_files
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.files import json_bytes, sync_folder, temporary_name, write_synced
+from llmtrain.inference.pretrained import Pretrained
+from llmtrain.models.formats import to_published
+from llmtrain.models.weights import Published
+from llmtrain.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
+
+
+def export(
+    pretrained: Pretrained,
+    out: Path,
+    tokenizer: Tokenizer | None,
+    wanted_format: str | None,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+) -> Path:
+    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything."""
+    published = to_published(pretrained.weights, wanted_format)
+    if dtype:
+        tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
+        published = replace(published, tensors=tensors)
+    if published.config is None and (out.is_dir() or out.suffix not in (".pth", ".pt")):
+        out = out / "model.pth"
+    out = out.resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Remove it, or choose another name.")
+
+    scratch = temporary_name(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if published.config is None:
+            with TorchFileWriter(scratch) as file:
+                file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
+        else:
+            scratch.mkdir(exist_ok=True)
+            _write_shards(scratch, published.tensors, shard_bytes)
+            for name, content in _small_files(published, pretrained, tokenizer).items():
+                write_synced(scratch / name, content)
+        scratch.rename(out)
+        sync_folder(out.parent)
+    except OSError as error:
+        kind = Failure if scratch.exists() else InputError
+        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with room.") from None
+    finally:
+        if scratch.is_file():
+            scratch.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+    return out
+
+
+def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    def read() -> torch.Tensor:
+        value = tensor.read()
+        if ((cast := value.to(dtype)).isinf() & value.isfinite()).any():
+            raise InputError(f"{name} has values that are too large for {dtype}. Use --dtype bf16 or fp32.")
+        return cast
+
+    return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
+
+
+def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int) -> None:
+    shards: list[dict[str, LazyTensor]] = [{}]
+    for name, tensor in tensors.items():
+        if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
+            shards.append({})
+        shards[-1][name] = tensor
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
+    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    for file, shard in files.items():
+        write_safetensors(folder / file, shard)
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, shard in files.items() for name in shard},
+    }
+    write_synced(folder / "model.safetensors.index.json", json_bytes(index))
+
+
+def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    config = dict(published.config or {})
+    dtype = str(max(published.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    files = {}
+    if tokenizer:
+        files = transformers_files(tokenizer, may_need_remote_code="auto_map" in config)
+        config = {"bos_token_id": next(iter(tokenizer.start_ids()), None)} | config | {"eos_token_id": tokenizer.eod_id}
+    else:
+        warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+    if "auto_map" in config:
+        # The authors' code is theirs to license, so we have no copy. Where it came with the weights, it goes along.
+        source = pretrained.base_folder or pretrained.weights.path
+        files |= {file.name: file.read_bytes() for file in source.glob("*.py")}
+        if not any(name.endswith(".py") for name in files):
+            warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
+    return files | {"config.json": json_bytes(config)}

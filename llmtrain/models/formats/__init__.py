@@ -1,0 +1,55 @@
+"""Weights in the forms that each family's authors publish: reading them, and writing them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmtrain.errors import InputError
+from llmtrain.files import read_json_object
+from llmtrain.models.formats import hf, llama, rwkv, telechat
+from llmtrain.models.weights import Published, Weights, tensors_in_folder
+from llmtrain.tensor_files import open_tensors
+
+_READERS: dict[str, Callable[[Path, Published], Weights]] = {
+    "llama": llama.read,
+    "telechat": telechat.read,
+    "pth": rwkv.read,
+    "hf": hf.read,
+}
+# Each family's formats; the first is its own.
+_WRITERS: dict[str, dict[str, Callable[[Weights], Published]]] = {
+    "llama": {"llama": llama.write},
+    "telechat": {"telechat": telechat.write, "llama": telechat.write_as_llama},
+    "rwkv": {"pth": rwkv.write},
+    "hf": {"hf": hf.write},
+}
+
+
+def read_published(path: Path, family: str | None = None) -> Weights:
+    """A Hugging Face folder, or a file of RWKV weights."""
+    if path.is_file():
+        return rwkv.read(path, Published("pth", open_tensors(path), None))
+    config: dict[str, Any] = read_json_object(path / "config.json")
+    tensors = tensors_in_folder(path)
+    kind = config.get("model_type")
+    if rwkv.EMBEDDING in tensors and kind == "rwkv":  # transformers' own RWKV has other names.
+        return rwkv.read(path, Published("pth", tensors, None))
+    kind = kind if kind in ("llama", "telechat") and family != "hf" else "hf"
+    try:
+        return _READERS[kind](path, Published(kind, tensors, config))
+    except KeyError as error:
+        raise InputError(f"{path / 'config.json'} lacks {error}, which a {kind} config needs.") from None
+
+
+def to_published(weights: Weights, wanted: str | None) -> Published:
+    """In the format `wanted`, or the family's own. What was read in that format is given back exactly as it was."""
+    writers = _WRITERS[weights.config.family]
+    own = next(iter(writers))
+    name = own if wanted is None or (wanted == "hf" and own != "pth") else wanted
+    if name not in writers:
+        raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
+    written, read = writers[name](weights), weights.published
+    if read and read.format == name:
+        return replace(read, config=read.config and written.config and written.config | read.config)
+    return written

@@ -1,0 +1,149 @@
+"""The WKV operators for training: all chunks of time at once, then a short loop across them. Memory is linear in time.
+
+The arguments are those of `recurrent.py`. Time is padded at its end, where it cannot affect an earlier output.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmtrain.models.base import visibility
+from llmtrain.models.rwkv.recurrent import LOG_ZERO
+
+
+class _Sums(NamedTuple):
+    """Version 4's numerator and denominator, each over e^exponent."""
+
+    numerator: Tensor
+    denominator: Tensor
+    exponent: Tensor
+
+    def then(self, later: "_Sums", decay: Tensor | float) -> "_Sums":
+        """These, decayed, and `later`."""
+        aged = self.exponent + decay
+        top = torch.maximum(aged, later.exponent).detach()
+        old, new = (aged - top).exp(), (later.exponent - top).exp()
+        return _Sums(
+            old * self.numerator + new * later.numerator, old * self.denominator + new * later.denominator, top
+        )
+
+
+def _scan(items: _Sums, decays: Tensor, axis: int) -> tuple[_Sums, _Sums]:
+    """Along `axis`: the sums before each item, and those after the last."""
+    zero = torch.zeros_like(items.numerator.select(axis, 0))
+    sums = [_Sums(zero, zero, zero + LOG_ZERO)]
+    for *item, decay in zip(*(part.unbind(axis) for part in (*items, decays)), strict=True):
+        sums.append(sums[-1].then(_Sums(*item), decay))
+    return _Sums(*(torch.stack(parts, axis) for parts in zip(*sums[:-1], strict=True))), sums[-1]
+
+
+def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
+    """A scan. Each channel has a decay and a largest key of its own, so no matrix product is safe."""
+    length = k.shape[1]
+    size = math.isqrt(length - 1) + 1
+    stored_k, g = k, g.expand(1, length, -1)
+    if starts is not None:
+        ends = _ends(starts)[:, :, None]
+        stored_k, g = k.masked_fill(ends, LOG_ZERO), g.masked_fill(ends, LOG_ZERO)
+    k, stored_k, v, g = (_split_time(x, size) for x in (k, stored_k, v, g))
+    one = v.new_ones(()).expand_as(v)
+
+    within, of_chunks = _scan(_Sums(v, one, stored_k), g, axis=2)
+    entering, _ = _scan(of_chunks, g.sum(2), axis=1)
+    past = _Sums(*(part[:, :, None] for part in entering)).then(within, _sum_before(g))
+    total = past.then(_Sums(v, one, u + k), 0.0)
+    return (total.numerator / total.denominator).flatten(1, 2)[:, :length]
+
+
+def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
+    """The decay has no bound, so the usual factoring into e^sum and e^-sum overflows at any chunk size.
+
+    Instead each pair of tokens meets where a block splits into halves, and no exponent is ever positive.
+    """
+    length, size = r.shape[1], _chunk_size(r)
+    own = (r * u * k).sum(-1, keepdim=True) * v
+    if starts is not None:
+        ends = _ends(starts)[:, :, None, None]
+        k, g = k.masked_fill(ends, 0), g.masked_fill(ends, LOG_ZERO)
+    r, k, v, g = (_by_head_and_chunk(x, size) for x in (r, k, v, g))
+
+    written = (k * _sum_after(g).exp()).mT @ v
+    states = [torch.zeros_like(written[:, :, 0])]
+    for kept, added in zip(g.sum(-2).exp().unbind(2)[:-1], written.unbind(2), strict=False):
+        states.append(torch.addcmul(added, kept[..., None], states[-1]))
+    y = (r * _sum_before(g).exp()) @ torch.stack(states, 2)
+
+    for half in (1 << level for level in range(size.bit_length() - 1)):
+        (_, r_right), (k_left, _), (v_left, _), (g_left, g_right) = (
+            x.unflatten(-2, (-1, 2, half)).unbind(-3) for x in (r, k, v, g)
+        )
+        from_left = (r_right * _sum_before(g_right).exp()) @ (k_left * _sum_after(g_left).exp()).mT @ v_left
+        y = y + F.pad(from_left, (0, 0, half, 0)).flatten(-3, -2)
+    return own + _by_time(y, length)
+
+
+def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, starts: Tensor | None = None) -> Tensor:
+    """Here |g| < 0.61, so over 64 tokens e^-sum stays below e^39 and plain factoring is safe in fp32."""
+    length, size = r.shape[1], _chunk_size(r)
+    r, k, v, g, a, b = (_by_head_and_chunk(x, size) for x in (r, k, v, g, a, b))
+    # Segments are counted within each chunk; 0 is the one that the entering state belongs to.
+    segments = _split_time(r.new_zeros(1, length) if starts is None else starts.to(r.dtype), size).cumsum(-1)[:, None]
+    sees = visibility(segments.flatten(0, 2)).view(*segments.shape, size)
+    sees_earlier, sees_state = sees.tril(-1), (segments == 0)[..., None]
+
+    decayed = g.cumsum(-2)
+    r, a = r * decayed.exp(), a * (decayed - g).exp()
+    grown_k, grown_b = ((x * (-decayed).exp()).mT for x in (k, b))
+    # What each token reads along `a` depends on what those before it wrote: a triangular system. Its inverse by
+    # repeated squaring would be quicker, but overflows when a key repeats.
+    known = torch.cat([a * sees_state, ((a @ grown_k) * sees_earlier) @ v], -1)
+    solved = torch.linalg.solve_triangular(-(a @ grown_b) * sees_earlier, known, upper=False, unitriangular=True)
+    read_of_state, read_in_chunk = solved.chunk(2, -1)
+
+    to_end = (decayed[..., -1:, :] - decayed).exp() * sees[..., -1, :, None]
+    kept = torch.diag_embed(decayed[..., -1, :].exp() * sees_state[..., -1, :]) + read_of_state.mT @ (b * to_end)
+    written = read_in_chunk.mT @ (b * to_end) + v.mT @ (k * to_end)
+    states = [torch.zeros_like(written[:, :, 0])]
+    for transition, added in zip(kept.unbind(2)[:-1], written.unbind(2), strict=False):
+        states.append(states[-1] @ transition + added)
+    entering = torch.stack(states, 2).mT
+
+    read = read_of_state @ entering + read_in_chunk
+    y = (r * sees_state) @ entering + ((r @ grown_b) * sees) @ read + ((r @ grown_k) * sees) @ v
+    return _by_time(y, length)
+
+
+def _chunk_size(x: Tensor) -> int:
+    """A power of two. A GPU prefers fewer, larger steps."""
+    return min(64 if x.is_cuda else 32, 1 << (x.shape[1] - 1).bit_length())
+
+
+def _ends(starts: Tensor) -> Tensor:
+    """A segment's last token leaves nothing in the state, which is how the next one comes to find it empty."""
+    return F.pad(starts[:, 1:], (0, 1))
+
+
+def _split_time(x: Tensor, size: int) -> Tensor:
+    """[batch, time, ...] to [batch, chunks, size, ...]."""
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+
+
+def _by_head_and_chunk(x: Tensor, size: int) -> Tensor:
+    """[batch, time, heads, head_size] to [batch, heads, chunks, size, head_size]."""
+    return _split_time(x, size).permute(0, 3, 1, 2, 4).contiguous()
+
+
+def _by_time(y: Tensor, length: int) -> Tensor:
+    return y.flatten(2, 3)[:, :, :length].transpose(1, 2)
+
+
+def _sum_before(g: Tensor) -> Tensor:
+    """A sum of the shifted terms: the difference of two large sums would lose its digits."""
+    return F.pad(g[..., :-1, :], (0, 0, 1, 0)).cumsum(-2)
+
+
+def _sum_after(g: Tensor) -> Tensor:
+    return _sum_before(g.flip(-2)).flip(-2)

@@ -1,0 +1,150 @@
+"""The frame that all versions share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llmtrain.config.model import RwkvConfig
+from llmtrain.config.schema import Config
+from llmtrain.hardware import DTYPES
+from llmtrain.models.base import BlockModel, ParameterSpec, unset_embedding, visibility
+from llmtrain.models.head import Head, whole_loss
+from llmtrain.models.rwkv.initialisation import initial_value
+from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
+from llmtrain.models.rwkv.operator import Wkv
+
+_RATE_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
+# Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
+_KEPT = {4: (12, 22), 5: (14, 38), 6: (24, 42), 7: (28, 38)}
+
+Memory = dict[str, dict[str, Tensor]]
+
+
+class Block(nn.Module):
+    def __init__(self, config: RwkvConfig, wkv: Wkv, *, is_first: bool) -> None:
+        super().__init__()
+        if is_first:  # It normalises the embedding, but the published files keep it here.
+            self.ln0 = nn.LayerNorm(config.hidden_size)
+        self.ln1, self.ln2 = nn.LayerNorm(config.hidden_size), nn.LayerNorm(config.hidden_size)
+        self.ffnPre = ChannelMix(config) if is_first and config.pre_ffn else None
+        self.att = None if self.ffnPre else TIME_MIXES[config.version](config, wkv)
+        self.ffn = ChannelMix(config)
+
+    def forward(
+        self, x: Tensor, first_values: Tensor | None, starts: Tensor | None, memory: Memory | None
+    ) -> tuple[Tensor, Tensor | None]:
+        before, after = (Context(starts, None if memory is None else memory[part]) for part in ("att", "ffn"))
+        if self.att is not None:
+            mixed, first_values = self.att(self.ln1(x), first_values, before)
+        elif self.ffnPre is not None:
+            mixed = self.ffnPre(self.ln1(x), before)
+        x = x + mixed
+        return x + self.ffn(self.ln2(x), after), first_values
+
+
+class Rwkv(BlockModel):
+    config: RwkvConfig
+
+    def __init__(self, config: RwkvConfig) -> None:
+        super().__init__(config)
+        self.wkv = Wkv(config.version)
+        self.emb = unset_embedding(config.vocab_size, config.hidden_size)
+        self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
+        self.ln_out = nn.LayerNorm(config.hidden_size)
+        self.head = Head(config.hidden_size, config.vocab_size, peak_penalty=config.l2wrap)
+        if config.head_qk:
+            self.head_q = nn.Linear(config.hidden_size, config.head_qk, bias=False)
+            self.head_k = nn.Linear(config.hidden_size, config.head_qk, bias=False)
+
+    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+        starts = None if segments is None else F.pad(segments[:, 1:] != segments[:, :-1], (1, 0))
+        x, first_values = self.get_submodule("blocks.0.ln0")(self.emb(input_ids)), None
+        for number, block in enumerate(self.blocks):
+            x, first_values = self.run_block(block, x, first_values, starts, cache[number] if cache else None)
+        return self.ln_out(x)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self._logits_with_copies(input_ids) if self.config.head_qk else super().forward(input_ids)
+
+    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+        if not self.config.head_qk:
+            return super().loss(tokens, weights, segments)
+        penalty = self.config.l2wrap if self.training else 0.0
+        return whole_loss(self._logits_with_copies(tokens[:, :-1], segments), tokens[:, 1:], weights, penalty)
+
+    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
+        if not self.config.head_qk:
+            return super().next_logits(input_ids, cache)
+        return self._logits_with_copies(input_ids, cache=cache)[:, -1]
+
+    def _logits_with_copies(self, ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+        """`head_qk` adds to the logit of each earlier token how well its key matches this token's query."""
+        hidden = self.hidden_states(ids, segments, cache)
+        keys = self.head_k(hidden)
+        if cache:
+            seen = cache[0]["head_qk"]
+            ids = seen["ids"] = torch.cat([seen.get("ids", ids[:, :0]), ids], 1)
+            keys = seen["keys"] = torch.cat([seen.get("keys", keys[:, :0]), keys], 1)
+        matches = (self.head_q(hidden) @ keys.mT / self.config.head_qk).tril(keys.shape[1] - hidden.shape[1])
+        if segments is not None:
+            matches = matches * visibility(segments)
+        return self.head(hidden).scatter_add(2, ids[:, None].expand_as(matches), matches)
+
+    def output_head(self) -> Head:
+        return self.head
+
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        return list(self.blocks)
+
+    def new_cache(self, capacity: int) -> list[Memory]:
+        return [defaultdict(dict) for _ in self.blocks]
+
+    def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return initial_value(self.config, name, shape, generator)
+
+    def parameter_specs(self) -> dict[str, ParameterSpec]:
+        """The authors' rule: only the layers' own matrices decay, not the low-rank ones; decays learn faster."""
+        return {
+            name: replace(
+                spec,
+                decays=spec.decays and name.endswith(".weight"),
+                rate_multiplier=_RATE_MULTIPLIERS.get(name.rpartition(".")[2], 1.0),
+            )
+            for name, spec in super().parameter_specs().items()
+        }
+
+    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+        super().set_up_training(config, device)
+        if device.type != "cuda":
+            return "WKV runs in its chunked PyTorch form."
+        dtype, heads = DTYPES[config.train.precision], self.config.num_heads or 1
+        if dtype == torch.float32 or config.data.mask_documents or config.train.deterministic:
+            reason: str | None = "the kernels are not used in fp32, on packed documents or in a deterministic run"
+        else:
+            reason = self.wkv.use_kernels(heads, self.config.hidden_size // heads, dtype, device)
+        return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on fla-core's kernels."
+
+    def flops_per_token(self, seq_len: int) -> float:
+        config = self.config
+        matrices = sum(p.numel() for name, p in self.named_parameters() if p.ndim > 1 and name != "emb.weight")
+        state = config.num_layers * config.hidden_size * (config.head_size if config.num_heads else 1)
+        return 6 * (matrices + (4 if config.version == 7 else 2) * state)
+
+    def block_activation_bytes(self, itemsize: int) -> int:
+        computed, exact = _KEPT[self.config.version]
+        return (
+            self.config.hidden_size * (itemsize * (computed + 6) + 4 * exact)
+            + 2 * itemsize * self.config.intermediate_size
+        )
+
+    def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
+        return (
+            16 * tokens * self.config.vocab_size
+            if self.config.head_qk
+            else super().logit_bytes(tokens, itemsize, device)
+        )

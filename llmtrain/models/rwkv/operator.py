@@ -1,0 +1,105 @@
+"""Choosing the form in which a WKV operator runs: recurrent, chunked, or the Triton kernels of `fla-core`."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmtrain.errors import first_line
+from llmtrain.models.rwkv import chunked, recurrent
+
+# Relative error up to which a kernel agrees with the reference; bf16 alone gives about 0.005.
+_TOLERANCE = 0.03
+
+
+def _fla4(dtype: torch.dtype, k: Tensor, v: Tensor, g: Tensor, u: Tensor) -> Tensor:
+    from fla.ops.rwkv4 import fused_recurrent_rwkv4
+
+    empty = k.new_zeros(len(k), 3, 1, k.shape[-1], dtype=torch.float32)
+    empty[:, 2] = recurrent.LOG_ZERO
+    return fused_recurrent_rwkv4((-g).log(), u.float(), k.float(), v.float(), empty)[0]
+
+
+def _fla6(dtype: torch.dtype, r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor) -> Tensor:
+    from fla.ops.rwkv6 import chunk_rwkv6
+
+    # It takes differences of running sums. e^-30 is already nothing in half precision, and they keep their digits.
+    return chunk_rwkv6(r.to(dtype), k.to(dtype), v.to(dtype), g.clamp(min=-30), u.to(dtype), scale=1.0)[0]
+
+
+def _fla7(dtype: torch.dtype, r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    from fla.ops.rwkv7 import chunk_rwkv7
+
+    return chunk_rwkv7(r.to(dtype), g, k.to(dtype), v.to(dtype), a.to(dtype), b.to(dtype), scale=1.0)[0]
+
+
+_FORMS: dict[int, tuple[Callable[..., Any], ...]] = {
+    4: (recurrent.wkv4, chunked.wkv4, _fla4),
+    5: (recurrent.wkv6, chunked.wkv6, _fla6),
+    6: (recurrent.wkv6, chunked.wkv6, _fla6),
+    7: (recurrent.wkv7, chunked.wkv7, _fla7),
+}
+
+
+class Wkv:
+    """One version's operator, shared by a model's blocks. Outside the kernels it is fp32: bf16 rounds 0.999 to 1."""
+
+    def __init__(self, version: int) -> None:
+        self._version = version
+        self._recurrent, self._chunked, self._kernel = _FORMS[version]
+        self._kernel_dtype: torch.dtype | None = None
+
+    @torch.compiler.disable  # Its loops would be unrolled, for minutes.
+    def __call__(self, *inputs: Tensor, starts: Tensor | None, memory: dict[str, Tensor] | None) -> Tensor:
+        """With `memory`, go on from the state in it and leave the new one there."""
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            if self._kernel_dtype and starts is None and memory is None:
+                return self._kernel(self._kernel_dtype, *inputs)
+            exact = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs]
+            if memory is None:
+                return self._chunked(*exact, starts)
+            y, memory["wkv"] = self._recurrent(*exact, starts, memory.get("wkv"))
+            return y
+
+    def use_kernels(self, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+        """Switch to the kernels if they give the recurrence's outputs and gradients. Else returns why not."""
+        if find_spec("fla") is None:
+            return "install llmtrain[fla] for faster kernels"
+        inputs = example_inputs(self._version, 2, 100, heads, head_size, torch.Generator().manual_seed(0))
+        inputs = [x.to(device).requires_grad_() for x in inputs]
+        expected = self._recurrent(*inputs)[0]
+        direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)).to(device)
+        try:
+            results = [
+                (y, *torch.autograd.grad((y * direction).sum(), inputs))
+                for y in (self._kernel(dtype, *inputs), expected)
+            ]
+        except Exception as error:  # Triton fails in many ways on a GPU or a size that it does not know.
+            return f"fla-core failed: {first_line(error)}"
+        worst = torch.stack(
+            [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(*results, strict=True)]
+        ).max()
+        if not worst < _TOLERANCE:
+            return f"fla-core differs from the reference by {worst:.1%}"
+        self._kernel_dtype = dtype
+        return None
+
+
+def example_inputs(
+    version: int, batch: int, length: int, heads: int, head_size: int, generator: torch.Generator
+) -> list[Tensor]:
+    """Random inputs, with decays from next to none to strong."""
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    r, k, v, w = draw(4, batch, length, heads, head_size)
+    if version == 4:
+        return [k.flatten(2), v.flatten(2), -(2 * draw(heads * head_size) - 2).exp(), draw(heads * head_size)]
+    if version < 7:
+        return [r, k, v, -(2 * w - 2).exp(), draw(heads, head_size)]
+    unit = F.normalize(draw(*k.shape), dim=-1)
+    return [r, k, v, -0.6065 * (2 * w).sigmoid(), -unit, unit * draw(*k.shape).sigmoid()]

@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import llmtrain
+from llmtrain.cli import main
+from tests.helpers import FAMILIES, GOLDEN, outside_data, run_cli, train
+
+CASES = sorted(path.name for path in GOLDEN.iterdir())
+IDS = torch.randint(100, (1, 24), generator=torch.Generator().manual_seed(0))
+TEXT = "The ferry leaves at dawn,  whatever 清晨的菜市场 🙂\n"
+
+
+def published_copy(case, dtype=torch.float32, change=lambda tensors: None):
+    """A golden case as its authors would publish it: a folder, or a `.pth`."""
+    tensors = {name: tensor.to(dtype) for name, tensor in load_file(GOLDEN / case / "model.safetensors").items()}
+    change(tensors)
+    if "rwkv" in case:
+        torch.save(tensors, "in.pth")
+        return "in.pth", tensors
+    shutil.copytree(GOLDEN / case, "in")
+    save_file(tensors, "in/model.safetensors")
+    return "in", tensors
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", CASES)
+def test_import_then_export_returns_the_same_names_shapes_types_and_values(case, dtype):
+    source, tensors = published_copy(case, dtype)
+    out = source.replace("in", "out")
+    assert main(["export", source, out, "--shard-gb", "0.0001"]) == 0
+    if "rwkv" in case:
+        written = torch.load(out, weights_only=True)
+    else:
+        shards = sorted(Path(out).glob("*.safetensors"))
+        assert len(shards) > 1
+        written = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    torch.testing.assert_close(written, tensors, rtol=0, atol=0)
+    assert torch.equal(llmtrain.load_model(out)(IDS), llmtrain.load_model(source)(IDS))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_missing_extra_or_misshapen_tensor_is_refused_by_name(case):
+    from llmtrain.models.formats import read_published
+
+    source, tensors = published_copy(case)
+
+    def save(changed):
+        torch.save(changed, source) if "rwkv" in case else save_file(changed, f"{source}/model.safetensors")
+
+    # The last block's tensors, and those outside the blocks.
+    last = max(part for name in tensors for part in name.split(".") if part.isdigit())
+    for name in (
+        name for name in tensors if name != "copy_mask" and (f"{last}." in name or not any(map(str.isdigit, name)))
+    ):
+        for changed in ({k: v for k, v in tensors.items() if k != name}, tensors | {name: torch.ones(7, 9)}):
+            save(changed)
+            with pytest.raises(llmtrain.InputError) as error:
+                read_published(Path(source))
+            assert (
+                name in str(error.value)
+                or name.replace("head_k", "head_q") in str(error.value)
+                or name in ("emb.weight", "head.weight")
+            )
+    save(tensors | {"blocks.0.tiny_q.weight": torch.ones(2)})
+    with pytest.raises(llmtrain.InputError, match="tiny_q"):
+        read_published(Path(source))
+
+
+def test_rwkv7_loads_without_its_unused_tensors():
+    source, _ = published_copy("rwkv7", change=lambda tensors: [tensors.pop(f"blocks.0.att.v{n}") for n in range(3)])
+    assert torch.equal(llmtrain.load_model(source)(IDS), llmtrain.load_model(GOLDEN / "rwkv7")(IDS))
+
+
+@pytest.mark.parametrize("family", ["llama", "telechat"])
+def test_trained_decoder_gives_the_same_logits_and_tokens_in_transformers(family):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    train("run", *FAMILIES[family], "model.num_heads=4", "model.num_kv_heads=2", "optimizer.lr=2e-2")
+    ours = llmtrain.load_model("run")(IDS)
+    assert main(["export", "run", "out", "--format", "llama"]) == main(["export", "run", "own"]) == 0
+    theirs, report = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    torch.testing.assert_close(theirs(IDS).logits, ours, rtol=0, atol=1e-4)
+    assert torch.equal(llmtrain.load_model("own")(IDS), ours)
+    assert json.loads(Path("own/config.json").read_text())["model_type"] == family
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    assert (tokenizer(TEXT).input_ids, tokenizer.eos_token_id) == (list(TEXT.encode()), 256)
+    assert tokenizer.decode(list(TEXT.encode())) == TEXT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["rwkv_world/rwkv_vocab_v20230424.txt", "neox_20b/20B_tokenizer.json", "llama2/tokenizer.model", "telechat_12b"],
+)
+def test_exported_tokenizer_gives_our_ids_in_transformers(name):
+    from transformers import AutoTokenizer
+
+    from llmtrain.data.tokenizers import load_tokenizer
+
+    source = str(outside_data(f"tokenizers/{name}"))
+    assert main(["export", str(GOLDEN / "telechat-12b"), "out", "--format", "llama", "--tokenizer", source]) == 0
+    ours, theirs = load_tokenizer(source), AutoTokenizer.from_pretrained("out")
+    assert (theirs(TEXT).input_ids, theirs.eos_token_id) == (ours.encode(TEXT), ours.eod_id)
+    again = load_tokenizer("out")
+    assert (again.encode(TEXT), again.eod_id) == (ours.encode(TEXT), ours.eod_id)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [4, 5, 6, 7])
+def test_trained_rwkv_gives_the_same_logits_in_the_rwkv_package(version):
+    train("run", f"model=rwkv{version}_tiny", "optimizer.lr=2e-2")
+    assert main(["export", "run", "out.pth"]) == 0
+    script = (
+        "import torch; from rwkv.model import RWKV\n"
+        f"torch.save(RWKV('out', 'cpu fp32').forward({IDS[0].tolist()}, None, full_output=True)[0], 'logits.pt')"
+    )
+    result = run_cli(
+        "-c", script, command=[sys.executable], env={"RWKV_V7_ON": str(int(version == 7)), "RWKV_JIT_ON": "0"}
+    )
+    assert result.returncode == 0, result.stderr
+    torch.testing.assert_close(torch.load("logits.pt"), llmtrain.load_model("run")(IDS)[0], rtol=0, atol=2e-4)
+
+
+def test_export_casts_on_request_replaces_nothing_and_takes_the_authors_code_along(capsys):
+    source, _ = published_copy("telechat2")
+    Path(source, "modeling_telechat.py").write_text("raise SystemExit")
+    assert main(["export", source, "out", "--dtype", "bf16"]) == 0
+    assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.bfloat16}
+    assert Path("out/modeling_telechat.py").exists()
+    assert main(["export", source, "out"]) == main(["export", source, "new", "--format", "pth"]) == 2
+    errors = capsys.readouterr().err
+    assert "already exists" in errors
+    assert "telechat, llama" in errors
+    assert sorted(os.listdir()) == ["in", "out"]  # noqa: PTH208

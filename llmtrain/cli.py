@@ -12,7 +12,7 @@ from llmtrain.console import write
 from llmtrain.errors import Failure, InputError, did_you_mean
 from llmtrain.placement import Placement
 
-COMMANDS = ("train", "generate", "export")
+COMMANDS = ("train", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -20,7 +20,7 @@ from llmtrain.data.binidx import write_binidx
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "tests/reference/golden"
 BINIDX = ROOT / "tests/reference/binidx"
-TINY = ["+debug=tiny", "optimizer.lr=3e-3"]
+TINY = ["+debug=tiny", "optimizer.lr=3e-3", "data.seq_len=32"]
 LLMTRAIN = [sys.executable, "-m", "llmtrain"]
 
 
@@ -85,7 +85,8 @@ def assert_identical_runs(run_dir, reference):
 def assert_same_curve(run_dir, reference, tolerance=1e-4):
     assert curve(run_dir, "step") == curve(reference, "step")
     for key in ("loss", "grad_norm", "val_loss"):
-        assert curve(run_dir, key) == pytest.approx(curve(reference, key), abs=tolerance), key
+        # RWKV's first gradient norms are above 1,000, where neighbouring fp32 numbers are more than 1e-4 apart.
+        assert curve(run_dir, key) == pytest.approx(curve(reference, key), abs=tolerance, rel=1e-6), key
 
 
 def snapshot(folder):

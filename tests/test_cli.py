@@ -14,7 +14,7 @@ from llmtrain.cli import main
 from llmtrain.config.compose import Composer
 from llmtrain.data import stream
 from llmtrain.data.binidx import write_binidx
-from llmtrain.data.embedded import embedded_documents
+from llmtrain.data.embedded import documents
 from llmtrain.training import run_dir
 from tests.helpers import (
     LLMTRAIN,
@@ -99,15 +99,15 @@ def test_cfg_prints_the_composed_config_with_overrides_on_both_sides(capsys):
 
 
 def test_repeated_sweep_does_only_what_is_unfinished():
-    assert main(["-m", "+debug=tiny", "optimizer.lr=1e-3"]) == 0
+    assert main(["-m", "+debug=tiny", "data.seq_len=32", "optimizer.lr=1e-3"]) == 0
     (finished,) = Path("runs").iterdir()
     before = snapshot(finished)
-    sweep = ["--multirun", "+debug=tiny", "optimizer.lr=1e-3,2e-3,3e-3"]
+    sweep = ["--multirun", "+debug=tiny", "data.seq_len=32", "optimizer.lr=1e-3,2e-3,3e-3"]
     assert main([*sweep, "train.stop_at=4"]) == main(sweep) == 0
     assert snapshot(finished) == before
     assert [saved_steps(folder) for folder in sorted(Path("runs").iterdir())] == [[10], [4, 10], [4, 10]]
     train("alone")
-    assert_identical_runs("runs/llama2_tiny-debug-optimizer.lr=0.003", "alone")
+    assert_identical_runs("runs/llama2_tiny-debug-data.seq_len=32,optimizer.lr=0.003", "alone")
 
 
 @pytest.mark.parametrize("experiment", Composer().groups()["experiment"])
@@ -121,7 +121,7 @@ def test_every_recipe_trains_under_debug(experiment, capsys):
 
 @pytest.mark.slow
 def test_demo_learns_more_than_letter_frequencies_and_prints_a_sample():
-    counts = Counter("".join(embedded_documents()).encode())
+    counts = Counter("".join(documents()).encode())
     entropy = -sum(count / counts.total() * math.log(count / counts.total()) for count in counts.values())
     result = run_cli()
     assert result.returncode == 0, result.stderr

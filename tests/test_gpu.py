@@ -96,3 +96,13 @@ def test_fla_kernels_pass_their_check_and_give_the_chunked_forms_curve(version, 
     assert "WKV runs on fla-core's kernels" in capsys.readouterr().out
     train("chunked", *settings, "train.precision=fp32")
     assert curve("kernels") == pytest.approx(curve("chunked"), abs=5e-2)
+
+
+@pytest.mark.parametrize("family", ["telechat", "rwkv7"])
+@pytest.mark.parametrize("layout", ["zero=none", "zero=stage3 train.precision=fp16 train.gradient_checkpointing=true"])
+def test_lora_on_packed_examples_tracks_fp32_and_resumes_bit_for_bit(family, layout):
+    base = train("base", *FAMILIES[family], "train.deterministic=true").checkpoint
+    settings = [f"model.init_from={base}", "data=sft", "data.seq_len=100", "lora.rank=4", "lora.also_train=biases"]
+    train("fp32", *settings, "train.precision=fp32")
+    resume_and_compare(*settings, *layout.split())
+    assert curve("whole") == pytest.approx(curve("fp32"), abs=5e-2)

@@ -1,5 +1,5 @@
 # @package _global_
-# Any recipe in seconds on a CPU. It keeps the family, ZeRO stage, precision, optimizer and scheduler.
+# Any recipe in seconds on a CPU. It keeps the family, ZeRO stage, precision, LoRA, optimizer and scheduler.
 model:
   init_from: null
   vocab_size: 0
@@ -13,7 +13,7 @@ data:
   weights: null
   val_path: null
   tokenizer: null
-  seq_len: 32
+  seq_len: 64
 train:
   steps: 10
   global_batch_size: 8

@@ -1,16 +1,17 @@
 """Verifying and reading a checkpoint, under any number of ranks."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
-from llmtrain.checkpoint.state import WEIGHT, LoopState, NamedState
+from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.console import warn
 from llmtrain.files import read_json_object
-from llmtrain.models.weights import Weights
+from llmtrain.models.lora import Adapters
 from llmtrain.ranks import Ranks
-from llmtrain.tensor_files import open_tensors
+from llmtrain.tensor_files import LazyTensor, open_tensors
 
 
 def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
@@ -43,16 +44,21 @@ def read_architecture(checkpoint: Checkpoint) -> ModelConfig:
     return parse_model_config(read_json_object(checkpoint.folder / "config.json"))
 
 
-def read_weights(checkpoint: Checkpoint) -> Weights:
-    return Weights(checkpoint.folder, read_architecture(checkpoint), open_tensors(checkpoint.file(".pt")))
+def read_lora(checkpoint: Checkpoint) -> tuple[Adapters | None, Base | None]:
+    if not (lora := read_json_object(checkpoint.folder / "config.json").get("lora")):
+        return None, None
+    base = lora.pop("base")
+    return Adapters(**lora), Base(**base) if base else None
 
 
-def load_weights(weights: Weights, state: NamedState, ranks: Ranks) -> None:
+def read_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    return open_tensors(checkpoint.file(".pt"))
+
+
+def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, ranks: Ranks) -> None:
     """Collective. Each tensor is read by one rank and reaches the fp32 masters unrounded."""
-    owned = ranks.deal({name: spec.size for name, spec in state.specs.items()})
-    for name, value in ranks.share(
-        owned, lambda name: weights.tensors[name].read(), lambda name: state.specs[name].shape
-    ):
+    owned = ranks.deal({name: spec.size for name, spec in state.specs.items() if name in tensors})
+    for name, value in ranks.share(owned, lambda name: tensors[name].read(), lambda name: state.specs[name].shape):
         state.write(name, WEIGHT, value)
 
 

@@ -21,20 +21,25 @@ from llmtrain.checkpoint.layout import (
     optimizer_file_name,
 )
 from llmtrain.checkpoint.retention import move_step_aside
-from llmtrain.checkpoint.state import WEIGHT, LoopState, NamedState
+from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import RunConfig
 from llmtrain.config.validation import to_plain
 from llmtrain.data.tokenizers import Tokenizer, stored_files, vocabulary_listing
 from llmtrain.errors import Failure, first_line
 from llmtrain.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
+from llmtrain.models.lora import Adapters
 from llmtrain.ranks import Ranks
 from llmtrain.tensor_files import TorchFileWriter
 
 
-def describing_files(model: ModelConfig, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+def describing_files(
+    model: ModelConfig, tokenizer: Tokenizer | None, adapters: Adapters | None, base: Base | None
+) -> dict[str, bytes]:
     """The files that are the same in every checkpoint of a run."""
     architecture = {key: value for key, value in to_plain(model).items() if key != "init_from"}
+    if adapters:
+        architecture["lora"] = to_plain(adapters) | {"base": to_plain(base) if base else None}
     return {
         "config.json": json_bytes({"format_version": FORMAT_VERSION} | architecture),
         "vocabs.txt": vocabulary_listing(tokenizer, model.vocab_size),
@@ -47,6 +52,7 @@ class Saver:
     run: RunConfig
     ranks: Ranks
     tensors: NamedState
+    weight_names: list[str]
     describing_files: dict[str, bytes]
 
     def save(self, loop: LoopState, reason: Reason, *, with_optimizer: bool) -> Checkpoint:
@@ -73,7 +79,7 @@ class Saver:
 
     def _write_model(self, folder: Path, loop: LoopState) -> dict[str, FileRecord]:
         if not self.ranks.is_first:
-            for name in self.tensors.specs:
+            for name in self.weight_names:
                 self.tensors.read(name, WEIGHT)
             return {}
 
@@ -85,7 +91,7 @@ class Saver:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_synced(folder / name, content)
         with TorchFileWriter(folder / f"{stem}.pt") as file:
-            weights = file.finish({name: file.add(self.tensors.read(name, WEIGHT)) for name in self.tensors.specs})
+            weights = file.finish({name: file.add(self.tensors.read(name, WEIGHT)) for name in self.weight_names})
         for parent in {(folder / name).parent for name in small}:
             sync_folder(parent)
         return {name: FileRecord.of(content) for name, content in small.items()} | {f"{stem}.pt": FileRecord(*weights)}

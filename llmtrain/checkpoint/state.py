@@ -33,6 +33,15 @@ class NamedState(Protocol):
 
 
 @dataclass(frozen=True)
+class Base:
+    """The weights that a LoRA's checkpoints leave out."""
+
+    name: str
+    """An absolute path, or a hub name."""
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class LoopState:
     """The content of `.data` and `.data.json`."""
 

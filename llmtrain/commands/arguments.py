@@ -2,9 +2,13 @@
 
 import argparse
 import math
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from llmtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from llmtrain.data.tokenizers import Tokenizer
+    from llmtrain.inference.pretrained import Pretrained
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,11 +32,30 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
+        self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
+
+
+def open_model(options: argparse.Namespace, *, needs_tokenizer: bool) -> tuple["Pretrained", "Tokenizer | None"]:
+    """What `add_model_arguments` asked for."""
+    from llmtrain.data.tokenizers import load_tokenizer
+    from llmtrain.inference.pretrained import open_pretrained
+
+    pretrained = open_pretrained(options.model, base=options.base)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else pretrained.tokenizer()
+    if tokenizer is None and needs_tokenizer:
+        raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
+    return pretrained, tokenizer
 
 
 def count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 up")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not count(text):
+        raise argparse.ArgumentTypeError("0 is too small")
     return int(text)
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmtrain.commands.arguments import Parser, real
+from llmtrain.commands.arguments import Parser, open_model, real
 from llmtrain.console import say
 
 
@@ -14,19 +14,19 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_model_arguments()
     parser.add_argument("out", metavar="OUT", type=Path, help="the new folder; for RWKV, the new .pth")
-    parser.add_argument("--format", metavar="F", help="llama writes TeleChat so that it needs no remote code")
+    parser.add_argument(
+        "--format", metavar="F", help="llama: TeleChat with no remote code; adapter: a LoRA for peft, unmerged"
+    )
     parser.add_argument(
         "--shard-gb", type=real, default=5.0, metavar="N", help="the largest file of a folder; 5 by default"
     )
     options = parser.parse_args(arguments)
 
-    from llmtrain.data.tokenizers import load_tokenizer
     from llmtrain.inference.export import export
-    from llmtrain.inference.pretrained import checked_dtype, open_pretrained
+    from llmtrain.inference.pretrained import checked_dtype
 
     dtype = checked_dtype(options.dtype) if options.dtype else None
-    pretrained = open_pretrained(options.model)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else pretrained.tokenizer()
+    pretrained, tokenizer = open_model(options, needs_tokenizer=False)
     written = export(
         pretrained, options.out.expanduser(), tokenizer, options.format, dtype, int(options.shard_gb * 1e9)
     )

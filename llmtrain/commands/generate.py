@@ -1,6 +1,6 @@
 """`llmtrain generate`."""
 
-from llmtrain.commands.arguments import Parser, count, real
+from llmtrain.commands.arguments import Parser, count, open_model, real
 from llmtrain.errors import InputError
 
 
@@ -12,27 +12,32 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_model_arguments()
     parser.add_argument("--prompt", required=True, help="the text to continue; an empty one starts a new document")
+    parser.add_argument("--chat", action="store_true", help="ask the prompt as a question, in the chat template")
+    parser.add_argument("--system", default="", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="128 by default")
     parser.add_argument("--temperature", type=real, default=0.8, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--seed", type=count, default=0, help="seeds the sampling")
     options = parser.parse_args(arguments)
-    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt + options.system):
         raise InputError("--prompt is not valid UTF-8. Check the terminal's encoding.")
 
-    import torch
-
-    from llmtrain.data.tokenizers import load_tokenizer
+    from llmtrain.data.chat import ChatTemplate
+    from llmtrain.data.conversations import SYSTEM, USER, Message
     from llmtrain.inference.generation import generate_text
-    from llmtrain.inference.pretrained import open_pretrained
 
-    pretrained = open_pretrained(options.model)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else pretrained.tokenizer()
-    if tokenizer is None:
-        raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
-    model = pretrained.load(options.dtype or "fp32", options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    # Models from elsewhere were trained on texts that start with the tokenizer's start marker; ours are not.
-    prompt = (tokenizer.start_ids() if pretrained.weights.published else []) + tokenizer.encode(options.prompt)
-    for piece in generate_text(model, tokenizer, prompt, options.max_new_tokens, options.temperature, options.seed):
+    pretrained, tokenizer = open_model(options, needs_tokenizer=True)
+    assert tokenizer is not None
+    if options.chat or options.system:
+        template = ChatTemplate(pretrained.template(tokenizer), tokenizer)
+        messages = [Message(SYSTEM, options.system)] * bool(options.system) + [Message(USER, options.prompt)]
+        prompt, end_id = template.encode(messages)[0], template.end_id()
+    else:
+        # Models from elsewhere were trained on texts that start with the tokenizer's start marker; ours are not.
+        start = tokenizer.start_ids() if pretrained.weights.published else []
+        prompt, end_id = start + tokenizer.encode(options.prompt), None
+    model = pretrained.load(options.dtype or "fp32", options.device)
+    sampling = options.max_new_tokens, options.temperature, options.seed
+    for piece in generate_text(model, tokenizer, prompt, *sampling, end_id):
         print(piece, end="", flush=True)
     print()
     return 0

@@ -21,6 +21,7 @@ _DESCRIPTION = """Train a language model, or resume: the same command again goes
 With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
+  eval        print a model's loss on some data
   generate    print a model's continuation of a prompt
   export      write a model in the form that its family's tools read"""
 
@@ -50,8 +51,8 @@ def main(arguments: list[str]) -> int:
     if len(jobs) > 1:
         return _sweep(jobs)
 
-    result = launch.run(jobs[0], owns_process=True)
-    if result.finished and jobs[0].config.data.path is None and not jobs[0].is_trial:
+    result, data = launch.run(jobs[0], owns_process=True), jobs[0].config.data
+    if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
         _show_sample(result)
     return INTERRUPTED if result.interrupted else 0
 

@@ -39,7 +39,7 @@ class Job:
 
     def check(self) -> None:
         data = self.config.data
-        if data.path is None and data.format != "auto" and not self.is_trial:
+        if data.path is None and data.format in ("binidx", "jsonl") and not self.is_trial:
             raise InputError(f"data={data.format} needs data.path. Add data.path=PATH, or try data=demo.")
         check_combination(self.config)
 

@@ -12,6 +12,7 @@ from llmtrain.errors import InputError
 class ModelConfig:
     # These change how a model trains, not what its weights mean.
     TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
+    CHAT_TEMPLATE: ClassVar[str] = "plain"
 
     family: str = ""
     """Which model code runs; set by `model=`."""
@@ -54,6 +55,7 @@ class ModelConfig:
 @dataclass
 class DecoderConfig(ModelConfig):
     TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
+    CHAT_TEMPLATE = "llama2"
     FUSES_KEY_AND_VALUE: ClassVar[bool] = False
 
     family: str = "llama"
@@ -105,6 +107,7 @@ class DecoderConfig(ModelConfig):
 
 @dataclass
 class TelechatConfig(DecoderConfig):
+    CHAT_TEMPLATE = "telechat"
     FUSES_KEY_AND_VALUE = True
 
     family: str = "telechat"

@@ -25,7 +25,7 @@ class RunConfig:
 
 @dataclass
 class DataConfig:
-    format: Literal["auto", "binidx", "jsonl"] = "auto"
+    format: Literal["auto", "binidx", "jsonl", "sft"] = "auto"
     """How `path` is read; set by `data=`. `jsonl` covers plain text too, and `auto` looks at the files."""
     path: Text | list[Text] | None = None
     """A file, binidx prefix, glob or folder, or a list of them to blend; unset is the embedded corpus."""
@@ -44,11 +44,21 @@ class DataConfig:
     cache_dir: Text | None = None
     """Where tokenised text is kept; unset is `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
     mask_documents: bool = False
-    """Tokens see only their own document."""
+    """Tokens see only their own document or example; on for `data=sft`."""
+    template: Literal["auto", "tokenizer", "llama2", "telechat", "telechat2", "plain"] = "auto"
+    """`sft`: the chat template. `auto` is TeleChat's for TeleChat, else the tokenizer's, else the family's."""
+    loss_mask: bool = True
+    """`sft`: the loss falls only on the answers; false trains on every token."""
+    pack: bool = True
+    """`sft`: examples share rows; false gives each its own."""
     val_path: Text | list[Text] | None = None
     """Validation data, given like `path`; with it, nothing is held out of the training data."""
     val_fraction: BelowOne | None = None
-    """Share of each source to hold out; 0 is none, and unset is 1% but at most 4,194,304 tokens."""
+    """Share of each source to hold out; 0 is none, and unset is 1% but at most 4,194,304 tokens or 1,000 examples."""
+
+    @property
+    def needs_segments(self) -> bool:
+        return self.mask_documents and (self.pack or self.format != "sft")
 
 
 @dataclass
@@ -92,7 +102,7 @@ class OptimizerConfig:
     name: Literal["adamw"] = "adamw"
     """The kind of optimizer; set by `optimizer=`."""
     lr: Real | None = None
-    """Peak learning rate; unset is 0.4 / width (at most 0.003), and a tenth of that with `init_from`."""
+    """Peak learning rate; unset is 0.4 / width (at most 0.003), a tenth of that with `init_from`, 3e-4 with LoRA."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Decay of Adam's first and second moments."""
     eps: PositiveReal = 1e-8
@@ -154,7 +164,20 @@ class LoraConfig:
     dropout: BelowOne = 0.0
     """Dropout on the adapters' input."""
     targets: Annotated[list[Text], OneOrMany] = field(default_factory=list)
-    """The layers that get adapters."""
+    """The layers that get adapters, by a part of their name such as `q_proj`; empty is all but the head."""
+    also_train: Annotated[list[Text], OneOrMany] = field(default_factory=list)
+    """What trains beside the adapters: `biases`, `norms`, `embeddings`, `head`, or a part of a name."""
+
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
+    def shape(self) -> dict[str, Any]:
+        """The keys that cannot change once there are adapters, spelt so that equal settings compare equal."""
+        if not self.rank:
+            return {"rank": 0}
+        names = {key: sorted({part.strip(".") for part in getattr(self, key)}) for key in ("targets", "also_train")}
+        return {"rank": self.rank, "alpha": self.effective_alpha} | names
 
 
 @dataclass

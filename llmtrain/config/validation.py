@@ -64,7 +64,7 @@ def check_combination(config: Config) -> None:
             raise InputError(f"{key}={value} is part of file names, so it needs to be short and have no '/'.")
     if config.model.init_from is None:
         config.model.completed()
-    _check_data(config.data)
+    check_data(config.data)
     if config.scheduler.name == "exponential" and config.scheduler.min_lr == 0:
         raise InputError("scheduler=exponential never reaches 0. Set scheduler.min_lr above 0.")
 
@@ -76,16 +76,11 @@ def check_combination(config: Config) -> None:
     if zero.deepspeed and zero.stage is None:
         raise InputError("zero.deepspeed has settings, but zero=none does not use DeepSpeed. Try zero=stage0.")
 
-    for key, is_set, default in (
-        ("lora.rank", config.lora.rank, "0"),
-        ("data.mask_documents", config.data.mask_documents, "false"),
-        ("wandb.mode", config.wandb.mode != "disabled", "disabled"),
-    ):
-        if is_set:
-            raise InputError(f"{key} is reserved: this version supports only {key}={default}.")
+    if config.wandb.mode != "disabled":
+        raise InputError("wandb.mode is reserved: this version supports only wandb.mode=disabled.")
 
 
-def _check_data(data: DataConfig) -> None:
+def check_data(data: DataConfig) -> None:
     if data.path == []:
         raise InputError("data.path is an empty list. Name at least one source.")
     sources = len(listed(data.path)) or 1

@@ -15,15 +15,40 @@ from llmtrain.placement import Placement
 
 _STEPS_AHEAD = 2
 
+Chosen = Sequence[tuple[Samples, int]]
+
 
 class Batch(NamedTuple):
     tokens: torch.Tensor
     """[rows, seq_len + 1]: the inputs, and one place on, the targets."""
     weights: torch.Tensor
     """[rows, seq_len]: each target's weight in the loss; 0 on padding."""
+    segments: torch.Tensor | None = None
+    """[rows, seq_len]: each input's document, where they must not see each other."""
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return Batch._make(None if tensor is None else tensor.to(device, non_blocking=True) for tensor in self)
+
+
+@dataclass(frozen=True)
+class Collator:
+    seq_len: int
+    vocab_size: int
+    masked: bool
+    pads: bool = True
+    """To `seq_len`, so that every pass has one shape; else only to the longest sample."""
+    pinned: bool = False
+
+    def batch(self, chosen: Chosen, rows: int) -> Batch:
+        read = [samples.read(number, self.vocab_size, masked=self.masked) for samples, number in chosen]
+        length = self.seq_len if self.pads else max(len(sample.weights) for sample in read)
+        tokens, weights = np.zeros((rows, length + 1), np.int64), np.zeros((rows, length), np.float32)
+        segments = np.full((rows, length), length, np.int64)  # Padding is a segment after all others.
+        for row, sample in enumerate(read):
+            size = len(sample.weights)
+            tokens[row, : size + 1], weights[row, :size], segments[row, :size] = sample
+        tensors = map(torch.from_numpy, (tokens, weights, segments) if self.masked else (tokens, weights))
+        return Batch(*(tensor.pin_memory() if self.pinned else tensor for tensor in tensors))
 
 
 @dataclass(frozen=True)
@@ -48,12 +73,8 @@ class BatchLayout:
 
 
 class Batches:
-    def __init__(
-        self, corpus: Corpus, order: Order, layout: BatchLayout, vocab_size: int, place: Placement, *, pinned: bool
-    ) -> None:
-        self._corpus, self._order, self._layout = corpus, order, layout
-        self._vocab_size, self._place, self._pinned = vocab_size, place, pinned
-        self._seq_len = corpus.training[0].seq_len
+    def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, place: Placement) -> None:
+        self._corpus, self._order, self._layout, self._collator, self._place = corpus, order, layout, collator, place
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="llmtrain-data")
         self._ahead: dict[int, Future[list[Batch]]] = {}
 
@@ -71,7 +92,7 @@ class Batches:
         """This rank's part of the validation samples, spread evenly over them if there are more than `max_tokens`."""
         sources = self._corpus.validation
         total = sum(map(len, sources))
-        wanted = min(total, max(max_tokens // self._seq_len, 1)) if max_tokens else total
+        wanted = min(total, max(max_tokens // self._collator.seq_len, 1)) if max_tokens else total
         chosen = []
         for samples in sources:
             count = max(len(samples) * wanted // total, 1)
@@ -92,13 +113,6 @@ class Batches:
         drawn = (self._order.sample(step, row) for row in rows)
         return list(self._collate([(self._corpus.training[source], number) for source, number in drawn], self._layout))
 
-    def _collate(self, mine: Sequence[tuple[Samples, int]], layout: BatchLayout) -> Iterator[Batch]:
+    def _collate(self, mine: Chosen, layout: BatchLayout) -> Iterator[Batch]:
         for first in range(0, layout.passes * layout.rows, layout.rows):
-            tokens = np.zeros((layout.rows, self._seq_len + 1), np.int64)
-            weights = np.zeros((layout.rows, self._seq_len), np.float32)
-            for row, (samples, number) in enumerate(mine[first : first + layout.rows]):
-                ids = samples.read(number, self._vocab_size)
-                tokens[row, : len(ids)] = ids
-                weights[row, : len(ids) - 1] = 1
-            tensors = map(torch.from_numpy, (tokens, weights))
-            yield Batch(*(tensor.pin_memory() if self._pinned else tensor for tensor in tensors))
+            yield self._collator.batch(mine[first : first + layout.rows], layout.rows)

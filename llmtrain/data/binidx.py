@@ -142,6 +142,10 @@ class BinIdx(Sequence[np.ndarray]):
             return self.token_count
         return int(self._column(self._starts)[sequence]) // self._start_unit
 
+    def document_starts(self) -> np.ndarray:
+        starts = np.append(self._column(self._starts) // self._start_unit, self.token_count)
+        return starts[self._column(self._documents)[:-1]] if self._has_documents else starts[:-1]
+
     def __len__(self) -> int:
         return self._documents.length - 1 if self._has_documents else self._sequences
 

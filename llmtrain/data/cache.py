@@ -3,82 +3,65 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from llmtrain.config.schema import DataConfig
 from llmtrain.console import counted, format_bytes, write
 from llmtrain.data import embedded
 from llmtrain.data.binidx import BinIdx, write_binidx
-from llmtrain.data.documents import ending, read_documents
+from llmtrain.data.documents import ending
+from llmtrain.data.encoders import Encoder
 from llmtrain.data.paths import SourceFiles
-from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum, file_checksum
+from llmtrain.files import checksum, file_checksum, json_bytes, read_json_object, write_atomically
 
 # Raise this when the same text and tokenizer come to give other ids.
 _VERSION = 1
-_BATCH_CHARACTERS = 1 << 22
 
 
 class TokenCache:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: str | None, encoder: Encoder) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "llmtrain"
-        self._folder = Path(config.cache_dir or default).expanduser()
-        self._config = config
-        self._tokenizer = tokenizer
+        self._folder = Path(folder or default).expanduser()
+        self._encoder = encoder
 
     def shards(self, source: SourceFiles) -> list[BinIdx]:
         """The source's tokens, one shard a file; only what is not yet cached is tokenised."""
         try:
             (self._folder / "checksums").mkdir(parents=True, exist_ok=True)
-            return self._file_shards(source) if source.files else [self._embedded_shard()]
+            if not source.files:
+                return [self._shard(self._prefix(checksum("\0".join(embedded.documents()).encode())), None, int)]
+            prefixes = {file: self._prefix(self._content_checksum(file), ending(file)) for file in source.files}
+            missing = [file for file, prefix in prefixes.items() if not _is_cached(prefix)]
+            with closing(_Progress(source.name, missing)) as progress:
+                return [self._shard(prefix, file, progress.advance) for file, prefix in prefixes.items()]
         except OSError as error:
             raise InputError(
                 f"Cannot write the token cache in {self._folder}: {first_line(error)}. "
                 "Set data.cache_dir to a writable folder with room."
             ) from None
 
-    def _embedded_shard(self) -> BinIdx:
-        texts = embedded.embedded_documents()
-        return self._shard([checksum("\0".join(texts).encode())], embedded.NAME, lambda: texts)
+    def counts(self, shards: list[BinIdx]) -> Counter[str]:
+        """What the encoder counted when it made these shards."""
+        return sum((Counter(read_json_object(shard.bin_path.with_suffix(".json"))) for shard in shards), Counter())
 
-    def _file_shards(self, source: SourceFiles) -> list[BinIdx]:
-        options = (self._config.text_field, self._config.encoding)
-        keys = [[self._content_checksum(file), ending(file), *options] for file in source.files]
-        missing = [file for file, key in zip(source.files, keys, strict=True) if self._open(key, str(file)) is None]
-        with _Progress(source.name, missing).shown() as progress:
-            return [
-                self._shard(key, str(file), partial(read_documents, file, *options, progress.advance))
-                for file, key in zip(source.files, keys, strict=True)
-            ]
+    def _shard(self, prefix: Path, file: Path | None, advance: Callable[[int], object]) -> BinIdx:
+        if not _is_cached(prefix):
+            # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
+            with FileLock(f"{prefix}.lock"):
+                if not _is_cached(prefix):
+                    counts: Counter[str] = Counter()
+                    write_binidx(prefix, self._encoder.encode(file, advance, counts), self._encoder.id_limit)
+                    write_atomically(prefix.with_suffix(".json"), json_bytes(counts))
+        return BinIdx(prefix, str(file or embedded.NAME))
 
-    def _shard(self, key: list, origin: str, read: Callable[[], Iterable[str]]) -> BinIdx:
-        # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
-        if self._open(key, origin) is None:
-            with FileLock(f"{self._prefix(key)}.lock"):
-                if self._open(key, origin) is None:
-                    write_binidx(self._prefix(key), self._encode(read()), self._tokenizer.vocab_size)
-        return BinIdx(self._prefix(key), origin)
-
-    def _open(self, key: list, origin: str) -> BinIdx | None:
-        with suppress(InputError):  # Not there, or damaged: it is made again.
-            return BinIdx(self._prefix(key), origin)
-        return None
-
-    def _prefix(self, key: list) -> Path:
-        return self._folder / checksum(json.dumps([_VERSION, self._tokenizer.fingerprint, *key]).encode())
-
-    def _encode(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        for batch in _batched(texts):
-            for ids in self._tokenizer.encode_batch(batch):
-                yield np.append(np.asarray(ids, dtype=np.int64), self._tokenizer.eod_id)
+    def _prefix(self, *content: str) -> Path:
+        return self._folder / checksum(json.dumps([_VERSION, *self._encoder.key, *content]).encode())
 
     def _content_checksum(self, file: Path) -> str:
         """A file is read again only when its size or time has changed."""
@@ -97,16 +80,13 @@ class TokenCache:
         return digest
 
 
-def _batched(texts: Iterable[str]) -> Iterator[Sequence[str]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 1
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _is_cached(prefix: Path) -> bool:
+    try:
+        BinIdx(prefix)
+        read_json_object(prefix.with_suffix(".json"))
+    except InputError:  # Not there, or damaged: it is made again.
+        return False
+    return True
 
 
 class _Progress:
@@ -118,13 +98,9 @@ class _Progress:
         self._done = 0
         self._bar: tqdm | None = None
 
-    @contextmanager
-    def shown(self) -> Iterator["_Progress"]:
-        try:
-            yield self
-        finally:
-            if self._bar is not None:
-                self._bar.close()
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
     def advance(self, size: int) -> None:
         if self._bar is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.console import counted, warn
+from llmtrain.data.conversations import is_conversation
 from llmtrain.data.decoding import read_text
 from llmtrain.errors import InputError
 
@@ -27,33 +28,68 @@ def ending(path: Path) -> str:
     return Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
 
 
+class Surrogates:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+
+    def __init__(self, path: Path | str) -> None:
+        self._path = path
+        self._lines: set[int] = set()
+
+    def mended(self, text: str, line: int) -> str:
+        if text.isascii() or not _SURROGATE.search(text):
+            return text
+        self._lines.add(line)
+        return _SURROGATE.sub("\ufffd", text)
+
+    def report(self) -> None:
+        if self._lines:
+            records = counted(len(self._lines), "record")
+            warn(f"{self._path}: lone surrogates became U+FFFD in {records}, first on line {min(self._lines)}.")
+
+
 def read_documents(
     path: Path, text_field: str | None = None, encoding: str | None = None, advance: Callable[[int], object] = int
 ) -> Iterator[str]:
     """One text for each JSON record, or the whole of a plain text file."""
-    pieces = read_text(path, encoding, advance)
-    start = ""
+    start, pieces = _opened(path, encoding, advance)
+    if start and not _is_json(path, start):
+        yield "".join(pieces)
+        return
+    surrogates = Surrogates(path)
+    for line, record in _records(path, start, pieces):
+        yield surrogates.mended(_text_of(record, text_field, f"{path}, line {line}"), line)
+    surrogates.report()
+
+
+def read_records(path: Path, encoding: str | None, advance: Callable[[int], object]) -> Iterator[tuple[int, Any]]:
+    """Each record of a jsonl file or a JSON array, with its line."""
+    return _records(path, *_opened(path, encoding, advance))
+
+
+def first_record(path: Path, encoding: str | None) -> Any:
+    """None for plain text."""
+    start, pieces = _opened(path, encoding, int)
+    return next(_records(path, start, pieces), (0, None))[1] if _is_json(path, start) else None
+
+
+def _opened(path: Path, encoding: str | None, advance: Callable[[int], object]) -> tuple[str, Iterator[str]]:
+    """The start of the text from its first character that is not blank, and the whole text in pieces."""
+    pieces, start = read_text(path, encoding, advance), ""
     for piece in pieces:
         start += piece
         if len(start) > _SNIFFED and _NOT_BLANK.search(piece):
             break
-    content = start.lstrip(_BLANK)
-    if not content:
-        return
-    pieces = chain([start], pieces)
-    if ending(path) not in JSON_ENDINGS and (ending(path) in TEXT_ENDINGS or not re.match(r'(\[\s*)?\{\s*"', content)):
-        yield "".join(pieces)
-        return
+    return start.lstrip(_BLANK), chain([start], pieces)
 
-    mended = []
-    for line, record in _array_records(path, pieces) if content.startswith("[") else _line_records(path, pieces):
-        text = _text_of(record, text_field, f"{path}, line {line}")
-        if not text.isascii() and _SURROGATE.search(text):
-            text = _SURROGATE.sub("\ufffd", text)
-            mended.append(line)
-        yield text
-    if mended:
-        warn(f"{path}: lone surrogates became U+FFFD in {counted(len(mended), 'record')}, first on line {mended[0]}.")
+
+def _is_json(path: Path, start: str) -> bool:
+    return ending(path) in JSON_ENDINGS or (
+        ending(path) not in TEXT_ENDINGS and bool(re.match(r'(\[\s*)?\{\s*"', start))
+    )
+
+
+def _records(path: Path, start: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    return _array_records(path, pieces) if start.startswith("[") else _line_records(path, pieces)
 
 
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
@@ -142,6 +178,8 @@ def _text_of(record: Any, field: str | None, where: str) -> str:
         found = [key for key in record if key.strip().lower() in wanted]
     if len(found) > 1:
         raise InputError(f"{where}: the text could be {' or '.join(found)}. Choose with data.text_field=NAME.")
+    if not found and is_conversation(record):
+        raise InputError(f"{where}: this is a fine-tuning example. Use data=sft, or choose with data.text_field=NAME.")
     if not found:
         raise InputError(
             f"{where}: there is no field {field or 'text'}, only: {', '.join(list(record)[:10]) or 'none'}. "

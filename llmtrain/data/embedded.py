@@ -1,6 +1,8 @@
 """The embedded corpus: real text that needs no download."""
 
+import re
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 from llmtrain.errors import InputError
@@ -9,7 +11,8 @@ NAME = "Python's standard library"
 PROMPT = "def "
 
 
-def embedded_documents() -> list[str]:
+@cache
+def documents() -> list[str]:
     """The top-level modules of the running Python's standard library, about 4 MB."""
     folder = Path(sysconfig.get_path("stdlib"))
     # Private modules include ones that are generated at build time and differ from machine to machine.
@@ -17,3 +20,9 @@ def embedded_documents() -> list[str]:
     if not texts:
         raise InputError(f"This Python has no source files in {folder} to use as a corpus. Set data.path.")
     return texts
+
+
+def examples() -> list[dict[str, str]]:
+    """For fine-tuning: a function's name, and the first line of its docstring."""
+    pattern = re.compile(r'def ([a-z]\w{2,10})\([^)]*\):\n\s+"""([A-Z][^"\n]{8,32}\.)')
+    return [{"input": f"{name}?", "output": line} for text in documents() for name, line in pattern.findall(text)]

@@ -44,8 +44,8 @@ class Share:
     """Samples drawn from this source before the phase."""
 
     @property
-    def identity(self) -> tuple[str, int]:
-        return self.fingerprint, self.held_out
+    def identity(self) -> tuple[str, int, int]:
+        return self.fingerprint, self.samples, self.held_out
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ class Order:
         """How many samples steps 1 to `step` take."""
         return sum(self._samples_in(number, step) for number in range(len(self.phases)))
 
-    def drawn_through(self, step: int) -> dict[tuple[str, int], int]:
+    def drawn_through(self, step: int) -> dict[tuple[str, int, int], int]:
         """How many samples each source that the run has ever used has given by the end of `step`."""
-        drawn: dict[tuple[str, int], int] = {}
+        drawn: dict[tuple[str, int, int], int] = {}
         for number, phase in enumerate(self.phases):
             counts = self._blends[number].counts(self._samples_in(number, step))
             drawn |= {share.identity: share.offset + count for share, count in zip(phase.shares, counts, strict=True)}

@@ -28,7 +28,7 @@ def find_source(name: str, data_format: str, key: str) -> SourceFiles:
     texts = [file for file in files if file.suffix not in _BINIDX_ENDINGS]
     if data_format == "auto" and pairs and texts:
         raise InputError(f"{key}={name} holds both binidx pairs and text files. Choose with data=binidx or data=jsonl.")
-    is_text = data_format == "jsonl" or (data_format == "auto" and not pairs)
+    is_text = data_format in ("jsonl", "sft") or (data_format == "auto" and not pairs)
     if not (texts if is_text else pairs):
         found, remedy = ("text", "data=jsonl") if texts else ("binidx", "data=binidx")
         raise InputError(f"{key}={name} is {found}, which data={data_format} does not read. Use {remedy}.")

@@ -1,8 +1,10 @@
 """Cutting a stream into samples, some of them held out for validation."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +16,43 @@ _DEFAULT_FRACTION, _DEFAULT_MOST_TOKENS = 0.01, 1 << 22
 _HELD_OUT_BLOCKS = 16
 
 
-class Samples:
-    """Windows of `seq_len + 1` ids. Within a run of them, each starts on the last id of the one before."""
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    weights: np.ndarray
+    """Of each token but the first."""
+    segments: np.ndarray
+    """Of each token but the last."""
+
+    @staticmethod
+    def of_documents(tokens: np.ndarray, documents: np.ndarray) -> "Sample":
+        """A document's first token has nothing of its own to be predicted from, so it is not scored."""
+        return Sample(tokens, (documents[1:] == documents[:-1]).astype(np.float32), documents[:-1])
+
+
+class Samples(ABC):
+    """Rows of up to `seq_len + 1` ids from one source."""
+
+    stream: TokenStream
+    seq_len: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, number: int, vocab_size: int, *, masked: bool = False) -> Sample:
+        """`masked` asks for the documents to be told apart."""
+
+    @abstractmethod
+    def scored_ids(self) -> Iterator[np.ndarray]:
+        """Document by document, for counting the bytes of a whole source."""
+
+
+class Windows(Samples):
+    """Within a run of windows, each starts on the last id of the one before."""
 
     def __init__(self, stream: TokenStream, seq_len: int, runs: Sequence[tuple[int, int]]) -> None:
         """Each run is its first token's position and its number of windows."""
-        self.stream = stream
-        self.seq_len = seq_len
+        self.stream, self.seq_len = stream, seq_len
         self._run_starts = [start for start, _ in runs]
         self._firsts = [0, *accumulate(count for _, count in runs)]
 
@@ -31,18 +63,25 @@ class Samples:
         run = bisect_right(self._firsts, number) - 1
         return self._run_starts[run] + (number - self._firsts[run]) * self.seq_len
 
-    def read(self, number: int, vocab_size: int) -> np.ndarray:
-        return self.stream.read_checked(self.position(number), self.seq_len + 1, vocab_size)
+    def read(self, number: int, vocab_size: int, *, masked: bool = False) -> Sample:
+        start = self.position(number)
+        tokens = self.stream.read_checked(start, self.seq_len + 1, vocab_size)
+        return Sample.of_documents(
+            tokens, self.stream.documents_of(start, len(tokens)) if masked else np.zeros_like(tokens)
+        )
+
+    def scored_ids(self) -> Iterator[np.ndarray]:
+        return (self.stream.read(start, length) for start, length in self.stream.document_spans())
 
 
-def every_token(stream: TokenStream, seq_len: int) -> Samples:
+def every_token(stream: TokenStream, seq_len: int) -> Windows:
     """Samples that predict each token but the first exactly once; the last may be short."""
     if len(stream) < 2:
-        raise InputError(f"data.val_path={stream.name} has {len(stream)} tokens, and needs 2. Name other data.")
-    return Samples(stream, seq_len, [(0, -(-(len(stream) - 1) // seq_len))])
+        raise InputError(f"The validation data {stream.name} has {len(stream)} tokens, and needs 2. Name other data.")
+    return Windows(stream, seq_len, [(0, -(-(len(stream) - 1) // seq_len))])
 
 
-def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Samples, Samples]:
+def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Windows, Windows]:
     """Training and validation samples that share no token. They depend on neither the seed nor the layout."""
     total = (len(stream) - 1) // seq_len
     if fraction is None:
@@ -61,7 +100,7 @@ def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Sa
             f"Add data, or lower data.seq_len{remedy}."
         )
     if not held_out:
-        return Samples(stream, seq_len, [(0, training)]), Samples(stream, seq_len, [])
+        return Windows(stream, seq_len, [(0, training)]), Windows(stream, seq_len, [])
 
     training_runs: list[tuple[int, int]] = []
     held_out_runs: list[tuple[int, int]] = []
@@ -71,4 +110,4 @@ def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Sa
             count = windows * (block + 1) // blocks - windows * block // blocks
             runs.append((position, count))
             position += count * seq_len + 1
-    return Samples(stream, seq_len, training_runs), Samples(stream, seq_len, held_out_runs)
+    return Windows(stream, seq_len, training_runs), Windows(stream, seq_len, held_out_runs)

@@ -37,7 +37,8 @@ class TokenStream:
 
     def read_checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
         """The same, but an id that the model lacks is an error here rather than an assertion on the device."""
-        ids = self.read(start, count)
+        stored = self.read(start, count)
+        ids = self.ids_in(stored)
         if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
             index = int(np.argmax((ids < 0) | (ids >= vocab_size)))
             shard, offset = self._locate(start + index)
@@ -45,7 +46,29 @@ class TokenStream:
                 f"{shard.origin}, document {shard.document_at(offset)}: token id {ids[index]} is outside the "
                 f"vocabulary of {vocab_size}. Use the tokenizer that made the data, or raise model.vocab_size."
             )
-        return ids
+        return stored
+
+    def ids_in(self, stored: np.ndarray) -> np.ndarray:
+        return stored
+
+    def documents_of(self, start: int, count: int) -> np.ndarray:
+        """Each token's document, counted from that of the first. The index says where they end, not the ids."""
+        lengths, end = [], start + count
+        while start < end:
+            shard, offset = self._locate(start)
+            number = shard.document_at(offset)
+            while start < end and number < len(shard):
+                number += 1
+                if length := min(shard.document_start(number) - offset, end - start):
+                    lengths.append(length)
+                    start, offset = start + length, offset + length
+        return np.repeat(np.arange(len(lengths)), lengths)
+
+    def document_spans(self) -> np.ndarray:
+        """[documents, 2]: each one's start and length."""
+        starts = [base + shard.document_starts() for base, shard in zip(self._starts, self._shards, strict=False)]
+        edges = np.concatenate([*starts, [len(self)]]).astype(np.int64)
+        return np.stack([edges[:-1], np.diff(edges)], 1)
 
     def check(self, vocab_size: int) -> None:
         """Check a small stream whole. Of a large one, check some places now and the rest when they are met."""

@@ -19,8 +19,13 @@ from llmtrain.ranks import Ranks
 class PlainEngine(Engine):
     def __init__(self, model: LanguageModel, config: Config, ranks: Ranks) -> None:
         super().__init__(model, config, ranks)
-        model.allocate(ranks.device, torch.float32)
-        self._parameters = dict(model.named_parameters())
+        # A frozen matrix needs no master copy. Vectors are small, and in fp32 they keep the norms' inputs in fp32.
+        is_frozen_matrix = {name: spec.decays and not spec.trains for name, spec in self.specs.items()}
+        model.allocate(ranks.device, lambda name: self._dtype if is_frozen_matrix[name] else torch.float32)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module.weight.dtype != torch.float32:
+                module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
+        self._parameters = model.parameters_by_name()
         self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
         groups = adamw.parameter_groups(self._parameters, self.specs, config.optimizer)
         self._optimizer = adamw.build_adamw(groups, config.optimizer)
@@ -72,11 +77,14 @@ class PlainEngine(Engine):
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:
+        return self._held(name, slot).float()
+
+    def _held(self, name: str, slot: str) -> Tensor:
         parameter = self._parameters[name]
         return parameter.detach() if slot == WEIGHT else self._optimizer.state[parameter][slot]
 
     def write(self, name: str, slot: str, value: Tensor) -> None:
-        self.read(name, slot).copy_(value)
+        self._held(name, slot).copy_(value)
 
 
 def gradient_norm(gradients: list[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from llmtrain.console import say, warn
 from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.engine.plain import PlainEngine
-from llmtrain.engine.settings import deepspeed_settings
+from llmtrain.engine.settings import bucket_size, deepspeed_settings
 from llmtrain.engine.zero_internals import ZeroState, build_cpu_adam, shut_down, start_deepspeed
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
@@ -39,6 +40,8 @@ class Stage0Engine(PlainEngine):
     def _wrap(self, module: LossModule) -> nn.Module:
         with _deepspeed_for(self._config, self._layout, self._ranks) as (deepspeed, settings):
             self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)[0]
+        # By default it copies up to 2 GB of gradients into one message.
+        self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_size(self._config.model))
         return self._engine
 
     def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
@@ -59,11 +62,14 @@ class ZeroEngine(Engine):
     def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
         super().__init__(model, config, ranks)
         with _deepspeed_for(config, layout, ranks) as (deepspeed, settings):
-            for module in model.allocate_by_module(ranks.device, self._dtype):
+            for module in model.allocate_by_module(ranks.device, lambda _: self._dtype):
                 if config.zero.stage == 3:  # Partitioned at once, so no rank ever holds the whole model.
                     deepspeed.zero.Init(module=module, config_dict_or_path=settings)
-            self._parameters = dict(model.named_parameters())
+            self._parameters = model.parameters_by_name()
             groups = adamw.parameter_groups(self._parameters, self.specs, config.optimizer)
+            if config.zero.stage != 3:  # These stages copy a whole group at a time, at the start and at each update.
+                most = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
+                groups = [part for group in groups for part in adamw.split_group(group, most)]
             cpu_adam = _cpu_adam(groups, config.optimizer, ranks) if config.zero.offload_optimizer else None
             self._optimizer = cpu_adam or adamw.build_adamw(groups, config.optimizer)
             module = LossModule(model, autocast=torch.float32)

@@ -12,7 +12,8 @@ from llmtrain.data.tokenizers.export import transformers_files
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.inference.pretrained import Pretrained
-from llmtrain.models.formats import to_published
+from llmtrain.models.formats import published_name, to_published
+from llmtrain.models.lora import DOWN
 from llmtrain.models.weights import Published
 from llmtrain.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 
@@ -26,7 +27,7 @@ def export(
     shard_bytes: int,
 ) -> Path:
     """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything."""
-    published = to_published(pretrained.weights, wanted_format)
+    published = _adapter(pretrained) if wanted_format == "adapter" else to_published(pretrained.weights, wanted_format)
     if dtype:
         tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
         published = replace(published, tensors=tensors)
@@ -44,8 +45,13 @@ def export(
                 file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
         else:
             scratch.mkdir(exist_ok=True)
-            _write_shards(scratch, published.tensors, shard_bytes)
-            for name, content in _small_files(published, pretrained, tokenizer).items():
+            if published.format == "adapter":
+                write_safetensors(scratch / "adapter_model.safetensors", published.tensors)
+                files = {"adapter_config.json": json_bytes(published.config)}
+            else:
+                _write_shards(scratch, published.tensors, shard_bytes)
+                files = _small_files(published, pretrained, tokenizer)
+            for name, content in files.items():
                 write_synced(scratch / name, content)
         scratch.rename(out)
         sync_folder(out.parent)
@@ -57,6 +63,32 @@ def export(
             scratch.unlink()
         shutil.rmtree(scratch, ignore_errors=True)
     return out
+
+
+def _adapter(pretrained: Pretrained) -> Published:
+    """What peft's `save_pretrained` writes, under the names of the family's authors."""
+    lora, config = pretrained.lora, pretrained.weights.config
+    if lora is None or lora.base is None:
+        raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
+    theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
+    layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
+    tensors = {}
+    for name, tensor in theirs.items():
+        layer, _, leaf = name.rpartition(".")
+        tensors[f"base_model.model.{layer}{'.base_layer' * (layer in layers)}.{leaf}"] = tensor
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": lora.base.name,
+        "r": lora.adapters.rank,
+        "lora_alpha": lora.adapters.alpha,
+        "lora_dropout": lora.adapters.dropout,
+        "fan_in_fan_out": lora.adapters.is_transposed,
+        "target_modules": layers,
+        "bias": "all" if any(name.endswith(".bias") for name in theirs) else "none",
+        "inference_mode": True,
+    }
+    return Published("adapter", tensors, settings)
 
 
 def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
@@ -100,7 +132,7 @@ def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokeni
         warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
     if "auto_map" in config:
         # The authors' code is theirs to license, so we have no copy. Where it came with the weights, it goes along.
-        source = pretrained.base_folder or pretrained.weights.path
+        source = Path((pretrained.state and pretrained.state.init_from) or pretrained.weights.path)
         files |= {file.name: file.read_bytes() for file in source.glob("*.py")}
         if not any(name.endswith(".py") for name in files):
             warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")

@@ -31,9 +31,15 @@ def generate_ids(
 
 
 def generate_text(
-    model: LanguageModel, tokenizer: Tokenizer, prompt: Sequence[int], count: int, temperature: float, seed: int
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt: Sequence[int],
+    count: int,
+    temperature: float,
+    seed: int,
+    end_id: int | None = None,
 ) -> Iterator[str]:
-    """The continuation of `prompt` in pieces, up to the end of the document."""
+    """The continuation of `prompt` in pieces, up to the end of the document or `end_id`."""
     ids = list(prompt) or [tokenizer.eod_id]
     if max(ids) >= model.config.vocab_size:
         raise InputError(
@@ -43,7 +49,7 @@ def generate_text(
     # A token's spelling depends on those before it, and a character may span several, so decode them together.
     shown = len(tokenizer.decode(ids))
     for token in generate_ids(model, list(ids), count, temperature, seed, tokenizer.vocab_size):
-        if token == tokenizer.eod_id:
+        if token in (tokenizer.eod_id, end_id):
             break
         ids.append(token)
         if not (text := tokenizer.decode(ids)).endswith("\ufffd"):

@@ -1,7 +1,7 @@
 """Opening a MODEL: a run folder, a checkpoint folder, a Hugging Face folder or hub name, or an RWKV `.pth`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,67 +9,125 @@ from torch import nn
 
 from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError
-from llmtrain.checkpoint.load import checkpoints_in, read_loop_state, read_weights
+from llmtrain.checkpoint.load import checkpoints_in, read_architecture, read_loop_state, read_lora, read_tensors
+from llmtrain.checkpoint.state import Base, LoopState
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import HUB_FILES, Tokenizer, tokenizer_in
 from llmtrain.errors import InputError, first_line
 from llmtrain.hardware import DTYPES
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.formats import read_published
+from llmtrain.models.lora import Adapters
 from llmtrain.models.weights import Weights
+from llmtrain.tensor_files import LazyTensor
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A LoRA checkpoint as it is stored."""
+
+    adapters: Adapters
+    base: Base | None
+    tensors: dict[str, LazyTensor]
 
 
 @dataclass(frozen=True)
 class Pretrained:
     weights: Weights
-    base_folder: Path | None = None
-    """Where the weights that a checkpoint's run started from were."""
+    """With any adapters merged in."""
+    state: LoopState | None = None
+    """Of the run that saved it, if it is a checkpoint."""
+    lora: Lora | None = None
+
+    @property
+    def data(self) -> DataConfig | None:
+        return DataConfig(**self.state.config["data"]) if self.state else None
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
         return tokenizer_in(self.weights.path, eod_token)
 
-    def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str = "cpu") -> LanguageModel:
-        model = build_model(self.weights.config)
-        model.allocate(_checked_device(device), checked_dtype(dtype))
-        for name, parameter in model.named_parameters():
+    def template(self, tokenizer: Tokenizer) -> str:
+        """The chat template that it was fine-tuned with, or else would be."""
+        return choose_template(
+            self.data.template if self.data else "auto", self.weights.config.CHAT_TEMPLATE, tokenizer
+        )
+
+    def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
+        """`device=None` is a GPU if there is one."""
+        model, kind = build_model(self.weights.config), checked_dtype(dtype)
+        model.allocate(_checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), lambda _: kind)
+        for name, parameter in model.parameters_by_name().items():
             parameter.detach().copy_(self.weights.tensors[name].read())
         return model.eval()
 
 
 def load_model(
-    path: str | os.PathLike[str], *, dtype: torch.dtype | str = "fp32", device: torch.device | str = "cpu"
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = "fp32",
+    device: torch.device | str = "cpu",
+    base: str | os.PathLike[str] | None = None,
 ) -> nn.Module:
     """The model of a run's newest checkpoint, a checkpoint, a Hugging Face folder or name, or a `.pth`; in eval mode.
 
-    `model(input_ids)` gives logits of shape [batch, time, vocabulary].
+    `model(input_ids)` gives logits of shape [batch, time, vocabulary]. A LoRA's adapters are merged into its weights;
+    `base` says where its base is, if that has moved.
     """
-    return open_pretrained(os.fspath(path)).load(dtype, device)
+    return open_pretrained(os.fspath(path), base=os.fspath(base) if base else None).load(dtype, device)
 
 
-def open_pretrained(name: str, *, verify: bool = True, family: str | None = None) -> Pretrained:
+def open_pretrained(
+    name: str, *, verify: bool = True, family: str | None = None, base: str | None = None
+) -> Pretrained:
     """Reads names and shapes, not yet the weights.
 
     `verify` compares a checkpoint's files with their checksums. `family="hf"` leaves any folder to transformers' code.
     """
     path = _locate(name)
     folder = path.parent if path.is_file() and path.with_suffix(".data.json").exists() else path
-    if folder.is_file():
-        return Pretrained(read_published(folder))
+    checkpoint = None if folder.is_file() else _checkpoint_in(folder, verify)
+    if base and not (checkpoint and read_lora(checkpoint)[1]):
+        raise InputError(f"{name} is no LoRA on a base, so it takes no --base. Leave that out.")
+    if checkpoint:
+        return _open_checkpoint(checkpoint, base, verify)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise InputError(f"{name} holds no model: it is not a checkpoint, a run with one, or a Hugging Face folder.")
+    return Pretrained(read_published(folder, family))
+
+
+def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
     try:
         checkpoint = Checkpoint.read(folder) or next(iter(checkpoints_in(folder)[0]), None)
         for file, record in checkpoint.model_files.items() if checkpoint and verify else []:
             if problem := record.problem_with(file):
                 raise DamagedError(problem)
     except DamagedError as error:
-        raise InputError(f"The checkpoint in {name} is damaged: {error}. Name an earlier one's folder.") from None
-    if checkpoint:
-        base = read_loop_state(checkpoint).init_from
-        return Pretrained(read_weights(checkpoint), Path(base) if base else None)
-    if any(folder.glob("*.data.json")):
-        raise InputError(f"{name} has no .success file: its save never completed. Name an earlier checkpoint.")
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{name} holds no model: it is not a checkpoint, a run with one, or a Hugging Face folder.")
-    return Pretrained(read_published(folder, family))
+        raise InputError(f"The checkpoint in {folder} is damaged: {error}. Name an earlier one's folder.") from None
+    if not checkpoint and any(folder.glob("*.data.json")):
+        raise InputError(f"{folder} has no .success file: its save never completed. Name an earlier checkpoint.")
+    return checkpoint
+
+
+def _open_checkpoint(checkpoint: Checkpoint, moved_base: str | None, verify: bool) -> Pretrained:
+    config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_loop_state(checkpoint)
+    adapters, base = read_lora(checkpoint)
+    if adapters is None:
+        return Pretrained(Weights(checkpoint.folder, config, stored), state)
+    frozen = {}
+    if base:
+        base = replace(base, name=moved_base or base.name)
+        advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
+        try:
+            weights = open_pretrained(base.name, verify=verify, family=config.family).weights
+        except InputError as error:
+            raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
+        if verify and f"{weights.fingerprint():x}" != base.fingerprint:
+            raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
+        frozen = weights.tensors
+    merged = Weights(checkpoint.folder, config, adapters.merged_into(frozen | stored))
+    return Pretrained(merged, state, Lora(adapters, base, stored))
 
 
 def _locate(name: str) -> Path:

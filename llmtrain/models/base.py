@@ -1,6 +1,7 @@
 """What the loop, the engines and generation need of a model, whatever its family."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.models.head import Head, chunk_rows
+
+_PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class LanguageModel(nn.Module, ABC):
         """
 
     @abstractmethod
+    def head_module(self) -> nn.Module: ...
+
+    @abstractmethod
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""
 
@@ -79,20 +85,25 @@ class LanguageModel(nn.Module, ABC):
     def check_run(self, config: Config) -> None:
         """Refuse, before step 1, a run that this model cannot do."""
 
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        """As checkpoints know them: a tied parameter once, and with no trace of peft's wrappers."""
+        return {_PEFT_WRAPPING.sub("", name): parameter for name, parameter in self.named_parameters()}
+
     def parameter_specs(self) -> dict[str, ParameterSpec]:
-        """By name, a tied parameter once. Matrices decay; biases and norm weights, being vectors, do not."""
+        """Matrices decay; biases and norm weights, being vectors, do not."""
         return {
             name: ParameterSpec(tuple(parameter.shape), decays=parameter.ndim >= 2, trains=parameter.requires_grad)
-            for name, parameter in self.named_parameters()
+            for name, parameter in self.parameters_by_name().items()
         }
 
-    def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Give a model on the meta device real, unset parameters."""
-        for _ in self.allocate_by_module(device, dtype):
+    def allocate(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> None:
+        """Give a model on the meta device real, unset parameters, each of the type that goes with its name."""
+        for _ in self.allocate_by_module(device, dtype_of):
             pass
 
-    def allocate_by_module(self, device: torch.device, dtype: torch.dtype) -> Iterator[nn.Module]:
+    def allocate_by_module(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> Iterator[nn.Module]:
         """The same, yielding each module once it and its children are real, so that it can be partitioned at once."""
+        dtypes = {meta: dtype_of(name) for name, meta in self.parameters_by_name().items()}
         real: dict[nn.Parameter, nn.Parameter] = {}
         for module in reversed(list(self.modules())):
             for name, buffer in list(module.named_buffers(recurse=False)):
@@ -100,7 +111,9 @@ class LanguageModel(nn.Module, ABC):
             own = list(module.named_parameters(recurse=False))
             for name, meta in own:
                 if meta not in real:  # Else it is tied to one that was met before.
-                    real[meta] = nn.Parameter(torch.empty(meta.shape, device=device, dtype=dtype), meta.requires_grad)
+                    real[meta] = nn.Parameter(
+                        torch.empty_like(meta, device=device, dtype=dtypes[meta]), meta.requires_grad
+                    )
                 setattr(module, name, real[meta])
             if own:
                 yield module
@@ -116,20 +129,20 @@ class BlockModel(LanguageModel):
         """What the head sees."""
 
     @abstractmethod
-    def output_head(self) -> Head: ...
+    def head_module(self) -> Head: ...
 
     @abstractmethod
     def repeated_blocks(self) -> Sequence[nn.Module]:
         """The units of compilation and of gradient checkpointing."""
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        return self.output_head()(self.hidden_states(input_ids))
+        return self.head_module()(self.hidden_states(input_ids))
 
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
-        return self.output_head()(self.hidden_states(tokens[:, :-1], segments), tokens[:, 1:], weights)
+        return self.head_module()(self.hidden_states(tokens[:, :-1], segments), tokens[:, 1:], weights)
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
-        return self.output_head()(self.hidden_states(input_ids, cache=cache)[:, -1])
+        return self.head_module()(self.hidden_states(input_ids, cache=cache)[:, -1])
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size
@@ -141,7 +154,7 @@ class BlockModel(LanguageModel):
         if config.train.compile:  # The blocks share one compiled graph, so the wait does not grow with depth.
             for block in self.repeated_blocks():
                 block.compile(dynamic=False)
-            self.output_head().compile_softmax()
+            self.head_module().compile_softmax()
         return None
 
     def run_block(self, block: Callable[..., Any], *inputs: Any) -> Any:

@@ -158,7 +158,7 @@ class Decoder(BlockModel):
             x = self.run_block(block, x, turn, mask, cache.layers[number] if cache else None)
         return self.model.norm(x)
 
-    def output_head(self) -> Head:
+    def head_module(self) -> Head:
         return self.lm_head
 
     def repeated_blocks(self) -> Sequence[nn.Module]:

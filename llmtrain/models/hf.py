@@ -72,6 +72,9 @@ class HfModel(LanguageModel):
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         return whole_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
 
+    def head_module(self) -> nn.Module:
+        return self.inner.get_output_embeddings()
+
     def new_cache(self, capacity: int) -> _Cache:
         if capacity - 1 > (limit := self._position_limit() or capacity):
             raise InputError(f"This model has {limit} positions. Shorten the prompt, or lower --max-new-tokens.")
@@ -123,8 +126,10 @@ class HfModel(LanguageModel):
         return 12 * tokens * self.config.vocab_size
 
     def check_run(self, config: Config) -> None:
-        if config.data.mask_documents:
-            raise InputError("model=hf cannot keep packed documents apart. Set data.mask_documents=false.")
+        if config.data.needs_segments:
+            raise InputError(
+                "model=hf cannot mask packed texts. Set data.pack=false for data=sft, else data.mask_documents=false."
+            )
         if config.data.seq_len > (limit := self._position_limit() or config.data.seq_len):
             raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
         if config.train.gradient_checkpointing and not self.inner.supports_gradient_checkpointing:
@@ -154,7 +159,7 @@ def _size(config: Any, name: str) -> int:
 def _on_meta_device(config: HfConfig) -> Any:
     """Parameters go to the meta device as they are made, but buffers, such as rotary tables, keep their values."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         return (
             None
             if parameter is None or parameter.is_meta

@@ -1,13 +1,13 @@
 """Weights on disk: an architecture, and tensors that are read when asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.files import read_json_object
+from llmtrain.files import new_checksum, read_json_object
 from llmtrain.models import build_model
 from llmtrain.tensor_files import LazyTensor, open_tensors
 
@@ -33,6 +33,17 @@ class Weights:
     """As they were read, if they were published rather than trained here."""
     spell: Callable[[str], str] = str
     """From our name of a tensor to the one in the file, for messages."""
+
+    def fingerprint(self, names: Iterable[str] | None = None) -> int:
+        """Of the names and values, however they are stored. Those of disjoint `names` add up to that of all."""
+        total = 0
+        for name in self.tensors if names is None else names:
+            digest = new_checksum()
+            digest.update(name.encode())
+            for part in self.tensors[name].read().flatten().split(1 << 22):
+                digest.update(part.float().contiguous().numpy().data)
+            total += digest.intdigest()
+        return total
 
     def __post_init__(self) -> None:
         if not self.config.vocab_size:

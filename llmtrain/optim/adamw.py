@@ -26,6 +26,16 @@ def parameter_groups(
     ]
 
 
+def split_group(group: dict[str, Any], most: int) -> list[dict[str, Any]]:
+    """Groups with the same settings and about `most` elements each."""
+    parts: list[list[nn.Parameter]] = [[]]
+    for parameter in group["params"]:
+        if sum(member.numel() for member in parts[-1]) >= most:
+            parts.append([])
+        parts[-1].append(parameter)
+    return [group | {"params": part} for part in parts]
+
+
 def build_adamw(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
     """The rate is set before each step, by `set_rate`."""
     return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)

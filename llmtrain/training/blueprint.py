@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
-from llmtrain.checkpoint.load import read_architecture
+from llmtrain.checkpoint.load import read_architecture, read_lora
+from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
 from llmtrain.console import warn
+from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.models import build_model
-from llmtrain.training.changes import differences, refusal
+from llmtrain.models.weights import Weights
+from llmtrain.ranks import Ranks
+from llmtrain.training.changes import absolute, differences, refusal
 from llmtrain.training.history import Saved
 
 # A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
@@ -20,22 +26,53 @@ _LARGEST_VOCABULARY_FOR_BYTES = 1024
 
 @dataclass(frozen=True)
 class Blueprint:
-    """On a resume, the checkpoint stands in for `model.init_from`, which need no longer exist."""
+    """On a resume, the checkpoint stands in for `model.init_from`, which only a LoRA still needs."""
 
     job: Job
     saved: Saved | None
-    base: Pretrained | None
+    verify: bool
+    """Whether this rank compares the files of `model.init_from` with their checksums."""
 
-    @staticmethod
-    def of(job: Job, saved: Saved | None, *, verify: bool) -> "Blueprint":
-        init_from = job.config.model.init_from
-        return Blueprint(
-            job,
-            saved,
-            open_pretrained(init_from, verify=verify, family=job.config.model.family)
-            if init_from and not saved
-            else None,
-        )
+    @cached_property
+    def _init_from(self) -> Pretrained | None:
+        model = self.job.config.model
+        name, recorded = model.init_from, self._recorded_base()
+        # A run folder may have gone on since, so stay with the checkpoint of it that the LoRA started on.
+        if recorded and Path(recorded.name).parent == Path(absolute(name) or ""):
+            name = recorded.name
+        family = read_architecture(self.saved.checkpoint).family if self.saved else model.family
+        return open_pretrained(name, verify=self.verify, family=family) if name else None
+
+    @property
+    def base(self) -> Pretrained | None:
+        return None if self.saved else self._init_from
+
+    def base_weights(self) -> Weights | None:
+        return self._init_from.weights if self._init_from else None
+
+    def lora_base(self, weights: Weights, ranks: Ranks) -> Base:
+        """Collective. On a resume the base must be the one that the adapters were trained on."""
+        mine = ranks.deal({name: tensor.nbytes for name, tensor in weights.tensors.items()})[ranks.rank]
+        fingerprint = f"{sum(ranks.gather(weights.fingerprint(mine))):x}"
+        name, recorded = str(self.job.config.model.init_from), self._recorded_base()
+        with ranks.together():
+            if recorded and recorded.fingerprint != fingerprint:
+                raise refusal({"model.init_from": (recorded.name, f"other weights in {name}")}, self.job.config)
+        return Base(str(weights.path.resolve()) if Path(name).expanduser().exists() else name, fingerprint)
+
+    def _recorded_base(self) -> Base | None:
+        return read_lora(self.saved.checkpoint)[1] if self.saved else None
+
+    def template(self, tokenizer: Tokenizer) -> str:
+        """Left open, it is the one that the weights were last fine-tuned with, if they were."""
+        wanted, family = self.job.config.data.template, self.job.config.model
+        if self.saved:
+            earlier, family = self.saved.state.config["data"]["template"], read_architecture(self.saved.checkpoint)
+        elif self.base:
+            earlier, family = self.base.data.template if self.base.data else "auto", self.base.weights.config
+        else:
+            earlier = "auto"
+        return choose_template(earlier if wanted == "auto" else wanted, family.CHAT_TEMPLATE, tokenizer)
 
     def tokenizer(self, *, has_text: bool) -> Tokenizer | None:
         config, data = self.job.config, self.job.config.data

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.state import LoopState
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.data.order import Order, Phase, Share
 from llmtrain.errors import InputError
 
-_FIXED = ("run.seed", "data.seq_len", "optimizer.name", "lora.rank")
+_FIXED = ("run.seed", "data.seq_len", "optimizer.name")
 _ANNOUNCED = (
-    *("optimizer.", "scheduler.", "model.attention_dropout", "model.hidden_dropout"),
+    *("optimizer.", "scheduler.", "model.attention_dropout", "model.hidden_dropout", "lora.dropout"),
+    *("model.l2wrap", "data.mask_documents"),
     *("train.steps", "train.tokens", "train.epochs", "train.global_batch_size", "train.grad_clip"),
 )
 
@@ -41,8 +42,13 @@ def absolute(init_from: str | None) -> str | None:
 def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
     changes = differences(saved.config, to_plain(config))
     refused = {key: change for key, change in changes.items() if key in _FIXED}
-    if "model.init_from" in changes and saved.init_from != absolute(config.model.init_from):
+    refused |= differences({"lora": LoraConfig(**saved.config["lora"]).shape()}, {"lora": config.lora.shape()})
+    # A LoRA's base is known by its fingerprint, wherever it is.
+    may_move = config.lora.rank and saved.init_from and config.model.init_from
+    if "model.init_from" in changes and saved.init_from != absolute(config.model.init_from) and not may_move:
         refused["model.init_from"] = changes["model.init_from"]
+    if saved.config["data"]["format"] == config.data.format == "sft" and not config.checkpoint.new_data:
+        refused |= {key: change for key, change in changes.items() if key in ("data.pack", "data.loss_mask")}
     if refused:
         raise refusal(refused, config)
 
@@ -74,7 +80,7 @@ def _data_change(old: tuple[Share, ...], new: list[Share]) -> str | None:
     if [share.fingerprint for share in old] != [share.fingerprint for share in new]:
         was, now = (", ".join(share.name for share in shares) for shares in (old, new))
         return f"data.path: the tokens of {now} are not those that the run read from {was}"
-    if [share.held_out for share in old] != [share.held_out for share in new]:
+    if [share.identity for share in old] != [share.identity for share in new]:
         return "data.val_fraction or data.val_path: other samples would be held out"
     if any(abs(before.weight - after.weight) > 1e-12 for before, after in zip(old, new, strict=True)):
         return f"data.weights (were {', '.join(f'{share.weight:.4g}' for share in old)})"

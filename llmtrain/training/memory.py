@@ -35,24 +35,25 @@ class Need:
 
 def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
     """`model` is on the meta device. The process's own libraries and the allocator's slack are left out."""
-    sizes = [spec.size for spec in model.parameter_specs().values()]
-    whole, zero = sum(sizes), config.zero
-    shard, width = whole // layout.world_size, DTYPES[config.train.precision].itemsize
+    specs, zero = model.parameter_specs().values(), config.zero
+    whole, trained = sum(spec.size for spec in specs), sum(spec.size for spec in specs if spec.trains)
+    shard, width = trained // layout.world_size, DTYPES[config.train.precision].itemsize
     activations = _activations(model, config, layout.rows * config.data.seq_len, device)
     if not zero.stage:
-        autocast_copy = 2 * whole if width == 2 and not config.train.gradient_checkpointing else 0
-        return Need(4 * whole + autocast_copy, 4 * whole, 8 * whole, activations)
+        autocast_copy = 2 * trained if width == 2 and not config.train.gradient_checkpointing else 0
+        return Need(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, 8 * trained, activations)
 
     accumulator = 4 if accumulates_in_fp32(config, layout) else width
-    weights = width * (shard + 2 * max(sizes) if zero.stage == 3 else whole)
-    gradients = accumulator * (whole if zero.stage == 1 else shard) + 2 * width * bucket_size(model.config)
-    if zero.stage < 3 and (zero.stage == 1 or accumulator < 4):
-        gradients += 4 * shard  # The update takes an fp32 copy of the rank's part.
-    if not zero.offload_optimizer:
-        return Need(weights, gradients, 12 * shard, activations)
-    moved_weights = width * shard if zero.offload_parameters else 0
-    in_flight = 2 * width * bucket_size(model.config) + (width * whole if zero.stage == 1 else 0)
-    return Need(weights - moved_weights, in_flight, 0, activations, (16 + accumulator) * shard + moved_weights)
+    own_weights = width * whole // (layout.world_size if zero.stage == 3 else 1)
+    gathered = 2 * width * max(spec.size for spec in specs) if zero.stage == 3 else 0
+    in_flight = 2 * width * bucket_size(model.config) + (width * trained if zero.stage == 1 else 0)
+    if zero.offload_optimizer:
+        moved = own_weights if zero.offload_parameters else 0
+        return Need(own_weights + gathered - moved, in_flight, 0, activations, (16 + accumulator) * shard + moved)
+    summed = accumulator * shard if zero.stage > 1 else 4 * trained * accumulates_in_fp32(config, layout)
+    # Stages 1 and 2 update from an fp32 copy of the rank's part.
+    copied = 4 * shard if zero.stage < 3 and not accumulates_in_fp32(config, layout) else 0
+    return Need(own_weights + gathered, in_flight + summed + copied, 12 * shard, activations)
 
 
 def _activations(model: LanguageModel, config: Config, tokens: int, device: torch.device) -> int:

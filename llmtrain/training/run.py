@@ -12,7 +12,7 @@ from llmtrain.checkpoint.save import Saver, describing_files
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.validation import to_plain
 from llmtrain.console import say
-from llmtrain.data.batches import Batches
+from llmtrain.data.batches import Batches, Collator
 from llmtrain.engine import build_engine
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
@@ -46,7 +46,9 @@ class Run:
             config=to_plain(config),
             device=self.ranks.device.type,
             tokenizer=setup.tokenizer.fingerprint if setup.tokenizer else None,
-            init_from=earlier.init_from if earlier else changes.absolute(config.model.init_from),
+            init_from=earlier.init_from
+            if earlier and not setup.lora_base
+            else changes.absolute(config.model.init_from),
             origin=setup.history.origin or (earlier.origin if earlier else None),
             loss_scale=self.loss_scale.state(),
         )
@@ -62,8 +64,9 @@ def assembled(setup: Setup, ranks: Ranks) -> Iterator[Run]:
     config, plan, done = setup.config, setup.plan, setup.steps_done
     with ExitStack() as stack:
         stack.enter_context(seeds.own_randomness(ranks.device, deterministic=config.train.deterministic))
-        on_gpu = ranks.device.type == "cuda"
-        batches = Batches(setup.corpus, plan.order, setup.layout, config.model.vocab_size, ranks.place, pinned=on_gpu)
+        data, on_gpu = config.data, ranks.device.type == "cuda"
+        collator = Collator(data.seq_len, config.model.vocab_size, data.needs_segments, pinned=on_gpu)
+        batches = Batches(setup.corpus, plan.order, setup.layout, collator, ranks.place)
         stack.enter_context(closing(batches))
         with ranks.together():
             if failure := batches.failure(done + 1):
@@ -73,9 +76,11 @@ def assembled(setup: Setup, ranks: Ranks) -> Iterator[Run]:
         _put_weights_in_place(setup, engine, ranks)
         if note := setup.model.set_up_training(config, ranks.device):
             say(note)
-        saver = Saver(
-            config.run, ranks, engine, describing_files(config.model, setup.tokenizer) if ranks.is_first else {}
+        saved_names = [name for name, spec in engine.specs.items() if spec.trains or not setup.lora_base]
+        described = (
+            describing_files(config.model, setup.tokenizer, setup.adapters, setup.lora_base) if ranks.is_first else {}
         )
+        saver = Saver(config.run, ranks, engine, saved_names, described)
         loss_scale = LossScale.for_precision(
             config.train.precision, setup.start.state.loss_scale if setup.start else None
         )
@@ -89,13 +94,12 @@ def assembled(setup: Setup, ranks: Ranks) -> Iterator[Run]:
 
 
 def _put_weights_in_place(setup: Setup, engine: Engine, ranks: Ranks) -> None:
+    """Each weight comes from the checkpoint, else from the base, else is drawn; none is drawn and then loaded."""
+    drawn = seeds.initial_weights(setup.model, engine.specs, setup.config.run.seed)
+    saved = load.read_tensors(setup.start.checkpoint) if setup.start else {}
+    load.load_weights(drawn | (setup.base.tensors if setup.base else {}) | saved, engine, ranks)
     if setup.start:
-        load.load_weights(load.read_weights(setup.start.checkpoint), engine, ranks)
         load.load_optimizer(setup.start.checkpoint, engine, ranks)
-    elif setup.base:
-        load.load_weights(setup.base, engine, ranks)
-    else:
-        seeds.draw_initial_weights(setup.model, engine, setup.config.run.seed, ranks)
 
 
 def _tidy_run_dir(setup: Setup) -> None:

@@ -1,30 +1,32 @@
 """Randomness as a function of the seed, so that there is no generator to save."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
-from llmtrain.checkpoint.state import WEIGHT, NamedState
 from llmtrain.files import checksum
-from llmtrain.models.base import LanguageModel
+from llmtrain.models import lora
+from llmtrain.models.base import LanguageModel, ParameterSpec
 from llmtrain.ranks import Ranks
+from llmtrain.tensor_files import LazyTensor
 
 
 def _derived(*parts: object) -> int:
     return int(checksum(repr(parts).encode())[:15], 16)
 
 
-def draw_initial_weights(model: LanguageModel, state: NamedState, seed: int, ranks: Ranks) -> None:
-    """Each parameter is drawn by one rank, on the CPU, from the seed and its name: the same on any layout."""
+def initial_weights(model: LanguageModel, specs: Mapping[str, ParameterSpec], seed: int) -> dict[str, LazyTensor]:
+    """Each is drawn when it is read, on the CPU, from the seed and its name: the same on any layout."""
 
     def draw(name: str) -> torch.Tensor:
-        return model.initial_value(name, state.specs[name].shape, torch.Generator().manual_seed(_derived(seed, name)))
+        shape, generator = specs[name].shape, torch.Generator().manual_seed(_derived(seed, name))
+        adapter = lora.initial_value(name, shape, generator)
+        return model.initial_value(name, shape, generator) if adapter is None else adapter
 
-    owned = ranks.deal({name: spec.size for name, spec in state.specs.items()})
-    for name, value in ranks.share(owned, draw, lambda name: state.specs[name].shape):
-        state.write(name, WEIGHT, value)
+    return {name: LazyTensor(spec.shape, torch.float32, partial(draw, name)) for name, spec in specs.items()}
 
 
 def seed_step(seed: int, step: int, ranks: Ranks) -> None:

@@ -1,8 +1,9 @@
 """Everything that can be known before step 1, checked. Nothing here allocates the model or changes `run.dir`."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
+from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten, to_plain
@@ -11,9 +12,9 @@ from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.engine.settings import check_settings
 from llmtrain.errors import InputError
-from llmtrain.inference.pretrained import open_pretrained
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
+from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.models.weights import Weights
 from llmtrain.optim.schedules import Schedule
 from llmtrain.ranks import Ranks
@@ -33,7 +34,9 @@ class Setup:
     history: History
     start: Saved | None
     base: Weights | None
-    """`model.init_from`, when the run starts at step 0."""
+    """`model.init_from`, when the run starts at step 0 or trains a LoRA on it."""
+    adapters: Adapters | None
+    lora_base: Base | None
     model: LanguageModel
     """On the meta device."""
     tokenizer: Tokenizer | None
@@ -67,13 +70,16 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
     with ranks.together():
         if saved:
             changes.refuse_fixed_keys(saved, config)
-        blueprint = Blueprint.of(job, newest, verify=ranks.is_first)
+        blueprint = Blueprint(job, newest, verify=ranks.is_first)
         tokenizer = blueprint.tokenizer(has_text=files.has_text)
-        open_corpus = cache(lambda: Corpus(job.config.data, files, tokenizer))
+        if tokenizer and config.data.format == "sft":
+            config = replace(config, data=replace(config.data, template=blueprint.template(tokenizer)))
+        open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
         config = replace(config, model=blueprint.architecture(tokenizer, lambda: open_corpus().scan_vocab_size()))
         config = tuning.with_precision_and_rate(config, saved, ranks.device)
         model = build_model(config.model)
         model.check_run(config)
+        adapters = add_adapters(model, config.lora) if config.lora.rank else None
     layout = tuning.batch_layout(model, config, ranks)
 
     with ranks.together():
@@ -102,9 +108,8 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
     with ranks.together():
         plan = Plan.of(config, changes.order_after(start.state if start else None, config, corpus.shares))
         schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
-        base = blueprint.base.weights if blueprint.base else None
-        if config.model.init_from and not start and not base:
-            base = open_pretrained(config.model.init_from, verify=ranks.is_first, family=config.model.family).weights
+        base = blueprint.base_weights() if adapters or not start else None
+    lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
     flops = model.flops_per_token(config.data.seq_len) * plan.tokens_through(plan.steps)
     train = replace(
         config.train, micro_batch_size=layout.rows, compile=tuning.should_compile(config, saved, flops, ranks)
@@ -112,7 +117,7 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
     config = replace(
         config, train=train, run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id))
     )
-    return Setup(config, history, start, base, model, tokenizer, corpus, layout, plan, schedule)
+    return Setup(config, history, start, base, adapters, lora_base, model, tokenizer, corpus, layout, plan, schedule)
 
 
 def _check_ranks_agree(config: Config, corpus: Corpus, ranks: Ranks) -> None:

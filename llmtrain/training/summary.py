@@ -27,8 +27,9 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
             f"{model.family}, {parameters:,} parameters: {model.num_layers} layers of width {model.hidden_size}, "
             f"vocabulary {model.vocab_size:,}" + (f", from {model.init_from}" if model.init_from else ""),
         ),
+        *_lora_rows(setup),
         *_data_rows(setup),
-        ("Tokenizer", tokenizer),
+        ("Tokenizer", tokenizer + (f", chat template {config.data.template}" if config.data.format == "sft" else "")),
         ("Length", f"{counted(plan.steps, 'step')}, {plan.tokens_through(plan.steps):,} tokens, set by {plan.limit}"),
         (
             "Batch",
@@ -50,6 +51,16 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
     say("\n".join(f"{title:<10} {text}" for title, text in rows))
     _announce_resume(setup)
     _warn_of_waste(setup, ranks)
+
+
+def _lora_rows(setup: Setup) -> list[tuple[str, str]]:
+    if not (adapters := setup.adapters):
+        return []
+    if not setup.config.model.init_from:
+        warn("LoRA without model.init_from adapts random weights, and each checkpoint holds them all.")
+    specs = setup.model.parameter_specs().values()
+    trained, whole = sum(spec.size for spec in specs if spec.trains), sum(spec.size for spec in specs)
+    return [("LoRA", f"rank {adapters.rank}, alpha {adapters.alpha:g}: {trained:,} trainable parameters of {whole:,}")]
 
 
 def _data_rows(setup: Setup) -> list[tuple[str, str]]:

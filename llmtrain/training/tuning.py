@@ -30,7 +30,9 @@ def with_precision_and_rate(config: Config, saved: LoopState | None, device: tor
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
         warn(f"This CPU emulates {precision}, which is slow; train.precision=fp32 is faster here.")
     rate = config.optimizer.lr
-    if rate is None:
+    if rate is None and config.lora.rank:
+        rate = 3e-4
+    elif rate is None:
         rate = float(f"{min(0.4 / config.model.hidden_size, 3e-3) / (10 if config.model.init_from else 1):.1e}")
     return replace(
         config,

@@ -6,6 +6,7 @@ import pytest
 from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
 from llmtrain.data import cache
+from llmtrain.data.encoders import TextEncoder
 from llmtrain.data.paths import find_source
 from llmtrain.data.tokenizers import load_tokenizer
 
@@ -21,9 +22,9 @@ def work(monkeypatch):
     return done
 
 
-def tokens(name="a.jsonl", eod=None, **options):
-    config = DataConfig(**{"cache_dir": "cache"} | options)
-    (shard,) = cache.TokenCache(config, load_tokenizer("bytes", eod)).shards(find_source(name, "auto", "data.path"))
+def tokens(name="a.jsonl", eod=None, cache_dir="cache", **options):
+    encoder = TextEncoder(DataConfig(**options), load_tokenizer("bytes", eod))
+    (shard,) = cache.TokenCache(cache_dir, encoder).shards(find_source(name, "auto", "data.path"))
     return shard.tokens.tolist()
 
 

@@ -84,7 +84,8 @@ def test_source_that_was_dropped_comes_back_where_it_left():
 @given(st.integers(400, 5000), st.integers(1, 40), st.sampled_from([None, 0.0, 0.001, 0.1, 0.5]))
 def test_no_validation_token_is_trained_on_and_little_is_lost(length, seq_len, fraction):
     parts = [
-        [part.read(n, length) for n in range(len(part))] for part in split(CountingStream(length), seq_len, fraction)
+        [part.read(n, length).tokens for n in range(len(part))]
+        for part in split(CountingStream(length), seq_len, fraction)
     ]
     assert all(len(window) == seq_len + 1 for part in parts for window in part)
     training, held_out = ({int(token) for window in part for token in window} for part in parts)
@@ -103,7 +104,7 @@ def test_default_held_out_set_is_bounded_and_spread():
 
 def test_validation_file_counts_every_token_once():
     samples = every_token(CountingStream(70), 32)
-    assert [int(token) for n in range(len(samples)) for token in samples.read(n, 70)[1:]] == list(range(1, 70))
+    assert [int(token) for n in range(len(samples)) for token in samples.read(n, 70).tokens[1:]] == list(range(1, 70))
 
 
 @pytest.mark.parametrize("length", [0, 1, 32])

@@ -6,6 +6,7 @@ import pytest
 from llmtrain import InputError, open_binidx
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.cache import TokenCache
+from llmtrain.data.encoders import TextEncoder
 from llmtrain.data.paths import find_source
 from llmtrain.data.tokenizers import load_tokenizer, stored_files, tokenizer_in, vocabulary_listing
 from llmtrain.data.tokenizers.byte_level import published_world_vocabulary
@@ -51,7 +52,7 @@ def test_bytes_are_their_own_ids():
 
 def test_world_tokenises_as_rwkvs_own_converter():
     source = find_source(str(BINIDX / "rwkv_make_data.source.jsonl"), "jsonl", "data.path")
-    (ours,) = TokenCache(DataConfig(cache_dir="cache"), load_tokenizer("rwkv_world")).shards(source)
+    (ours,) = TokenCache("cache", TextEncoder(DataConfig(), load_tokenizer("rwkv_world"))).shards(source)
     assert [ids.tolist() for ids in ours] == [ids.tolist() for ids in open_binidx(BINIDX / "rwkv_make_data")]
 
 

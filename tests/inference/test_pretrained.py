@@ -140,6 +140,7 @@ def test_smollm2_has_transformers_loss_and_trains():
         "data.seq_len=128",
         "train.global_batch_size=2",
         "train.steps=6",
+        "scheduler=constant_with_warmup",
         "eval.every=1",
     ]
     llmtrain.train([f"model.init_from={name}", f"data.path={corpus}", "run.dir=run", *settings])

@@ -30,7 +30,7 @@ from tests.helpers import (
 )
 
 DEEPSPEED = str(Path(sys.executable).with_name("deepspeed"))
-LONG = ["run.dir=run", "zero=stage2", "train.steps=60", "checkpoint.every=5"]
+LONG = ["run.dir=run", "zero=stage2", "train.steps=25", "checkpoint.every=5"]
 
 
 def two_ranks(launcher):
@@ -107,7 +107,7 @@ def test_killing_one_rank_ends_the_job_and_the_same_command_resumes(launcher, vi
 
 @pytest.mark.slow
 def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
-    settings = [*LONG, "train.steps=200", "model.hidden_dropout=0.1", "run.devices=2"]
+    settings = [*LONG, "train.steps=40", "model.hidden_dropout=0.1", "run.devices=2"]
     for target in ("launcher", "rank"):
         step = max(saved_steps("run"), default=0)
         with started([*LLMTRAIN, *TINY, *settings]) as process:

@@ -16,7 +16,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 @every_family
 def test_it_learns_and_generates_from_its_cache_what_the_full_pass_gives(family, capsys):
     Path("line.jsonl").write_text('{"text": "the ferry leaves at dawn"}\n' * 200)
-    train("run", *FAMILIES[family], "data.path=line.jsonl", "train.steps=50", "optimizer.lr=1e-2")
+    train("run", *FAMILIES[family], "data.path=line.jsonl", "train.steps=90", "optimizer.lr=5e-3")
     assert curve("run")[-1] < 0.5
     capsys.readouterr()
     main(["generate", "run", "--prompt", "the ferry", "--temperature", "0"])

@@ -26,10 +26,11 @@ def test_version_4_starts_from_the_vectors_of_transformers_port():
 
     ours, theirs = initial_weights(4), RwkvModel(TheirConfig(vocab_size=300, hidden_size=128, num_hidden_layers=3))
     for name, value in theirs.named_parameters():
-        if "time_" in name:
+        if "time_" in name and "time_first" not in name:  # That one it sets to 1, by a misplaced bracket.
             name = name.replace("attention", "att").replace("feed_forward", "ffn")
             name = name.replace("mix_key", "mix_k").replace("mix_value", "mix_v").replace("mix_receptance", "mix_r")
             torch.testing.assert_close(ours[name], value.detach(), rtol=0, atol=2e-6)
+    assert ours["blocks.0.att.time_first"][:3].tolist() == pytest.approx([math.log(0.3) + z for z in (0, 0.5, -0.5)])
     assert 5e-4 < ours["emb.weight"].abs().max() <= 6e-4
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -38,6 +39,20 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.encode_batch([text])[0]]
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The markers that a chat template may use, by spelling."""
+        return {}
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Some vocabularies match chat markers in any text, whatever they are told; spell those out again."""
+        ids = self.encode(text)
+        spelt = {number: token for token, number in self.special_ids.items() if token in text}
+        return [part for number in ids for part in (self._spell_out(spelt[number]) if number in spelt else [number])]
+
+    def _spell_out(self, token: str) -> list[int]:
+        return [number for character in token for number in self.encode(character)]
 
     def start_ids(self) -> list[int]:
         """What the tokenizer's publisher puts before a text."""

@@ -5,9 +5,11 @@ from collections import defaultdict
 
 from llmtrain.data.tokenizers.base import Tokenizer
 from llmtrain.data.tokenizers.byte_level import ByteStrings
+from llmtrain.data.tokenizers.subword import SentencePieceTokenizer
 from llmtrain.files import json_bytes
 
 _SETTINGS = "tokenizer_config.json"
+_PROBE = " Two  spaces,\ta tab, 3.14159;\n\n    indented caf\u00e9 \uff21\ufb01 \u6e05\u6668\u7684\u83dc \U0001f642 "
 
 
 def transformers_files(tokenizer: Tokenizer, *, may_need_remote_code: bool) -> dict[str, bytes]:
@@ -17,11 +19,34 @@ def transformers_files(tokenizer: Tokenizer, *, may_need_remote_code: bool) -> d
         files["tokenizer.json"] = _longest_match_tokenizer(tokenizer)
     settings = json.loads(files.get(_SETTINGS, b"{}"))
     if not settings.get("tokenizer_class") or ("auto_map" in settings and not may_need_remote_code):
+        if isinstance(tokenizer, SentencePieceTokenizer) and (converted := _as_bpe(tokenizer)):
+            files["tokenizer.json"] = converted
         stock = "PreTrainedTokenizerFast" if "tokenizer.json" in files else "LlamaTokenizer"
         settings = {"add_bos_token": False} | settings | {"tokenizer_class": stock}
         settings.pop("auto_map", None)
     settings["eos_token"] = tokenizer.token_strings()[tokenizer.eod_id]
     return files | {_SETTINGS: json_bytes(settings)}
+
+
+def _as_bpe(tokenizer: SentencePieceTokenizer) -> bytes | None:
+    """transformers' own conversion merges by id rather than by score, and so splits runs of spaces differently.
+
+    None if the model is not BPE as LLaMA's is, which shows on a probe.
+    """
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import decoders, models, normalizers
+
+    pieces, scores = tokenizer.token_strings(), tokenizer.scores()
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    by_score = sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
+    halves = ((piece[:cut], piece[cut:]) for piece in by_score for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    backend = Backend(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    spaces, strip = decoders.Replace("\u2581", " "), decoders.Strip(" ", 1, 0)
+    backend.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), strip])
+    backend.add_special_tokens(list(tokenizer.special_ids))
+    return backend.to_str().encode() if backend.encode(_PROBE).ids == tokenizer.encode(_PROBE) else None
 
 
 def _longest_match_tokenizer(tokenizer: ByteStrings) -> bytes:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,11 @@ def _settings(path: Path, files: dict[str, bytes]) -> dict[str, Any]:
     return {
         key: value for name in names for key, value in read_json_object(path.parent / name).items() if value is not None
     }
+
+
+def _is_marker(token: str) -> bool:
+    """TeleChat's `<_user>` and ChatML's `<|im_start|>` are markers even where a vocabulary does not say so."""
+    return re.fullmatch(r"<_[a-z]+>|<\|\w+\|>", token) is not None
 
 
 def _end_token(settings: dict[str, Any]) -> str | None:
@@ -69,6 +76,11 @@ class JsonTokenizer(Tokenizer):
     def token_strings(self) -> list[str]:
         return [self._backend.id_to_token(number) or f"<unused {number}>" for number in range(self.vocab_size)]
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
+
     def start_ids(self) -> list[int]:
         marked = self._backend.encode("a")
         return marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
@@ -105,6 +117,19 @@ class SentencePieceTokenizer(Tokenizer):
 
     def token_strings(self) -> list[str]:
         return self._backend.id_to_piece(list(range(self.vocab_size)))
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        pieces = enumerate(self.token_strings())
+        return {piece: number for number, piece in pieces if self._backend.is_control(number) or _is_marker(piece)}
+
+    def scores(self) -> list[float]:
+        return self._backend.get_score(list(range(self.vocab_size)))
+
+    def _spell_out(self, token: str) -> list[int]:
+        """Piece by piece: `encode` would put a word-start marker before each character."""
+        piece, unknown = self._backend.piece_to_id, self._backend.unk_id()
+        return [piece(f"<0x{ord(char):02X}>") if piece(char) == unknown else piece(char) for char in token]
 
     def start_ids(self) -> list[int]:
         return [self._backend.bos_id()] if self._adds_start else []

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.files import read_json_object
 from llmtrain.models.formats import hf, llama, rwkv, telechat
@@ -24,6 +25,11 @@ _WRITERS: dict[str, dict[str, Callable[[Weights], Published]]] = {
     "rwkv": {"pth": rwkv.write},
     "hf": {"hf": hf.write},
 }
+
+
+def published_name(config: ModelConfig, name: str) -> str:
+    """What the family's authors call one of our parameters."""
+    return telechat.published_name(name) if config.family == "telechat" else name
 
 
 def read_published(path: Path, family: str | None = None) -> Weights:

@@ -42,7 +42,7 @@ def _matrix(config: RwkvConfig, name: str, shape: tuple[int, ...], generator: to
     if not gain:
         return torch.zeros(shape)
     # In fp64, so that the factorisation's rounding, which depends on the thread count, does not reach the weights.
-    return nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64), gain, generator).float()  # type: ignore[arg-type]
+    return nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64), gain, generator).float()
 
 
 def _vectors(config: RwkvConfig, layer: int) -> dict[str, Tensor]:

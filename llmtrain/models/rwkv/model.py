@@ -95,7 +95,7 @@ class Rwkv(BlockModel):
             matches = matches * visibility(segments)
         return self.head(hidden).scatter_add(2, ids[:, None].expand_as(matches), matches)
 
-    def output_head(self) -> Head:
+    def head_module(self) -> Head:
         return self.head
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
@@ -123,7 +123,7 @@ class Rwkv(BlockModel):
         if device.type != "cuda":
             return "WKV runs in its chunked PyTorch form."
         dtype, heads = DTYPES[config.train.precision], self.config.num_heads or 1
-        if dtype == torch.float32 or config.data.mask_documents or config.train.deterministic:
+        if dtype == torch.float32 or config.data.needs_segments or config.train.deterministic:
             reason: str | None = "the kernels are not used in fp32, on packed documents or in a deterministic run"
         else:
             reason = self.wkv.use_kernels(heads, self.config.hidden_size // heads, dtype, device)

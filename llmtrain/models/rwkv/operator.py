@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llmtrain.console import say
 from llmtrain.errors import first_line
 from llmtrain.models.rwkv import chunked, recurrent
 
@@ -68,6 +69,7 @@ class Wkv:
         """Switch to the kernels if they give the recurrence's outputs and gradients. Else returns why not."""
         if find_spec("fla") is None:
             return "install llmtrain[fla] for faster kernels"
+        say("Checking fla-core's kernels; their first use on a machine tunes them, for some minutes.")
         inputs = example_inputs(self._version, 2, 100, heads, head_size, torch.Generator().manual_seed(0))
         inputs = [x.to(device).requires_grad_() for x in inputs]
         expected = self._recurrent(*inputs)[0]

@@ -1,0 +1,90 @@
+"""`llmtrain eval`."""
+
+import argparse
+import json
+import math
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from llmtrain.commands.arguments import Parser, open_model, positive
+from llmtrain.config.schema import Config, DataConfig
+from llmtrain.config.validation import check_data
+from llmtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from llmtrain.inference.evaluation import Scores
+
+_USUAL_SEQ_LEN = 1024
+_TOKENS_A_BATCH = 4096
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "eval",
+        "Print a model's loss, perplexity and bits per byte on all of some data.",
+        "llmtrain eval runs/llama2_tiny --data held-out.jsonl --json",
+    )
+    parser.add_model_arguments()
+    parser.add_argument("--data", required=True, metavar="PATH", help="text, jsonl, binidx or fine-tuning examples")
+    parser.add_argument("--format", choices=["binidx", "jsonl", "sft"], help="by default, what the data looks like")
+    parser.add_argument("--seq-len", type=positive, metavar="N", help=f"by default the run's, else {_USUAL_SEQ_LEN}")
+    parser.add_argument("--batch-size", type=positive, metavar="N", help="sequences a pass; it changes no result")
+    parser.add_argument("--text-field", metavar="NAME", help="the JSON field that holds the text")
+    parser.add_argument("--encoding", help="of text files that have no byte order mark; UTF-8 by default")
+    parser.add_argument("--cache-dir", metavar="DIR", help="where tokenised text is kept")
+    parser.add_argument("--json", action="store_true", help="print only a JSON object")
+    options = parser.parse_args(arguments)
+    try:
+        scores = _scores(options)
+    except InputError as error:  # The readers speak of config keys, which are flags here.
+        keys = r"data\.(text_field|encoding|seq_len|cache_dir|tokenizer)(=?)"
+        raise InputError(
+            re.sub(keys, lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", str(error))
+        ) from None
+
+    if options.json:
+        print(
+            json.dumps(
+                {key: value if value is None or math.isfinite(value) else None for key, value in vars(scores).items()}
+            )
+        )
+    else:
+        bits = "unknown without a tokenizer" if scores.bits_per_byte is None else f"{scores.bits_per_byte:.4f}"
+        print(
+            f"{scores.tokens:,} tokens: loss {scores.loss:.4f}, perplexity {scores.perplexity:,.2f}, "
+            f"bits per byte {bits}"
+        )
+    return 0
+
+
+def _scores(options: argparse.Namespace) -> "Scores":
+    from llmtrain.data.batches import Collator
+    from llmtrain.data.conversations import is_conversation
+    from llmtrain.data.corpus import open_stream, whole_stream
+    from llmtrain.data.documents import first_record
+    from llmtrain.data.paths import find_source
+    from llmtrain.inference.evaluation import evaluate
+
+    reading = DataConfig(text_field=options.text_field, encoding=options.encoding, cache_dir=options.cache_dir)
+    check_data(reading)
+    source = find_source(options.data, options.format or "auto", "--data")
+    pretrained, tokenizer = open_model(options, needs_tokenizer=source.is_text)
+    trained = pretrained.data
+    config = replace(reading, seq_len=options.seq_len or (trained.seq_len if trained else _USUAL_SEQ_LEN))
+    guesses = source.is_text and not options.format and not options.text_field
+    if tokenizer and (
+        options.format == "sft" or (guesses and is_conversation(first_record(source.files[0], config.encoding)))
+    ):
+        config = replace(config, format="sft", pack=False, template=pretrained.template(tokenizer))
+    elif trained and trained.format != "sft":
+        config = replace(config, mask_documents=trained.mask_documents)
+
+    samples = whole_stream(open_stream(source, config, tokenizer), config)
+    samples.stream.check(pretrained.weights.config.vocab_size)
+    model = pretrained.load(options.dtype or "fp32", options.device)
+    model.check_run(Config(data=config))
+    collator = Collator(config.seq_len, model.config.vocab_size, config.needs_segments, pads=False)
+    return evaluate(
+        model, samples, collator, options.batch_size or max(_TOKENS_A_BATCH // config.seq_len, 1), tokenizer
+    )

@@ -1,0 +1,111 @@
+"""LoRA: peft's adapters on any family's linear layers."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from llmtrain.config.schema import LoraConfig
+from llmtrain.errors import InputError, did_you_mean
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.formats import published_name
+from llmtrain.tensor_files import LazyTensor
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """What a checkpoint records of its LoRA."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    is_transposed: bool
+    """The layers keep their weights as [in, out], as GPT-2's do."""
+
+    def merged_into(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """`tensors` without the adapters, in fp32, each adapter added to its layer's weight as that is read."""
+        merged = {}
+        for name, tensor in tensors.items():
+            layer = name.removesuffix(".weight")
+            if not name.endswith((DOWN, UP)):
+                read = partial(self._merged, tensor, tensors.get(layer + DOWN), tensors.get(layer + UP))
+                merged[name] = LazyTensor(tensor.shape, torch.float32, read)
+        return merged
+
+    def _merged(self, weight: LazyTensor, down: LazyTensor | None, up: LazyTensor | None) -> Tensor:
+        if down is None or up is None:
+            return weight.read().float()
+        change = self.alpha / self.rank * (up.read() @ down.read())
+        return weight.read().float() + (change.T if self.is_transposed else change)
+
+
+def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
+    """Wrap the targets of a model on the meta device, and freeze all but them and what `also_train` names."""
+    import peft
+
+    head = model.head_module()
+    linears = {name: module for name, module in model.named_modules() if _is_linear(module) and module is not head}
+    targets = _matching("lora.targets", config.targets, list(linears), model) if config.targets else list(linears)
+    also_trained = _also_trained(model, config.also_train)
+    is_transposed = not any(isinstance(linears[name], nn.Linear) for name in targets)
+
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.effective_alpha,
+        lora_dropout=config.dropout,
+        target_modules="|".join(map(re.escape, targets)),
+        fan_in_fan_out=is_transposed,
+    )
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(settings, model)
+    for name, parameter in model.parameters_by_name().items():
+        parameter.requires_grad_(name.endswith((DOWN, UP)) or name in also_trained)
+    return Adapters(config.rank, config.effective_alpha, config.dropout, is_transposed)
+
+
+def initial_value(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor | None:
+    """As peft draws them, so that the model starts as its base. None for a parameter that is no adapter's."""
+    if name.endswith(DOWN):
+        return torch.empty(shape).uniform_(-1, 1, generator=generator) / math.sqrt(shape[1])
+    return torch.zeros(shape) if name.endswith(UP) else None
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+
+    def parameters_of(modules: list[nn.Module]) -> list[str]:
+        return [names[parameter] for module in modules for parameter in module.parameters(recurse=False)]
+
+    kinds = {
+        "biases": [name for name in names.values() if name.endswith(".bias")],
+        "norms": parameters_of([module for module in model.modules() if type(module).__name__.endswith("Norm")]),
+        "embeddings": parameters_of([module for module in model.modules() if isinstance(module, nn.Embedding)]),
+        "head": parameters_of([model.head_module()]),
+    }
+    if empty := [kind for kind in wanted if kinds.get(kind) == []]:
+        raise InputError(f"lora.also_train names {empty[0]}, and this model has none. Remove it.")
+    by_name = _matching("lora.also_train", [part for part in wanted if part not in kinds], list(names.values()), model)
+    return {name for kind in wanted for name in kinds.get(kind, [])} | set(by_name)
+
+
+def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel) -> list[str]:
+    """The names that have one of `parts` between dots, in our spelling or in that of the family's authors."""
+    theirs = {name: published_name(model.config, f"{name}.").rstrip(".") for name in names}
+    found = set()
+    for part in parts:
+        matches = {name for name in names if f".{part.strip('.')}." in f".{name}. .{theirs[name]}."}
+        if not matches:
+            known = list(dict.fromkeys(re.sub(r".*\.\d+\.", "", name) for name in theirs.values()))
+            hint = did_you_mean(part, [*known, *(name.rpartition(".")[2] for name in known)])
+            raise InputError(f"{key} has {part}, which matches nothing.{hint} This model has: {', '.join(known)}.")
+        found |= matches
+    return [name for name in names if name in found]

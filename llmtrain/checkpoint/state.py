@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from llmtrain.data.order import Phase
-from llmtrain.models.base import ParameterSpec
+from llmtrain.optim.parameters import ParameterSpec
 
 WEIGHT = "weight"
 

@@ -1,6 +1,6 @@
 """Hydra composes `conf/` and the overrides into jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -57,9 +57,10 @@ class Composer:
             search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
         self._loader = ConfigLoaderImpl(search_path)
 
-    def groups(self) -> dict[str, list[str]]:
-        names = sorted(set(self._loader.list_groups("")) - {"hydra"})
-        return {name: options for name in names if (options := self._loader.get_group_options(name))}
+    def groups(self, among: Container[str] | None = None) -> dict[str, list[str]]:
+        """Each group's options. Listing them is slow enough to be worth asking for only some."""
+        names = [name for name in sorted(self._loader.list_groups("")) if among is None or name in among]
+        return {name: found for name in names if name != "hydra" and (found := self._loader.get_group_options(name))}
 
     def jobs(self, overrides: Sequence[str], *, sweep: bool = False) -> list[Job]:
         return [self._job(settings, sweep) for settings in parse_settings(overrides, self._loader, sweep=sweep)]
@@ -91,7 +92,7 @@ class Composer:
 
     def _for_hydra(self, settings: list[Setting]) -> list[str]:
         """Hydra takes any key here; the schema then refuses unknown ones, and can suggest the nearest."""
-        groups = self.groups()
+        groups = self.groups([setting.key for setting in settings])
         plain, overlays = [], {}
         for setting in settings:
             key, value = setting.key, setting.value

@@ -1,10 +1,8 @@
 """What the loop, the engines and generation need of a model, whatever its family."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,22 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.models.head import Head, chunk_rows
+from llmtrain.optim.parameters import ParameterSpec
 
 _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
-
-
-@dataclass(frozen=True)
-class ParameterSpec:
-    """A parameter as it is when whole. Under ZeRO-3 the parameter itself looks empty."""
-
-    shape: tuple[int, ...]
-    decays: bool
-    rate_multiplier: float = 1.0
-    trains: bool = True
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 class LanguageModel(nn.Module, ABC):

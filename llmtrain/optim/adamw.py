@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.models.base import ParameterSpec
+from llmtrain.optim.parameters import ParameterSpec
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

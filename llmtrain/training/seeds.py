@@ -9,7 +9,8 @@ import torch
 
 from llmtrain.files import checksum
 from llmtrain.models import lora
-from llmtrain.models.base import LanguageModel, ParameterSpec
+from llmtrain.models.base import LanguageModel
+from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.ranks import Ranks
 from llmtrain.tensor_files import LazyTensor
 

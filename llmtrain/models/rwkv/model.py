@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from llmtrain.config.model import RwkvConfig
 from llmtrain.config.schema import Config
 from llmtrain.hardware import DTYPES
-from llmtrain.models.base import BlockModel, ParameterSpec, unset_embedding, visibility
+from llmtrain.models.base import BlockModel, unset_embedding, visibility
 from llmtrain.models.head import Head, whole_loss
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
 from llmtrain.models.rwkv.operator import Wkv
+from llmtrain.optim.parameters import ParameterSpec
 
 _RATE_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.

@@ -1,0 +1,18 @@
+"""How a family wants each of its parameters trained."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """A parameter as it is when whole. Under ZeRO-3 the parameter itself looks empty."""
+
+    shape: tuple[int, ...]
+    decays: bool
+    rate_multiplier: float = 1.0
+    trains: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)

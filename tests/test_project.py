@@ -1,0 +1,67 @@
+import ast
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from llmtrain.config.compose import CONF, Composer
+from scripts import document_keys
+from tests.helpers import ROOT
+
+# From the top down; the package's own modules, such as `errors`, are below them all.
+LAYERS = [
+    "cli",
+    "commands",
+    "launch",
+    "training",
+    "engine",
+    "inference",
+    "checkpoint",
+    "monitor",
+    "models",
+    "data",
+    "optim",
+    "config",
+]
+OWNERS = {"deepspeed": "engine", "hydra": "config", "omegaconf": "config", "peft": "models"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_imports_point_one_way():
+    for file in (ROOT / "llmtrain").rglob("*.py"):
+        home = file.relative_to(ROOT / "llmtrain").with_suffix("").parts[0]
+        for node in ast.walk(ast.parse(file.read_text())) if not home.startswith("__") else []:
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
+                library, layer, *_ = f"{prefix}{alias.name}.".split(".")
+                assert OWNERS.get(library, home) == home, f"{file} imports {library}"
+                if library == "llmtrain" and layer in LAYERS:
+                    assert home in LAYERS[: LAYERS.index(layer) + 1], f"{file} imports {layer}"
+
+
+def test_key_tables_are_those_of_the_schema():
+    assert document_keys.PAGE.read_text() == document_keys.page(), "run scripts/document_keys.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_docs_link_to_files_and_name_keys_that_exist(page):
+    text, known = page.read_text(), document_keys.PAGE.read_text().partition(document_keys.MARK)[2]
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / link).exists(), link
+    for key in re.findall(r"(?<![\w./-])((?:run|data|train|eval|optimizer|scheduler|lora|checkpoint|log)\.\w+)=", text):
+        assert f"`{key}`" in known, key
+    for experiment in re.findall(r"\+experiment=(\w+_\w+)", text):
+        assert experiment in Composer().groups()["experiment"]
+
+
+@pytest.mark.slow
+def test_wheel_holds_the_config_and_trains_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", ".", str(ROOT)], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall()
+    assert len(list(tmp_path.glob("llmtrain/conf/**/*.yaml"))) == len(list(CONF.rglob("*.yaml")))
+    script = "import llmtrain; assert llmtrain.train(['+debug=tiny']).finished; print(llmtrain.__file__)"
+    done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
+    assert done.stdout.endswith(f"{tmp_path}/llmtrain/__init__.py\n")

@@ -46,7 +46,16 @@ def _dispatch(arguments: list[str]) -> int:
             f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}; "
             "an override looks like train.steps=100."
         )
-    return import_module(f"llmtrain.commands.{command}").main(arguments)
+    try:
+        return import_module(f"llmtrain.commands.{command}").main(arguments)
+    except InputError as error:
+        raise error if command == "train" else InputError(_with_flags(str(error))) from None
+
+
+def _with_flags(message: str) -> str:
+    """The readers speak of config keys, which the other commands have as flags."""
+    keys = r"data\.(text_field|encoding|seq_len|cache_dir|tokenizer|eod_token)(=?)"
+    return re.sub(keys, lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message)
 
 
 def _without_rank_flag(arguments: list[str]) -> list[str]:

@@ -18,6 +18,12 @@ class InputError(Failure):
     status = 2
 
 
+class Interrupted(Failure):
+    """A signal came before there was anything to save."""
+
+    status = 143
+
+
 def failure_with(status: int, message: str) -> Failure:
     """A failure that another process reported."""
     return InputError(message) if status == InputError.status else Failure(message)

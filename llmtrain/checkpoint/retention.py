@@ -12,13 +12,12 @@ from llmtrain.files import backup_name
 _TIMED_SAVES_KEPT = 2
 
 
-def apply_retention(run_dir: Path, config: CheckpointConfig, step: int) -> None:
-    """After the save of `step`. Milestones and the newest checkpoint that can resume always stay."""
+def apply_retention(run_dir: Path, config: CheckpointConfig) -> None:
+    """After a save. Milestones and the newest checkpoint that can resume always stay."""
     found = []
     for folder in checkpoint_folders(run_dir):
         with suppress(DamagedError):
-            # Later steps are those of a shorter run that this one extends.
-            if (checkpoint := Checkpoint.read(folder)) and checkpoint.step <= step:
+            if checkpoint := Checkpoint.read(folder):
                 found.append(checkpoint)
     newest_resumable = next((checkpoint for checkpoint in found if checkpoint.has_optimizer), None)
     ordinary = [c for c in found if c.manifest.reason != Reason.MILESTONE and c.step not in config.milestones]
@@ -40,19 +39,18 @@ def apply_retention(run_dir: Path, config: CheckpointConfig, step: int) -> None:
 
 def clear_partial_saves(run_dir: Path) -> None:
     """Remove what a killed save or removal left behind."""
-    saved_steps = set()
     for folder in checkpoint_folders(run_dir):
-        if any(folder.glob("*.success")):
-            saved_steps.add(step_of(folder))
-        else:
+        if not any(folder.glob("*.success")):
             say(f"Clearing {folder.name}, a save that never completed.")
             shutil.rmtree(folder)
+    # A folder that the user has renamed still owns its `.opt` files.
+    owners = {marker.stem for marker in run_dir.glob("*/*.success") if "_bak_" not in marker.parent.name}
     for path in list(run_dir.iterdir()):
         is_temporary = path.name.startswith(".") and path.suffix == ".tmp" and step_of(Path(path.stem[1:])) is not None
         if is_temporary and path.is_dir():
             say(f"Clearing {path.name}, a save that never completed.")
             shutil.rmtree(path)
-        elif is_temporary or (OPTIMIZER_FILE.fullmatch(path.name) and step_of(path) not in saved_steps):
+        elif is_temporary or (OPTIMIZER_FILE.fullmatch(path.name) and path.name.rpartition(".rank-")[0] not in owners):
             path.unlink()
 
 

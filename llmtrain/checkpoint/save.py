@@ -17,8 +17,10 @@ from llmtrain.checkpoint.layout import (
     Manifest,
     OptimizerRecord,
     Reason,
+    checkpoint_folders,
     folder_name,
     optimizer_file_name,
+    step_of,
 )
 from llmtrain.checkpoint.retention import move_step_aside
 from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
@@ -118,7 +120,10 @@ class Saver:
 
 def _publish(checkpoint: Checkpoint) -> Checkpoint:
     run_dir = checkpoint.folder.parent
-    move_step_aside(run_dir, checkpoint.step)
+    # A later step can only be the end of a shorter run that this one extends, and would pass for its newest.
+    for step in {step_of(folder) or 0 for folder in checkpoint_folders(run_dir)}:
+        if step >= checkpoint.step:
+            move_step_aside(run_dir, step)
     for path in (*checkpoint.optimizer_files, checkpoint.folder):
         temporary_name(path).rename(path)
     sync_folder(run_dir)

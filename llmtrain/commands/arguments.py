@@ -30,6 +30,7 @@ class Parser(argparse.ArgumentParser):
             "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face folder or name, or a .pth"
         )
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
+        self.add_argument("--eod-token", help="the token that ends a document, for a tokenizer that does not say")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
         self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
@@ -41,7 +42,8 @@ def open_model(options: argparse.Namespace, *, needs_tokenizer: bool) -> tuple["
     from llmtrain.inference.pretrained import open_pretrained
 
     pretrained = open_pretrained(options.model, base=options.base)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else pretrained.tokenizer()
+    name, end = options.tokenizer, options.eod_token
+    tokenizer = load_tokenizer(name, end) if name else pretrained.tokenizer(end)
     if tokenizer is None and needs_tokenizer:
         raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
     return pretrained, tokenizer

@@ -3,14 +3,12 @@
 import argparse
 import json
 import math
-import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmtrain.commands.arguments import Parser, open_model, positive
 from llmtrain.config.schema import Config, DataConfig
 from llmtrain.config.validation import check_data
-from llmtrain.errors import InputError
 
 if TYPE_CHECKING:
     from llmtrain.inference.evaluation import Scores
@@ -35,13 +33,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--cache-dir", metavar="DIR", help="where tokenised text is kept")
     parser.add_argument("--json", action="store_true", help="print only a JSON object")
     options = parser.parse_args(arguments)
-    try:
-        scores = _scores(options)
-    except InputError as error:  # The readers speak of config keys, which are flags here.
-        keys = r"data\.(text_field|encoding|seq_len|cache_dir|tokenizer)(=?)"
-        raise InputError(
-            re.sub(keys, lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", str(error))
-        ) from None
+    scores = _scores(options)
 
     if options.json:
         print(
@@ -77,14 +69,12 @@ def _scores(options: argparse.Namespace) -> "Scores":
         options.format == "sft" or (guesses and is_conversation(first_record(source.files[0], config.encoding)))
     ):
         config = replace(config, format="sft", pack=False, template=pretrained.template(tokenizer))
-    elif trained and trained.format != "sft":
-        config = replace(config, mask_documents=trained.mask_documents)
 
     samples = whole_stream(open_stream(source, config, tokenizer), config)
     samples.stream.check(pretrained.weights.config.vocab_size)
     model = pretrained.load(options.dtype or "fp32", options.device)
     model.check_run(Config(data=config))
-    collator = Collator(config.seq_len, model.config.vocab_size, config.needs_segments, pads=False)
+    collator = Collator(config.seq_len, model.config.vocab_size, masked=False, pads=False)
     return evaluate(
         model, samples, collator, options.batch_size or max(_TOKENS_A_BATCH // config.seq_len, 1), tokenizer
     )

@@ -1,6 +1,7 @@
 """`llmtrain [train]`, and `llmtrain.train`."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 
 import yaml
@@ -11,11 +12,10 @@ from llmtrain.config.compose import OVERLAYS, Composer, Job
 from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
 from llmtrain.console import say
-from llmtrain.errors import Failure, InputError, did_you_mean
+from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
 from llmtrain.placement import Placement
 from llmtrain.result import TrainResult
 
-INTERRUPTED = 143
 _LARGEST_MODEL_TO_SAMPLE = 200 << 20  # Bytes.
 _DESCRIPTION = """Train a language model, or resume: the same command again goes on where it stopped.
 With no arguments, a small LLaMA learns from the embedded corpus.
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
     result, data = launch.run(jobs[0], owns_process=True), jobs[0].config.data
     if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
         _show_sample(result)
-    return INTERRUPTED if result.interrupted else 0
+    return Interrupted.status if result.interrupted else 0
 
 
 def _parser() -> Parser:
@@ -90,10 +90,13 @@ def _sweep(jobs: list[Job]) -> int:
         say(f"\nJob {number} of {len(jobs)}: {job.config.run.dir}")
         try:
             if launch.run(job, owns_process=True).interrupted:
-                return INTERRUPTED
+                return Interrupted.status
+        except Interrupted:
+            raise
         except Failure as failure:
             say(f"This job failed: {failure}")
-            failures[job.config.run.dir] = failure
+            failures[job.config.run.dir] = type(failure)(str(failure))  # Its traceback would keep the model alive.
+        gc.collect()  # An engine's hooks form cycles, and the next job needs the memory.
     if failures:
         first = next(iter(failures.values()))
         raise type(first)(f"{len(failures)} of {len(jobs)} jobs failed: {', '.join(failures)}. The first: {first}")

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from llmtrain.config.values import BelowOne, Count, Positive, PositiveReal, Real, Text
+from llmtrain.config.values import BelowOne, Count, Positive, PositiveReal, Real, Template, Text
 from llmtrain.errors import InputError
 
 
@@ -12,7 +12,7 @@ from llmtrain.errors import InputError
 class ModelConfig:
     # These change how a model trains, not what its weights mean.
     TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
-    CHAT_TEMPLATE: ClassVar[str] = "plain"
+    CHAT_TEMPLATE: ClassVar[Template] = "plain"
 
     family: str = ""
     """Which model code runs; set by `model=`."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from llmtrain.config.model import DecoderConfig, ModelConfig
-from llmtrain.config.values import BelowOne, Count, OneOrMany, Positive, PositiveReal, Ratio, Real, Text
+from llmtrain.config.values import BelowOne, Count, OneOrMany, Positive, PositiveReal, Ratio, Real, Template, Text
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -45,7 +45,7 @@ class DataConfig:
     """Where tokenised text is kept; unset is `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
     mask_documents: bool = False
     """Tokens see only their own document or example; on for `data=sft`."""
-    template: Literal["auto", "tokenizer", "llama2", "telechat", "telechat2", "plain"] = "auto"
+    template: Template = "auto"
     """`sft`: the chat template. `auto` is TeleChat's for TeleChat, else the tokenizer's, else the family's."""
     loss_mask: bool = True
     """`sft`: the loss falls only on the answers; false trains on every token."""

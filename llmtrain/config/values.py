@@ -1,6 +1,6 @@
 """The kinds of value that keys take."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -24,4 +24,5 @@ PositiveReal = Annotated[float, Field(gt=0), _NUMBER]
 Real = Annotated[float, Field(ge=0), _NUMBER]
 Ratio = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Template = Literal["auto", "tokenizer", "llama2", "telechat", "telechat2", "plain"]
 Text = Annotated[str, Field(min_length=1)]

@@ -7,6 +7,7 @@ from enum import IntEnum
 from itertools import groupby
 from typing import NamedTuple
 
+from llmtrain.config.values import Template
 from llmtrain.data.conversations import ASSISTANT, SYSTEM, USER, Message
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError, first_line
@@ -28,7 +29,7 @@ class _Piece(NamedTuple):
     role: Role = Role.PROMPT
 
 
-def choose_template(wanted: str, family_template: str, tokenizer: Tokenizer) -> str:
+def choose_template(wanted: Template, family_template: Template, tokenizer: Tokenizer) -> Template:
     """What `auto` stands for: TeleChat's form for TeleChat; else the tokenizer's template, else the family's."""
     has_own = _jinja_template(tokenizer) is not None
     if wanted == "tokenizer" and not has_own:
@@ -41,7 +42,7 @@ def choose_template(wanted: str, family_template: str, tokenizer: Tokenizer) -> 
 
 
 class ChatTemplate:
-    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: Template, tokenizer: Tokenizer) -> None:
         self._name, self._tokenizer = name, tokenizer
         self._jinja = _jinja_template(tokenizer) if name == "tokenizer" else None
         self.key = [name, self._jinja, tokenizer.start_ids()]

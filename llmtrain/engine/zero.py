@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.engine.plain import PlainEngine
 from llmtrain.engine.settings import bucket_size, deepspeed_settings
-from llmtrain.engine.zero_internals import ZeroState, build_cpu_adam, shut_down, start_deepspeed
+from llmtrain.engine.zero_internals import ZeroState, build_cpu_adam, limit_allreduce, shut_down, start_deepspeed
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import adamw
@@ -40,8 +39,7 @@ class Stage0Engine(PlainEngine):
     def _wrap(self, module: LossModule) -> nn.Module:
         with _deepspeed_for(self._config, self._layout, self._ranks) as (deepspeed, settings):
             self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)[0]
-        # By default it copies up to 2 GB of gradients into one message.
-        self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_size(self._config.model))
+        limit_allreduce(self._engine, bucket_size(self._config.model))
         return self._engine
 
     def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:

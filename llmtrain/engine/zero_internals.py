@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,11 @@ def _forget_powers(optimizer: Any, *_: object) -> None:
     """
     scratch = [torch.zeros(1) for _ in range(4)]
     optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 1, 0.0, 0.123, 0.123, 1.0, 0.0, True, *scratch)
+
+
+def limit_allreduce(engine: Any, elements: int) -> None:
+    """Stage 0 has no setting for this, and would copy up to 2 GB of gradients into one message."""
+    engine.allreduce_gradients = partial(engine.allreduce_gradients, elements)
 
 
 def shut_down(engine: Any) -> None:

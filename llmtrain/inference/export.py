@@ -44,7 +44,8 @@ def export(
             with TorchFileWriter(scratch) as file:
                 file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
         else:
-            scratch.mkdir(exist_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
+            scratch.mkdir()
             if published.format == "adapter":
                 write_safetensors(scratch / "adapter_model.safetensors", published.tensors)
                 files = {"adapter_config.json": json_bytes(published.config)}
@@ -127,9 +128,13 @@ def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokeni
     files = {}
     if tokenizer:
         files = transformers_files(tokenizer, may_need_remote_code="auto_map" in config)
-        config = {"bos_token_id": next(iter(tokenizer.start_ids()), None)} | config | {"eos_token_id": tokenizer.eod_id}
+        ends = config.get("eos_token_id")
+        ends = ends if isinstance(ends, list) and tokenizer.eod_id in ends else tokenizer.eod_id
+        config = {"bos_token_id": next(iter(tokenizer.start_ids()), None)} | config | {"eos_token_id": ends}
     else:
         warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+    if (generation := pretrained.weights.path / "generation_config.json").is_file():
+        files[generation.name] = generation.read_bytes()
     if "auto_map" in config:
         # The authors' code is theirs to license, so we have no copy. Where it came with the weights, it goes along.
         source = Path((pretrained.state and pretrained.state.init_from) or pretrained.weights.path)

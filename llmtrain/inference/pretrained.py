@@ -12,6 +12,7 @@ from llmtrain.checkpoint.layout import Checkpoint, DamagedError
 from llmtrain.checkpoint.load import checkpoints_in, read_architecture, read_loop_state, read_lora, read_tensors
 from llmtrain.checkpoint.state import Base, LoopState
 from llmtrain.config.schema import DataConfig
+from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import HUB_FILES, Tokenizer, tokenizer_in
 from llmtrain.errors import InputError, first_line
@@ -48,7 +49,7 @@ class Pretrained:
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
         return tokenizer_in(self.weights.path, eod_token)
 
-    def template(self, tokenizer: Tokenizer) -> str:
+    def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
         return choose_template(
             self.data.template if self.data else "auto", self.weights.config.CHAT_TEMPLATE, tokenizer
@@ -131,7 +132,9 @@ def _open_checkpoint(checkpoint: Checkpoint, moved_base: str | None, verify: boo
 
 
 def _locate(name: str) -> Path:
-    path = hub.locate(name, [*HUB_FILES, "model*.safetensors", "model.safetensors.index.json"], "model")
+    path = hub.locate(
+        name, [*HUB_FILES, "generation_config.json", "model*.safetensors", "model.safetensors.index.json"], "model"
+    )
     if path.is_dir() and not any(path.glob("*.safetensors")):  # Many repositories hold both forms; fetch only one.
         path = hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"], "model")
     return path

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llmtrain.config.compose import Job
 from llmtrain.config.validation import to_plain
-from llmtrain.errors import Failure, InputError
+from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.launch.handover import JOB_FILE, read_outcome
 from llmtrain.placement import Placement, rendezvous
 from llmtrain.result import TrainResult
@@ -35,7 +35,10 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
 
     ranks: list[subprocess.Popen] = []
 
+    passed_on: set[int] = set()
+
     def pass_on(number: int) -> None:
+        passed_on.add(number)
         for rank in ranks:
             rank.send_signal(number)
 
@@ -53,6 +56,8 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
                 rank.wait()
         outcomes = [read_outcome(Path(folder), place.local_rank) for place in places]
 
+    if any(-rank.returncode in passed_on for rank in ranks):
+        raise Interrupted("Stopped by a signal before training began. Run the same command again.")
     # A rank that died without a word is the cause of whatever the others report.
     for number in ended:
         if outcomes[number] is None:

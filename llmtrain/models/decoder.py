@@ -30,22 +30,25 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 class KeyValueCache:
-    """One layer's past keys and values, [batch, heads, capacity, head_size]."""
+    """One layer's past keys and values, in a store of [2, batch, heads, room, head_size] that doubles when full."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
+    def __init__(self) -> None:
+        self.length = 0
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self.length == 0:
-            self._store = keys.new_empty(2, *keys.shape[:2], self.capacity, keys.shape[3])
+        new = torch.stack([keys, values])
         start, self.length = self.length, self.length + keys.shape[2]
-        self._store[:, :, :, start : self.length] = torch.stack([keys, values])
+        if start == 0:
+            self._store = new
+        elif self.length > self._store.shape[3]:
+            self._store = F.pad(self._store, (0, 0, 0, self.length))
+        self._store[:, :, :, start : self.length] = new
         return self._store[0, :, :, : self.length], self._store[1, :, :, : self.length]
 
 
 class DecoderCache:
-    def __init__(self, layers: int, capacity: int) -> None:
-        self.layers = [KeyValueCache(capacity) for _ in range(layers)]
+    def __init__(self, layers: int) -> None:
+        self.layers = [KeyValueCache() for _ in range(layers)]
         self._seen: list[Tensor] = []
 
     def admit(self, input_ids: Tensor, config: DecoderConfig) -> tuple[Tensor, int]:
@@ -165,7 +168,7 @@ class Decoder(BlockModel):
         return list(self.model.layers)
 
     def new_cache(self, capacity: int) -> DecoderCache:
-        return DecoderCache(self.config.num_layers, capacity)
+        return DecoderCache(self.config.num_layers)
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:

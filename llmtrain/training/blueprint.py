@@ -1,6 +1,7 @@
 """What is trained: the architecture, the tokenizer and where the first weights come from."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from llmtrain.checkpoint.load import read_architecture, read_lora
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
+from llmtrain.config.values import Template
 from llmtrain.console import warn
 from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
@@ -55,7 +57,13 @@ class Blueprint:
         mine = ranks.deal({name: tensor.nbytes for name, tensor in weights.tensors.items()})[ranks.rank]
         fingerprint = f"{sum(ranks.gather(weights.fingerprint(mine))):x}"
         name, recorded = str(self.job.config.model.init_from), self._recorded_base()
+        config = self.job.config
         with ranks.together():
+            if config.checkpoint.resume == "never" and weights.path.resolve().parent == Path(config.run.dir).resolve():
+                raise InputError(
+                    f"checkpoint.resume=never would move the LoRA's base out of run.dir={config.run.dir}. "
+                    "Give the LoRA a run.name or run.dir of its own."
+                )
             if recorded and recorded.fingerprint != fingerprint:
                 raise refusal({"model.init_from": (recorded.name, f"other weights in {name}")}, self.job.config)
         return Base(str(weights.path.resolve()) if Path(name).expanduser().exists() else name, fingerprint)
@@ -63,7 +71,7 @@ class Blueprint:
     def _recorded_base(self) -> Base | None:
         return read_lora(self.saved.checkpoint)[1] if self.saved else None
 
-    def template(self, tokenizer: Tokenizer) -> str:
+    def template(self, tokenizer: Tokenizer) -> Template:
         """Left open, it is the one that the weights were last fine-tuned with, if they were."""
         wanted, family = self.job.config.data.template, self.job.config.model
         if self.saved:
@@ -100,11 +108,10 @@ class Blueprint:
                 f"Reading text needs a tokenizer, and {owner}. Set data.tokenizer to bytes, rwkv_world, a hub name, "
                 "a folder or a tokenizer file."
             )
-        if self.base and data.tokenizer and tokenizer and (own := self.base.tokenizer(data.eod_token)):  # noqa: SIM102
-            if own.token_strings() != tokenizer.token_strings():
-                warn(
-                    f"data.tokenizer={data.tokenizer} has other tokens than the one {config.model.init_from} came with."
-                )
+        with suppress(InputError):  # The base's own tokenizer is not needed, so it need not load.
+            own = self.base.tokenizer() if self.base and data.tokenizer else None
+            if own and tokenizer and own.token_strings() != tokenizer.token_strings():
+                warn(f"data.tokenizer={data.tokenizer} has other tokens than that of {config.model.init_from}.")
         return tokenizer
 
     def architecture(self, tokenizer: Tokenizer | None, scan_vocab_size: Callable[[], int]) -> ModelConfig:

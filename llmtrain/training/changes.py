@@ -76,6 +76,15 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share]) ->
     return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
 
 
+def refuse_new_data_from_step_0(finished: LoopState, config: Config, shares: list[Share]) -> None:
+    """Redoing a run's steps on other data would replace it with a model that never saw the old."""
+    if _data_change(finished.phases[-1].shares, shares):
+        raise InputError(
+            f"checkpoint.new_data=true needs optimizer state to go on from, and {config.run.dir} has none. Start a new "
+            f"run.dir from its weights, with model.init_from={config.run.dir}."
+        )
+
+
 def _data_change(old: tuple[Share, ...], new: list[Share]) -> str | None:
     if [share.fingerprint for share in old] != [share.fingerprint for share in new]:
         was, now = (", ".join(share.name for share in shares) for shares in (old, new))

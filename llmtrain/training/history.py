@@ -50,11 +50,11 @@ class History:
         point = self._newest_whole(with_optimizer=True)
         newest = self.newest
         # A finished run has no optimizer state by design. An unfinished one has lost it, maybe only for now.
-        if point is None and newest and newest.checkpoint.manifest.reason != Reason.FINAL and not self.obsolete_steps:
+        if point is None and newest and newest.checkpoint.manifest.reason != Reason.FINAL:
             raise InputError(
-                f"{newest.checkpoint.folder} cannot resume: the .opt files beside it, its optimizer state, are gone. "
-                "Put them back, or start again with checkpoint.resume=never, or start a new run.dir from its weights "
-                "with model.init_from."
+                f"{newest.checkpoint.folder} cannot resume: the .opt files beside it, its optimizer state, are gone "
+                "or damaged. Put them back, or start again with checkpoint.resume=never, or start a new run.dir from "
+                "its weights with model.init_from."
             )
         return point
 

@@ -34,6 +34,8 @@ def run_job(job: Job, ranks: Ranks) -> TrainResult:
     if result.finished:
         say(f"Finished at step {result.step}. The model is in {result.checkpoint}")
     else:
-        how = "Run the same command" if result.interrupted else "Run it without train.stop_at"
-        say(f"Stopped at step {result.step}, saved in {result.checkpoint}. {how} to go on.")
+        in_the_way = ["train.stop_at"] * (not result.interrupted)
+        in_the_way += ["checkpoint.resume=never"] * (job.config.checkpoint.resume == "never")
+        without = f" without {' and '.join(in_the_way)}" if in_the_way else ""
+        say(f"Stopped at step {result.step}, saved in {result.checkpoint}. To go on, run the same command{without}.")
     return result

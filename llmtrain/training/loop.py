@@ -14,18 +14,19 @@ from llmtrain.result import TrainResult
 from llmtrain.training.run import Run
 from llmtrain.training.seeds import seed_step
 
-_MOST_BAD_LINES = 10
+_MOST_SKIPPED_STEPS = 10
 
 
 def train(run: Run) -> TrainResult:
     """Train from the checkpoint that was loaded to the last step, or until asked to stop."""
-    plan, bad_lines = run.setup.plan, 0
+    plan = run.setup.plan
+    skipped_in_a_row = torch.zeros((), device=run.ranks.device)
     for step in itertools.count(run.setup.steps_done + 1):
         loss, grad_norm = train_step(run, step)
+        skipped_in_a_row = (skipped_in_a_row + 1) * ~grad_norm.isfinite()
         if plan.logs_at(step):
-            bad_lines = 0 if log_step(run, step, loss, grad_norm) else bad_lines + 1
-            if bad_lines == _MOST_BAD_LINES:
-                raise divergence(step)
+            log_step(run, step, loss, grad_norm)
+            stop_if_diverged(step, skipped_in_a_row)
         if plan.evaluates_at(step) and run.setup.corpus.validation:
             run.monitor.record_validation(step, evaluate(run))
 
@@ -36,6 +37,7 @@ def train(run: Run) -> TrainResult:
         reason = plan.reason_to_save(step) or (Reason.TIME if interrupted or is_due or cannot_go_on else None)
         if reason is None:
             continue
+        stop_if_diverged(step, skipped_in_a_row)
         checkpoint = run.save(step, loss.item(), reason)
         if cannot_go_on:
             say(f"Saved step {step} in {checkpoint.folder}, since the next step's data is bad.")
@@ -66,24 +68,24 @@ def evaluate(run: Run) -> float:
         batch = on_host.to(run.ranks.device)
         totals += torch.stack([run.engine.weighted_loss(batch), batch.weights.sum()])
     loss, weight = run.ranks.sum(totals).tolist()
-    return loss / weight
+    return loss / weight if weight else math.nan
 
 
-def log_step(run: Run, step: int, loss: Tensor, grad_norm: Tensor) -> bool:
-    """The step's one wait for the device. Returns whether the update was made."""
+def log_step(run: Run, step: int, loss: Tensor, grad_norm: Tensor) -> None:
+    """The step's one wait for the device."""
     loss_value, norm_value = torch.stack([loss, grad_norm]).tolist()
     scale = run.loss_scale.value if run.loss_scale.enabled else None
     tokens = run.setup.plan.tokens_through(step)
     run.monitor.record_step(step, StepMetrics(loss_value, run.setup.schedule(step), norm_value, tokens, scale))
     if not math.isfinite(norm_value):
         warn(f"Step {step} was skipped: its gradient is not finite.")
-    return math.isfinite(norm_value)
 
 
-def divergence(step: int) -> Failure:
-    failure = Failure(
-        f"The run has diverged: at step {step}, {_MOST_BAD_LINES} logged steps in a row had no finite gradient. "
-        "Go on from an earlier checkpoint (checkpoint.resume=FOLDER) with a lower optimizer.lr; in fp16, try bf16."
-    )
-    failure.is_agreed = True
-    return failure
+def stop_if_diverged(step: int, skipped_in_a_row: Tensor) -> None:
+    if (count := int(skipped_in_a_row)) >= _MOST_SKIPPED_STEPS:
+        failure = Failure(
+            f"The run has diverged: at step {step}, {count} steps in a row had no finite gradient. Go on from an "
+            "earlier checkpoint (checkpoint.resume=FOLDER) with a lower optimizer.lr; in fp16, try bf16."
+        )
+        failure.is_agreed = True
+        raise failure

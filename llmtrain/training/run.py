@@ -16,6 +16,7 @@ from llmtrain.data.batches import Batches, Collator
 from llmtrain.engine import build_engine
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
+from llmtrain.errors import InputError
 from llmtrain.monitor.monitor import Monitor
 from llmtrain.ranks import Ranks
 from llmtrain.signals import handling_stop_signals
@@ -54,7 +55,7 @@ class Run:
         )
         self.monitor.sync()
         checkpoint = self.saver.save(state, reason, with_optimizer=setup.plan.saves_optimizer(step))
-        self.ranks.from_first(lambda: retention.apply_retention(Path(config.run.dir), config.checkpoint, step))
+        self.ranks.from_first(lambda: retention.apply_retention(Path(config.run.dir), config.checkpoint))
         self.interruptions.note_save()
         return checkpoint
 
@@ -71,6 +72,9 @@ def assembled(setup: Setup, ranks: Ranks) -> Iterator[Run]:
         with ranks.together():
             if failure := batches.failure(done + 1):
                 raise failure
+        if not ranks.any(any(batch.weights.any() for batch in batches.training(done + 1)))[0] and not done:
+            with ranks.together():
+                raise InputError("The first batch has no token to predict: its documents are empty. Check data.path.")
 
         engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, ranks)))
         _put_weights_in_place(setup, engine, ranks)

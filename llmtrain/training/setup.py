@@ -99,13 +99,16 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
                     f"checkpoint.resume starts at step {saved.step}, but the run ends at step {steps}. "
                     "Its length counts from step 0: raise train.steps, train.tokens or train.epochs."
                 )
-            if saved.step >= steps or (saved.step == config.train.stop_at and not history.origin):
+            is_at_stop = saved.step == config.train.stop_at and newest.checkpoint.has_optimizer and not history.origin
+            if saved.step >= steps or is_at_stop:
                 return NothingToDo(newest, saved.step >= steps, changes.announcements(saved, config))
             if config.train.memory_check:
                 memory.refuse_if_too_large(model, config, layout, ranks)
 
     start = history.resume_point()
     with ranks.together():
+        if saved and not start:
+            changes.refuse_new_data_from_step_0(saved, config, corpus.shares)
         plan = Plan.of(config, changes.order_after(start.state if start else None, config, corpus.shares))
         schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
         base = blueprint.base_weights() if adapters or not start else None

@@ -3,6 +3,9 @@
 import os
 import signal
 import time
+from contextlib import suppress
+
+import psutil
 
 from llmtrain.placement import started_as_rank
 
@@ -10,12 +13,20 @@ from llmtrain.placement import started_as_rank
 _SECONDS_TO_INSIST = 2.0
 
 
+def _launcher_pid() -> int | None:
+    """Launchers are Python programs. A shell that started a rank by hand may end without meaning anything by it."""
+    with suppress(psutil.Error):
+        if started_as_rank() and "python" in psutil.Process(os.getppid()).exe():
+            return os.getppid()
+    return None
+
+
 class Interruptions:
     def __init__(self, minutes_between_saves: float) -> None:
         self._interval = 60 * minutes_between_saves
         self._last_save = time.monotonic()
         self._signalled_at: float | None = None
-        self._launcher = os.getppid() if started_as_rank() else None
+        self._launcher = _launcher_pid()
 
     @property
     def stop_requested(self) -> bool:

@@ -93,6 +93,8 @@ def _announce_resume(setup: Setup) -> None:
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
     if start and len(setup.plan.order.phases) > len(start.state.phases):
         say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
+    if setup.config.checkpoint.resume == "never":
+        say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
     if (stop_at := setup.config.train.stop_at) and stop_at <= done:
         warn(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")
 

@@ -84,6 +84,14 @@ def test_whole_checkpoint_in_the_way_is_renamed_and_still_loads():
     assert llmtrain.load_model(backup).config.num_layers == 2
 
 
+def test_end_of_a_shorter_run_moves_aside_once_the_longer_one_saves_before_it():
+    train("run", "checkpoint.every=4")
+    stopped = train("run", "checkpoint.every=4", "train.steps=20", "train.stop_at=9")
+    assert saved_steps("run") == [4, 8, 9]
+    assert len(list(Path("run").glob("job_0_ckpt_10_bak_*"))) == 1
+    assert train("run", "checkpoint.every=4", "train.steps=20", "train.stop_at=9") == stopped
+
+
 def test_checkpoint_without_its_manifest_does_not_exist_and_is_cleared(capsys):
     train("run", "checkpoint.every=4", "train.stop_at=7")
     next(Path("run/job_0_ckpt_7").glob("*.success")).unlink()

@@ -130,6 +130,19 @@ def test_trained_rwkv_gives_the_same_logits_in_the_rwkv_package(version):
     torch.testing.assert_close(torch.load("logits.pt"), llmtrain.load_model("run")(IDS)[0], rtol=0, atol=2e-4)
 
 
+def test_export_keeps_the_stop_tokens_and_nothing_of_a_killed_export():
+    source, _ = published_copy("llama-mha")
+    config = json.loads(Path("in/config.json").read_text()) | {"eos_token_id": [256, 10]}
+    Path("in/config.json").write_text(json.dumps(config))
+    Path("in/generation_config.json").write_text("{}")
+    Path(".out.tmp").mkdir()
+    Path(".out.tmp/stale.safetensors").touch()
+    assert main(["export", source, "out", "--tokenizer", "bytes"]) == 0
+    assert json.loads(Path("out/config.json").read_text())["eos_token_id"] == [256, 10]
+    assert Path("out/generation_config.json").exists()
+    assert not Path("out/stale.safetensors").exists()
+
+
 def test_export_casts_on_request_replaces_nothing_and_takes_the_authors_code_along(capsys):
     source, _ = published_copy("telechat2")
     Path(source, "modeling_telechat.py").write_text("raise SystemExit")

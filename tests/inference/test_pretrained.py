@@ -84,8 +84,6 @@ def test_wrong_tensor_is_named(folder, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope scaling llama3"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"tie_word_embeddings": True}, "differs"),
         ({"num_hidden_layers": None}, "num_layers"),
     ],
@@ -94,6 +92,15 @@ def test_config_that_we_would_misread_is_refused(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(InputError, match=message):
         llmtrain.load_model(folder)
+
+
+@pytest.mark.parametrize("changes", [{"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, {"hidden_act": "gelu"}])
+def test_option_that_our_decoder_lacks_is_left_to_transformers(folder, changes):
+    from transformers import AutoModelForCausalLM
+
+    edit_config(folder, **changes)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+    torch.testing.assert_close(llmtrain.load_model(folder)(IDS), expected, rtol=0, atol=1e-5)
 
 
 def test_truncated_or_absent_weights_are_named(folder):

@@ -121,6 +121,28 @@ def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
 
 
 @pytest.mark.slow
+def test_a_signal_before_training_begins_also_exits_143():
+    with started([*LLMTRAIN, *TINY, "run.devices=2"]) as process:
+        wait_for(lambda: len(descendants(process)) == 2, process)
+        process.terminate()
+        assert process.wait(60) == 143
+
+
+@pytest.mark.slow
+def test_ranks_that_lose_their_launcher_save_and_stop():
+    with started([*LLMTRAIN, *TINY, "run.dir=run", "run.devices=2", "train.steps=100000"]) as process:
+        wait_for(lambda: Path("run/metrics.jsonl").exists(), process)
+        ranks = descendants(process)
+        process.kill()
+        try:
+            wait_for(lambda: not any(map(is_alive, ranks)), seconds=60)
+        finally:
+            for rank in filter(is_alive, ranks):
+                rank.kill()
+    assert saved_steps("run") == [len(curve("run"))]
+
+
+@pytest.mark.slow
 def test_an_exception_on_one_rank_is_shown_once_with_its_rank(tmp_path):
     Path("sitecustomize.py").write_text(
         "import os\n"

@@ -120,10 +120,18 @@ def test_step_without_a_finite_gradient_is_skipped_and_logged_as_null(poison, ze
     assert torch.load(next(Path("run").glob("*.opt")), weights_only=True)["step"] == 5
 
 
-def test_run_that_stays_non_finite_stops_with_advice(poison):
+@pytest.mark.parametrize("setting", ["log.every=1", "log.every=50 checkpoint.every=12"])
+def test_run_that_stays_non_finite_stops_with_advice(poison, setting):
     poison(range(3, 1000))
     with pytest.raises(Failure, match="diverged: at step 12"):
-        train("run", "train.steps=50")
+        train("run", "train.steps=50", *setting.split())
+    assert not list(Path("run").glob("job_*"))
+
+
+def test_data_with_nothing_to_predict_is_refused():
+    Path("empty.jsonl").write_text('{"text": ""}\n' * 500)
+    with pytest.raises(llmtrain.InputError, match="no token to predict"):
+        train("run", "data.path=empty.jsonl", "data.mask_documents=true")
 
 
 def test_gradient_norm_of_a_large_tensor_is_accurate():

@@ -219,6 +219,12 @@ def test_loras_shape_cannot_change_on_a_resume(change):
         train("run", *LORA, change)
 
 
+def test_base_is_not_moved_aside_from_under_its_lora():
+    train("run", "train.steps=1")
+    with pytest.raises(InputError, match="of its own"):
+        train("run", *LORA, "model.init_from=run", "checkpoint.resume=never")
+
+
 def test_without_a_base_lora_warns_and_saves_everything(capsys):
     train("run", *LORA)
     assert "random weights" in capsys.readouterr().err

@@ -159,11 +159,32 @@ def test_longer_run_goes_on_from_the_newest_optimizer_state(saving, redone, caps
     assert 10 in saved_steps("run")
 
 
-def test_lost_optimizer_state_is_never_reset_in_silence():
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"cut")], ids=["gone", "damaged"])
+def test_lost_optimizer_state_neither_resets_adam_nor_restarts_the_run(lose):
     train("run", "train.stop_at=4")
-    next(Path("run").glob("*.opt")).unlink()
+    lose(next(Path("run").glob("*.opt")))
     with pytest.raises(InputError, match="optimizer state"):
         train("run")
+    assert saved_steps("run") == [4]
+
+
+def test_new_data_never_redoes_a_finished_run_from_step_0():
+    Path("other.txt").write_text("other text " * 100)
+    train("run", "train.steps=2")
+    with pytest.raises(InputError, match="model.init_from=run"):
+        train("run", "data.path=other.txt", "checkpoint.new_data=true")
+
+
+def test_stop_at_the_end_of_a_shorter_run_saves_a_checkpoint_that_can_resume():
+    train("run", "train.steps=2")
+    train("run", "train.stop_at=2")
+    assert len(list(Path("run").glob("*-2.rank-0.opt"))) == 1
+
+
+def test_renamed_checkpoint_keeps_its_optimizer_state():
+    train("run", "train.stop_at=3").checkpoint.rename("run/best")
+    train("run", "checkpoint.resume=run/best")
+    assert len(list(Path("run").glob("*-3.rank-0.opt"))) == 1
 
 
 def test_path_starts_a_run_once():

@@ -41,8 +41,9 @@ def read_published(path: Path, family: str | None = None) -> Weights:
     kind = config.get("model_type")
     if rwkv.EMBEDDING in tensors and kind == "rwkv":  # transformers' own RWKV has other names.
         return rwkv.read(path, Published("pth", tensors, None))
-    kind = kind if kind in ("llama", "telechat") and family != "hf" else "hf"
     try:
+        is_ours = kind == "telechat" or (kind == "llama" and llama.is_llama2(config))
+        kind = str(kind) if is_ours and family != "hf" else "hf"
         return _READERS[kind](path, Published(kind, tensors, config))
     except KeyError as error:
         raise InputError(f"{path / 'config.json'} lacks {error}, which a {kind} config needs.") from None

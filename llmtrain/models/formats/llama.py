@@ -1,6 +1,7 @@
 """LLaMA as Hugging Face folders publish it."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +12,17 @@ from llmtrain.models.weights import Published, Weights
 from llmtrain.tensor_files import LazyTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def is_llama2(published: dict[str, Any]) -> bool:
+    """Later models of this type have options that our decoder lacks, and are left to transformers' code."""
+    rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
+    usual_head = published["hidden_size"] // published["num_attention_heads"] if published.get("head_dim") else None
+    return (
+        (rope.get("rope_type") or rope.get("type")) in (None, "default")
+        and published.get("hidden_act") in (None, "silu")
+        and published.get("head_dim") == usual_head
+    )
 
 
 def read(folder: Path, source: Published) -> Weights:
@@ -36,16 +48,6 @@ def read(folder: Path, source: Published) -> Weights:
             "attention_dropout": published.get("attention_dropout") or None,
         }
     )
-    for key, value, supported in (
-        ("rope scaling", rope.get("rope_type") or rope.get("type"), "default"),
-        ("hidden_act", published.get("hidden_act"), "silu"),
-        ("head_dim", published.get("head_dim"), config.head_size),
-    ):
-        if value not in (None, supported):
-            raise InputError(
-                f"{folder / 'config.json'} has {key} {value}, and the LLaMA2 decoder supports {supported}. "
-                "To train it with transformers' own code, add model=hf."
-            )
     return Weights(folder, config, parameters_among(source.tensors, folder, config), source)
 
 

@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/zero_memory.py [--ranks 3] [--precision fp32]
 
-Each stage starts a 304M-parameter LLaMA, trains a step and saves; then new processes resume, train and save again.
+Each stage starts a 303M-parameter LLaMA, trains a step and saves; then new processes resume, train and save again.
 Figures are resident memory above that of the imports, on the rank where it is highest. Linux only.
 """
 

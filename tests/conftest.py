@@ -25,6 +25,15 @@ def own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    """A briefly trained model of each family: at RWKV's initial weights, most gradients are zero."""
+    from tests.helpers import FAMILIES, train
+
+    folder = tmp_path_factory.mktemp("bases")
+    return {family: train(folder / family, *FAMILIES[family], "eval.every=0").checkpoint for family in FAMILIES}
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU tests, and only those")
 

@@ -110,6 +110,7 @@ def test_repeated_sweep_does_only_what_is_unfinished():
     assert_identical_runs("runs/llama2_tiny-debug-data.seq_len=32,optimizer.lr=0.003", "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", Composer().groups()["experiment"])
 def test_every_recipe_trains_under_debug(experiment, capsys):
     assert main([f"+experiment={experiment}", "+debug=tiny"]) == 0

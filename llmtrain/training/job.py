@@ -12,12 +12,12 @@ from llmtrain.ranks import Ranks
 from llmtrain.result import TrainResult
 from llmtrain.training import loop, run_dir, summary
 from llmtrain.training.run import assembled
-from llmtrain.training.setup import NothingToDo, prepare
+from llmtrain.training.setup import NothingToDo, set_up
 
 
 def run_job(job: Job, ranks: Ranks) -> TrainResult:
     with run_dir.claimed(Path(job.config.run.dir), ranks):
-        setup = prepare(job, ranks)
+        setup = set_up(job, ranks)
         if isinstance(setup, NothingToDo):
             summary.announce_nothing_to_do(setup)
             state, folder = setup.saved.state, setup.saved.checkpoint.folder

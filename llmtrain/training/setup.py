@@ -58,7 +58,7 @@ class NothingToDo:
     changes: list[str]
 
 
-def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
+def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
     """The quick checks come first: tokenising starts only when nothing else stands in the way."""
     config = job.config
     with ranks.together():
@@ -91,19 +91,11 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         corpus.check(config.model.vocab_size)
     _check_ranks_agree(config, corpus, ranks)
 
-    if newest and saved:
-        with ranks.together():
-            steps = Plan.of(config, changes.order_after(saved, config, corpus.shares)).steps
-            if history.origin and saved.step >= steps:
-                raise InputError(
-                    f"checkpoint.resume starts at step {saved.step}, but the run ends at step {steps}. "
-                    "Its length counts from step 0: raise train.steps, train.tokens or train.epochs."
-                )
-            is_at_stop = saved.step == config.train.stop_at and newest.checkpoint.has_optimizer and not history.origin
-            if saved.step >= steps or is_at_stop:
-                return NothingToDo(newest, saved.step >= steps, changes.announcements(saved, config))
-            if config.train.memory_check:
-                memory.refuse_if_too_large(model, config, layout, ranks)
+    with ranks.together():
+        if newest and (nothing := _nothing_to_do(config, newest, corpus, is_forking=history.origin is not None)):
+            return nothing
+        if config.train.memory_check and saved:
+            memory.refuse_if_too_large(model, config, layout, ranks)
 
     start = history.resume_point()
     with ranks.together():
@@ -114,13 +106,27 @@ def prepare(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         base = blueprint.base_weights() if adapters or not start else None
     lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
     flops = model.flops_per_token(config.data.seq_len) * plan.tokens_through(plan.steps)
-    train = replace(
-        config.train, micro_batch_size=layout.rows, compile=tuning.should_compile(config, saved, flops, ranks)
-    )
+    compiles = tuning.should_compile(config, saved, flops, ranks)
     config = replace(
-        config, train=train, run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id))
+        config,
+        train=replace(config.train, micro_batch_size=layout.rows, compile=compiles),
+        run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id)),
     )
     return Setup(config, history, start, base, adapters, lora_base, model, tokenizer, corpus, layout, plan, schedule)
+
+
+def _nothing_to_do(config: Config, newest: Saved, corpus: Corpus, *, is_forking: bool) -> NothingToDo | None:
+    step = newest.state.step
+    steps = Plan.of(config, changes.order_after(newest.state, config, corpus.shares)).steps
+    if is_forking and step >= steps:
+        raise InputError(
+            f"checkpoint.resume starts at step {step}, but the run ends at step {steps}. "
+            "Its length counts from step 0: raise train.steps, train.tokens or train.epochs."
+        )
+    is_at_stop = step == config.train.stop_at and newest.checkpoint.has_optimizer and not is_forking
+    if step >= steps or is_at_stop:
+        return NothingToDo(newest, step >= steps, changes.announcements(newest.state, config))
+    return None
 
 
 def _check_ranks_agree(config: Config, corpus: Corpus, ranks: Ranks) -> None:

@@ -111,6 +111,7 @@ def test_newer_format_is_refused_and_left_alone(monkeypatch):
     assert saved_steps("run") == [3]
 
 
+@pytest.mark.slow
 def test_disk_that_fills_at_any_point_of_a_save_loses_nothing(monkeypatch):
     train("whole", "train.steps=4")
     real = os.fsync

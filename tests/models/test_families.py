@@ -8,7 +8,17 @@ import torch
 import llmtrain
 from llmtrain.cli import main
 from llmtrain.inference.generation import generate_ids
-from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, curve, train, train_on_ranks
+from tests.helpers import (
+    FAMILIES,
+    assert_identical_runs,
+    assert_same_curve,
+    curve,
+    final_weights,
+    train,
+    train_on_ranks,
+)
+
+pytestmark = pytest.mark.slow
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -39,7 +49,6 @@ def test_it_resumes_bit_for_bit_and_recomputes_to_the_same_curve(family):
     assert_same_curve("recomputed", "whole")
 
 
-@pytest.mark.slow
 @every_family
 def test_it_tracks_fp32_in_half_precision(family):
     settings = [*FAMILIES[family], "train.steps=4", "data.seq_len=19"]
@@ -49,16 +58,21 @@ def test_it_tracks_fp32_in_half_precision(family):
         assert curve(zero + precision) == pytest.approx(curve("fp32"), abs=tolerance)
 
 
-@pytest.mark.slow
-def test_ddp_and_zero_2_and_3_on_two_ranks_give_its_curve():
+def test_ddp_and_zero_2_and_3_on_two_ranks_give_its_initial_weights_and_its_curve(bases):
     layouts = {
         "none": ["zero=none"],
         "stage2": ["zero=stage2"],
         "stage3": ["zero=stage3", "train.gradient_checkpointing=true"],
     }
-    common = ["train.global_batch_size=7", "train.micro_batch_size=2", "train.steps=6", "eval.max_tokens=100"]
-    train_on_ranks(2, [(f + name, [*FAMILIES[f], *common, *layouts[name]]) for f in FAMILIES for name in layouts])
+    common = ["train.global_batch_size=7", "train.micro_batch_size=2", "train.steps=5", "eval.max_tokens=100"]
+    trained = {family: [f"model.init_from={bases[family]}", *common] for family in FAMILIES}
+    drawn = {family: [*FAMILIES[family], "train.steps=1", "eval.every=0"] for family in FAMILIES}  # At rate 0.
+    runs = [(family + name, trained[family] + layouts[name]) for family in FAMILIES for name in layouts]
+    train_on_ranks(2, runs + [(f"{family}-drawn-on-two", [*drawn[family], "zero=stage3"]) for family in FAMILIES])
     for family in FAMILIES:
-        train(family, *FAMILIES[family], *common)
+        train(family, *trained[family])
         for name in layouts:
             assert_same_curve(family + name, family)
+        train(f"{family}-drawn", *drawn[family])
+        on_two, on_one = final_weights(f"{family}-drawn-on-two"), final_weights(f"{family}-drawn")
+        torch.testing.assert_close(on_two, on_one, rtol=0, atol=0)

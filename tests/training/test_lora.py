@@ -32,19 +32,13 @@ IDS = torch.arange(40).reshape(2, 20)
 LORA = ["lora.rank=4", "train.steps=5", "eval.max_tokens=100"]
 
 
-@pytest.fixture(scope="module")
-def bases(tmp_path_factory):
-    """A briefly trained model of each family: at RWKV's initial weights, most gradients are zero."""
-    folder = tmp_path_factory.mktemp("bases")
-    return {family: train(folder / family, *FAMILIES[family], "eval.every=0").checkpoint for family in FAMILIES}
-
-
 def on_golden(case):
     random_binidx("data")
     shutil.copytree(GOLDEN / case, "base")
     return [*LORA, "model.init_from=base", "data.path=data"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_adapters_train_resume_with_dropout_and_leave_the_base_alone(bases, family, monkeypatch):
     engines, real = [], PlainEngine.__init__
@@ -110,9 +104,10 @@ def test_every_family_and_stage_gives_the_plain_curve_on_two_ranks(bases):
             assert_same_curve(f"{family}-{stage}-{recompute}", family)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", ["none", "stage0", "stage1", "stage3"])
 @pytest.mark.parametrize("family", ["llama", "rwkv7"])
-def test_frozen_matrices_stay_in_the_compute_precision(bases, family, zero, monkeypatch):
+def test_frozen_matrices_stay_in_the_compute_precision(bases, family, zero):
     seen = set()
     hook = torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, _: seen.update(

@@ -36,7 +36,7 @@ def resume_and_compare(*settings, stop_at=4):
     assert_identical_runs("parts", "whole")
 
 
-@pytest.mark.parametrize("stop_at", [2, 8])
+@pytest.mark.parametrize("stop_at", [2, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheduler", Composer().groups()["scheduler"])
 def test_every_scheduler_resumes_bit_for_bit(scheduler, stop_at):
     resume_and_compare(f"scheduler={scheduler}", "scheduler.warmup_steps=3", "eval.every=2", stop_at=stop_at)

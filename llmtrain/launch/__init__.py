@@ -1,6 +1,7 @@
 """Running a job in this process, or in local ranks that this process starts and watches."""
 
 from llmtrain.config.compose import Job
+from llmtrain.console import counted
 from llmtrain.errors import InputError
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
@@ -26,7 +27,7 @@ def _local_ranks(devices: int | str) -> int:
         return max(gpus, 1)
     if 0 < gpus < devices:
         raise InputError(
-            f"run.devices={devices}, but only {gpus} GPU(s) are visible. Lower it, or set CUDA_VISIBLE_DEVICES= "
+            f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set CUDA_VISIBLE_DEVICES= "
             "to train on the CPU."
         )
     return devices

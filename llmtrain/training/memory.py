@@ -84,9 +84,10 @@ def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayou
     ):
         if needed > available:
             parameters = sum(spec.size for spec in model.parameter_specs().values())
+            each = f" on each of {ranks.world_size} ranks" if ranks.world_size > 1 else ""
             raise InputError(
-                f"{parameters:,} parameters need about {format_bytes(needed)} of {where} on each of "
-                f"{ranks.world_size} rank(s) ({parts}), and {format_bytes(available)} is available.\n"
+                f"{parameters:,} parameters need about {format_bytes(needed)} of {where}{each} "
+                f"({parts}), and {format_bytes(available)} is available.\n"
                 f"{advice(model, config, layout, ranks)}\n"
                 "To try the recipe here, add +debug=tiny. To start regardless, set train.memory_check=false."
             )

@@ -55,7 +55,7 @@ class ModelConfig:
 @dataclass
 class DecoderConfig(ModelConfig):
     TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
-    CHAT_TEMPLATE = "llama2"
+    CHAT_TEMPLATE: ClassVar[Template] = "llama2"
     FUSES_KEY_AND_VALUE: ClassVar[bool] = False
 
     family: str = "llama"
@@ -107,7 +107,7 @@ class DecoderConfig(ModelConfig):
 
 @dataclass
 class TelechatConfig(DecoderConfig):
-    CHAT_TEMPLATE = "telechat"
+    CHAT_TEMPLATE: ClassVar[Template] = "telechat"
     FUSES_KEY_AND_VALUE = True
 
     family: str = "telechat"

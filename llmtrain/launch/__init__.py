@@ -27,7 +27,7 @@ def _local_ranks(devices: int | str) -> int:
         return max(gpus, 1)
     if 0 < gpus < devices:
         raise InputError(
-            f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set CUDA_VISIBLE_DEVICES= "
-            "to train on the CPU."
+            f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set "
+            "CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     return devices

@@ -85,8 +85,7 @@ def assert_identical_runs(run_dir, reference):
 def assert_same_curve(run_dir, reference, tolerance=1e-4):
     assert curve(run_dir, "step") == curve(reference, "step")
     for key in ("loss", "grad_norm", "val_loss"):
-        # RWKV's first gradient norms are above 1,000, where neighbouring fp32 numbers are more than 1e-4 apart.
-        assert curve(run_dir, key) == pytest.approx(curve(reference, key), abs=tolerance, rel=1e-6), key
+        assert curve(run_dir, key) == pytest.approx(curve(reference, key), abs=tolerance), key
 
 
 def snapshot(folder):

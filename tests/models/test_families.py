@@ -45,8 +45,16 @@ def test_it_resumes_bit_for_bit_and_recomputes_to_the_same_curve(family):
     train("parts", *FAMILIES[family])
     assert Path("parts/metrics.jsonl").read_bytes().startswith(before)
     assert_identical_runs("parts", "whole")
-    train("recomputed", *FAMILIES[family], "train.gradient_checkpointing=true", "train.micro_batch_size=3")
+    train("recomputed", *FAMILIES[family], "train.gradient_checkpointing=true")
     assert_same_curve("recomputed", "whole")
+
+
+@every_family
+def test_its_curve_does_not_depend_on_the_micro_batch(family, bases):
+    # From trained weights: RWKV's first gradient norms are above 1,000, where fp32 cannot resolve 1e-4.
+    train("whole", f"model.init_from={bases[family]}")
+    train("split", f"model.init_from={bases[family]}", "train.gradient_checkpointing=true", "train.micro_batch_size=3")
+    assert_same_curve("split", "whole")
 
 
 @every_family

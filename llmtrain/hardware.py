@@ -28,6 +28,19 @@ def is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
+@cache
+def prefers_onednn() -> bool:
+    """torch's default for fp32 products, MKL, does not use AVX-512 on AMD's processors, and its oneDNN does.
+
+    A rule rather than a measurement, which could fall either way and make two runs on one machine round differently.
+    """
+    with suppress(OSError, AttributeError, RuntimeError):
+        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+            ones = torch.ones(2, 2)  # The operator is private, so see that it is still there.
+            return torch.ops.mkldnn._linear_pointwise(ones, ones, None, "none", [], "").equal(2 * ones)
+    return False
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -76,11 +76,13 @@ class TrainConfig:
     micro_batch_size: Positive | None = None
     """The most sequences in one forward pass; unset picks a size that fits the device."""
     precision: Literal["auto", Precision] = "auto"
-    """Precision of the arithmetic; master weights are always fp32. `auto` is half precision on a GPU, else fp32."""
+    """Precision of the arithmetic; master weights are always fp32. `auto` takes the fastest on the device."""
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`; `auto` does when the run is long enough to earn the wait back."""
-    gradient_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    tf32: Literal["auto"] | bool = "auto"
+    """On a GPU, make fp32 products in TF32; `auto` does unless `precision` is fp32."""
+    gradient_checkpointing: Count | bool = False
+    """Recompute blocks in the backward pass, to save memory: `true` all, a number n every n-th."""
     grad_clip: Real = 1.0
     """Largest gradient norm; 0 does not clip."""
     deterministic: bool = False
@@ -99,7 +101,7 @@ class EvalConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     """The kind of optimizer; set by `optimizer=`."""
     lr: Real | None = None
     """Peak learning rate; unset is 0.4 / width (at most 0.003), a tenth of that with `init_from`, 3e-4 with LoRA."""
@@ -109,6 +111,8 @@ class OptimizerConfig:
     """Adam's epsilon."""
     weight_decay: Real = 0.1
     """Decoupled weight decay; biases and norm weights get none."""
+    momentum: BelowOne = 0.95
+    """Muon's Nesterov momentum; `betas` and `eps` apply to what it leaves to AdamW."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch
 from llmtrain.hardware import DTYPES
 from llmtrain.models.base import LanguageModel
-from llmtrain.optim import adamw
+from llmtrain.optim import optimizer
 from llmtrain.ranks import Ranks
 
 
@@ -38,6 +38,7 @@ class Engine(ABC):
         self._ranks = ranks
         self._dtype = DTYPES[config.train.precision]
         self._grad_clip = config.train.grad_clip
+        self._optimizer_config = config.optimizer
 
     @abstractmethod
     def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
@@ -62,13 +63,13 @@ class Engine(ABC):
         return loss
 
     def optimizer_slots(self, name: str) -> tuple[str, ...]:
-        return adamw.MOMENTS
+        return optimizer.state_slots(self.specs[name], self._optimizer_config)
 
     def count_updates(self) -> int:
-        return adamw.count_updates(self._optimizer)
+        return optimizer.count_updates(self._optimizer)
 
     def set_updates(self, updates: int) -> None:
-        adamw.set_updates(self._optimizer, updates)
+        optimizer.set_updates(self._optimizer, updates)
 
     def close(self) -> None:  # noqa: B027
         """Let go of whatever would keep the model alive into the next job of a sweep."""

@@ -12,7 +12,7 @@ from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.models.base import LanguageModel
-from llmtrain.optim import adamw
+from llmtrain.optim import optimizer
 from llmtrain.ranks import Ranks
 
 
@@ -27,9 +27,10 @@ class PlainEngine(Engine):
                 module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
         self._parameters = model.parameters_by_name()
         self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
-        groups = adamw.parameter_groups(self._parameters, self.specs, config.optimizer)
-        self._optimizer = adamw.build_adamw(groups, config.optimizer)
-        self._optimizer.state.update({parameter: adamw.fresh_state(parameter) for parameter in self._trained})
+        groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
+        self._optimizer = optimizer.build_optimizer(groups, config.optimizer, ranks)
+        for group in self._optimizer.param_groups:
+            self._optimizer.state.update({master: optimizer.fresh_state(master, group) for master in group["params"]})
         self._module = self._wrap(LossModule(model, self._dtype))
 
     def _wrap(self, module: LossModule) -> nn.Module:
@@ -73,7 +74,7 @@ class PlainEngine(Engine):
         excess = ((norm + 1e-6) / self._grad_clip).clamp(min=1.0) if self._grad_clip else torch.ones_like(norm)
         self._optimizer.grad_scale = excess * scale  # type: ignore[attr-defined]
         self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        adamw.set_rate(self._optimizer, rate)
+        optimizer.set_rate(self._optimizer, rate)
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:

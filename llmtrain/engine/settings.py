@@ -70,6 +70,7 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
         "fp16.enabled": precision == "fp16",
         "fp16.loss_scale": 1.0,  # Static to DeepSpeed; `LossScale` sets it before each step.
         "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,  # Our Muon. Its own clips the update rather than the gradient.
         "zero_optimization.stage": zero.stage,
     }
     tunable: dict[str, Any] = {

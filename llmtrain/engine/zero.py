@@ -22,7 +22,7 @@ from llmtrain.engine.settings import bucket_size, deepspeed_settings
 from llmtrain.engine.zero_internals import ZeroState, build_cpu_adam, limit_allreduce, shut_down, start_deepspeed
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
-from llmtrain.optim import adamw
+from llmtrain.optim import optimizer
 from llmtrain.ranks import Ranks
 
 
@@ -64,12 +64,13 @@ class ZeroEngine(Engine):
                 if config.zero.stage == 3:  # Partitioned at once, so no rank ever holds the whole model.
                     deepspeed.zero.Init(module=module, config_dict_or_path=settings)
             self._parameters = model.parameters_by_name()
-            groups = adamw.parameter_groups(self._parameters, self.specs, config.optimizer)
+            groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
             if config.zero.stage != 3:  # These stages copy a whole group at a time, at the start and at each update.
                 most = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
-                groups = [part for group in groups for part in adamw.split_group(group, most)]
-            cpu_adam = _cpu_adam(groups, config.optimizer, ranks) if config.zero.offload_optimizer else None
-            self._optimizer = cpu_adam or adamw.build_adamw(groups, config.optimizer)
+                groups = [part for group in groups for part in optimizer.split_group(group, most)]
+            offloads_adam = config.zero.offload_optimizer and config.optimizer.name == "adamw"
+            cpu_adam = _cpu_adam(groups, config.optimizer, ranks) if offloads_adam else None
+            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, ranks)
             module = LossModule(model, autocast=torch.float32)
             self._module = self._engine = deepspeed.initialize(
                 model=module, optimizer=self._optimizer, config=settings
@@ -81,7 +82,7 @@ class ZeroEngine(Engine):
         return _accumulate(self._engine, batches, self._loss_factor(total_weight, 1.0))
 
     def update(self, rate: float, scale: float) -> Tensor:
-        adamw.set_rate(self._optimizer, rate)
+        optimizer.set_rate(self._optimizer, rate)
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
         return torch.as_tensor(norm).to(self._ranks.device, torch.float32).reshape(())
@@ -128,13 +129,13 @@ def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Rank
     # The build needs ninja, which is installed beside this Python but is on PATH only in an activated environment.
     if (scripts := str(Path(sys.executable).parent)) not in (path := os.environ.get("PATH", "")).split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([path, scripts])
-    optimizer = problem = None
+    adam = problem = None
     try:
         with redirect_stdout(StringIO()):
-            optimizer = build_cpu_adam(groups, config.betas, config.eps)
+            adam = build_cpu_adam(groups, config.betas, config.eps)
     except Exception as error:  # A missing compiler, ninja or CUDA toolkit each has an error type of its own.
         problem = first_line(error.__cause__ or error)
     if problem := next(filter(None, ranks.gather(problem)), None):
         warn(f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU.")
         return None
-    return optimizer
+    return adam

@@ -13,7 +13,8 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from llmtrain.checkpoint.state import WEIGHT
-from llmtrain.optim.adamw import fresh_state
+from llmtrain.optim.muon import Muon, Piece
+from llmtrain.optim.optimizer import fresh_state
 from llmtrain.ranks import Ranks, ensure_process_group
 
 _TORCH_LINEAR = F.linear
@@ -81,11 +82,31 @@ class ZeroState:
         self._zero, self._ranks = engine.optimizer, ranks
         self._is_stage3 = engine.zero_optimization_stage() == 3
         # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
-        grouped = [flat for group in optimizer.param_groups for flat in group["params"]]
-        for flat in self._zero.fp32_partitioned_groups_flat if self._is_stage3 else grouped:
-            optimizer.state[flat] = fresh_state(flat) | ({"step": 0} if counts_in_ints else {})
+        for flat, group, parameters in self._flat_masters(optimizer):
+            optimizer.state[flat] = fresh_state(flat, group) | ({"step": 0} if counts_in_ints else {})
+            if isinstance(optimizer, Muon) and group["orthogonal"]:
+                optimizer.partitions[flat] = [self._piece_of(parameter) for parameter in parameters]
         if not self._is_stage3:
             self._zero._relink_hp_params_optimizer_state()
+
+    def _flat_masters(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, dict[str, Any], list[Any]]]:
+        """Each with its group, and the parameters of which it holds this rank's part."""
+        zero, groups = self._zero, optimizer.param_groups
+        if self._is_stage3:
+            flats = enumerate(zero.fp32_partitioned_groups_flat)
+            return [(flat, groups[zero.sub_group_to_group_id[n]], zero.fp16_groups[n]) for n, flat in flats]
+        members = zero.bf16_groups if hasattr(zero, "bf16_groups") else zero.bit16_groups
+        return [(group["params"][0], group, parameters) for group, parameters in zip(groups, members, strict=True)]
+
+    def _piece_of(self, parameter: Any) -> Piece:
+        if self._is_stage3:
+            _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start = min(self._ranks.rank * size, parameter.ds_numel)
+            return Piece(tuple(parameter.ds_shape), start, offset, min(size, parameter.ds_numel - start))
+        if (mapping := parameter._hp_mapping) is None:
+            return Piece(tuple(parameter.shape), 0, 0, 0)
+        part = mapping.lp_fragment_address
+        return Piece(tuple(parameter.shape), part.start, mapping.hp_fragment_address.start, part.numel)
 
     def set_loss_scale(self, scale: float) -> None:
         if hasattr(self._zero, "loss_scaler"):  # Stage 1's optimizer for bf16 has none, and needs none.

@@ -2,8 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
+from llmtrain.hardware import DTYPES
 from llmtrain.models.head import Head, chunk_rows
+from llmtrain.models.linear import Linear, quicker_product
 from llmtrain.optim.parameters import ParameterSpec
+
+Block = TypeVar("Block")
 
 _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
@@ -76,8 +80,15 @@ class LanguageModel(nn.Module, ABC):
 
     def parameter_specs(self) -> dict[str, ParameterSpec]:
         """Matrices decay; biases and norm weights, being vectors, do not."""
+        tables = [module for module in self.modules() if isinstance(module, nn.Embedding)]
+        outer = {parameter for module in (*tables, self.head_module()) for parameter in module.parameters()}
         return {
-            name: ParameterSpec(tuple(parameter.shape), decays=parameter.ndim >= 2, trains=parameter.requires_grad)
+            name: ParameterSpec(
+                tuple(parameter.shape),
+                decays=parameter.ndim >= 2,
+                trains=parameter.requires_grad,
+                is_hidden_matrix=parameter.ndim == 2 and parameter not in outer,
+            )
             for name, parameter in self.parameters_by_name().items()
         }
 
@@ -107,7 +118,7 @@ class LanguageModel(nn.Module, ABC):
 class BlockModel(LanguageModel):
     """Our own families: a stack of like blocks under a `Head`."""
 
-    gradient_checkpointing = False
+    _recomputed: Container[nn.Module] = ()
 
     @abstractmethod
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
@@ -135,17 +146,26 @@ class BlockModel(LanguageModel):
         return vocab_size * (chunk + 4 * self.config.hidden_size)
 
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
-        self.gradient_checkpointing = config.train.gradient_checkpointing
+        self._recomputed = set(recomputed(self.repeated_blocks(), config))
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.product = quicker_product(DTYPES[config.train.precision], device)
         if config.train.compile:  # The blocks share one compiled graph, so the wait does not grow with depth.
             for block in self.repeated_blocks():
                 block.compile(dynamic=False)
             self.head_module().compile_softmax()
         return None
 
-    def run_block(self, block: Callable[..., Any], *inputs: Any) -> Any:
-        if self.gradient_checkpointing and torch.is_grad_enabled():
+    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
+        if block in self._recomputed and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
+
+
+def recomputed(blocks: Sequence[Block], config: Config) -> Sequence[Block]:
+    """The blocks that gradient checkpointing applies to."""
+    every = int(config.train.gradient_checkpointing)
+    return blocks[::every] if every else []
 
 
 def unset_embedding(rows: int, width: int) -> nn.Embedding:

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llmtrain.models.linear import Linear
 from llmtrain.config.model import DecoderConfig
-from llmtrain.models.base import BlockModel, unset_embedding, visibility
+from llmtrain.models.base import BlockModel, unset_embedding
+from llmtrain.models.attention import Documents, attend
 from llmtrain.models.head import Head
 
 Rotation = tuple[Tensor, Tensor]
@@ -30,20 +32,20 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 class KeyValueCache:
-    """One layer's past keys and values, in a store of [2, batch, heads, room, head_size] that doubles when full."""
+    """One layer's past keys and values, in a store of [2, batch, room, heads, head_size] that doubles when full."""
 
     def __init__(self) -> None:
         self.length = 0
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.stack([keys, values])
-        start, self.length = self.length, self.length + keys.shape[2]
+        start, self.length = self.length, self.length + keys.shape[1]
         if start == 0:
             self._store = new
-        elif self.length > self._store.shape[3]:
-            self._store = F.pad(self._store, (0, 0, 0, self.length))
-        self._store[:, :, :, start : self.length] = new
-        return self._store[0, :, :, : self.length], self._store[1, :, :, : self.length]
+        elif self.length > self._store.shape[2]:
+            self._store = F.pad(self._store, (0, 0, 0, 0, 0, self.length))
+        self._store[:, :, start : self.length] = new
+        return self._store[0, :, : self.length], self._store[1, :, : self.length]
 
 
 class DecoderCache:
@@ -67,47 +69,34 @@ class Attention(nn.Module):
         super().__init__()
         width, kv_width = config.hidden_size, config.num_kv_heads * config.head_size
         self.head_size = config.head_size
-        self.group_size = config.num_heads // config.num_kv_heads
         self.dropout = config.attention_dropout or 0.0
         self.is_fused = config.FUSES_KEY_AND_VALUE
-        self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.q_proj = Linear(width, width, bias=config.qkv_bias)
         if self.is_fused:  # Each head's key rows, then its value rows.
-            self.kv_proj = nn.Linear(width, 2 * kv_width, bias=config.qkv_bias)
+            self.kv_proj = Linear(width, 2 * kv_width, bias=config.qkv_bias)
         else:
-            self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
-            self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(width, width, bias=config.attention_output_bias)
+            self.k_proj = Linear(width, kv_width, bias=config.qkv_bias)
+            self.v_proj = Linear(width, kv_width, bias=config.qkv_bias)
+        self.o_proj = Linear(width, width, bias=config.attention_output_bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None) -> Tensor:
         q = self.q_proj(x).unflatten(-1, (-1, self.head_size))
         if self.is_fused:
             k, v = self.kv_proj(x).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
         else:
             k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.k_proj, self.v_proj))
-        q, k, v = (part.transpose(1, 2) for part in (rotate(q, *rotation), rotate(k, *rotation), v))
+        q, k = rotate(q, *rotation), rotate(k, *rotation)
         if cache is not None:
             k, v = cache.extend(k, v)
-        if self.group_size > 1 and q.is_cuda and (q.dtype == torch.float32 or mask is not None):
-            # CUDA's fused kernel for these cases takes no groups, and the fallback holds every score.
-            k, v = k.repeat_interleave(self.group_size, 1), v.repeat_interleave(self.group_size, 1)
-        mixed = F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            attn_mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=mask is None and q.shape[2] > 1,
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return self.o_proj(attend(q, k, v, self.dropout if self.training else 0.0, documents).flatten(2))
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.down_bias)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=config.down_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -122,8 +111,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = config.hidden_dropout or 0.0
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
-        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, mask, cache), self.dropout, self.training)
+    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None) -> Tensor:
+        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, documents, cache), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
 
 
@@ -150,15 +139,13 @@ class Decoder(BlockModel):
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
         input_ids, start = cache.admit(input_ids, self.config) if cache else (input_ids, 0)
         end = start + input_ids.shape[1]
-        positions, mask = torch.arange(start, end, device=input_ids.device), None
+        positions, documents = torch.arange(start, end, device=input_ids.device), None
         if segments is not None:
-            positions, mask = positions - torch.searchsorted(segments, segments), visibility(segments)[:, None]
-        elif start and end - start > 1:
-            mask = torch.arange(end, device=input_ids.device) <= positions[:, None]
+            positions, documents = positions - torch.searchsorted(segments, segments), Documents.of(segments)
         turn = rotation(positions, self.config.head_size, *self.config.rotary(end))
         x = self.model.embed_tokens(input_ids)
         for number, block in enumerate(self.model.layers):
-            x = self.run_block(block, x, turn, mask, cache.layers[number] if cache else None)
+            x = self.run_block(block, x, turn, documents, cache.layers[number] if cache else None)
         return self.model.norm(x)
 
     def head_module(self) -> Head:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.hardware import is_fast
+from llmtrain.models.linear import Product, compute_dtype, quicker_product
 
 # Logits held at once. A GPU needs large products to be busy; a CPU is best where malloc can reuse the block.
 _CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 23}
@@ -33,8 +34,7 @@ class Head(nn.Linear):
         if targets is None or weights is None:
             return super().forward(hidden)
         device = hidden.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
-        dtype = dtype if is_fast(dtype, device) else torch.float32
+        dtype = compute_dtype(hidden) if is_fast(compute_dtype(hidden), device) else torch.float32
         flat = hidden.flatten(0, -2), self.weight, targets.reshape(-1, 1), weights.reshape(-1, 1)
         with torch.autocast(device.type, enabled=False):
             penalty = self.peak_penalty if self.training else 0.0
@@ -88,11 +88,14 @@ class _ChunkedLoss(torch.autograd.Function):
 
         chunks = -(-len(hidden) // chunk_rows(len(head), hidden.device))
         rows = -(-len(hidden) // chunks)
-        buffer = hidden.new_empty(rows, len(head))
+        quicker = quicker_product(dtype, hidden.device)
+        buffer = hidden.new_empty(0 if quicker else rows, len(head))
+        transposed = head.T.contiguous() if quicker else head.T
         log_probs = torch.empty_like(weights)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = torch.mm(hidden[chunk], head.T, out=buffer[: len(targets[chunk])])
+            states = hidden[chunk]
+            logits = quicker(states, head) if quicker else torch.mm(states, head.T, out=buffer[: len(states)])
             peak = logits.max(1, keepdim=True) if peak_penalty else None
             gradient, log_probs[chunk] = softmax(logits, targets[chunk])
             # The gradient is the probabilities less 1 at the target; taken from fp32, that survives half precision.
@@ -100,9 +103,9 @@ class _ChunkedLoss(torch.autograd.Function):
             if peak is not None:
                 gradient.scatter_(1, peak.indices, gradient.gather(1, peak.indices) + peak_penalty * peak.values)
             if for_hidden is not None:
-                torch.mm(gradient, head, out=for_hidden[chunk])
+                for_hidden[chunk] = quicker(gradient, transposed) if quicker else gradient @ head
             if wants_head:
-                for_head = _add_product(for_head, gradient.T, (hidden[chunk] * weights[chunk]).to(dtype))
+                for_head = _add_product(for_head, gradient.T, (states * weights[chunk]).to(dtype), quicker)
         ctx.save_for_backward(for_hidden, for_head, weights)
         return -(log_probs * weights).sum()
 
@@ -117,9 +120,14 @@ class _ChunkedLoss(torch.autograd.Function):
         return for_hidden, for_head, None, None, None, None, None, None
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, quicker: Product | None) -> Tensor:
     """`total + left @ right` in fp32: unscaled, the sum over a chunk can overflow fp16."""
-    if left.dtype == torch.float32:
-        return left @ right if total is None else total.addmm_(left, right)
-    product = torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left @ right
+    if quicker:
+        product = quicker(left, right.T)
+    elif left.dtype == torch.float32 and total is not None:
+        return total.addmm_(left, right)
+    elif left.is_cuda and left.dtype != torch.float32:
+        product = torch.mm(left, right, out_dtype=torch.float32)
+    else:
+        product = left @ right
     return product.float() if total is None else total.add_(product)

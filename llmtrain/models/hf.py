@@ -17,7 +17,7 @@ from llmtrain.config.model import HfConfig, ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.files import read_json_object
-from llmtrain.models.base import LanguageModel
+from llmtrain.models.base import LanguageModel, recomputed
 from llmtrain.models.head import whole_loss
 
 # Our keys, and what architectures call them. transformers maps most spellings to the first.
@@ -138,6 +138,9 @@ class HfModel(LanguageModel):
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
         if config.train.gradient_checkpointing:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+            blocks = list(self._blocks())
+            for block in set(blocks) - set(recomputed(blocks, config)):
+                block.gradient_checkpointing = False  # type: ignore[assignment]
         for block in self._blocks() if config.train.compile else []:
             block.compile(dynamic=False)
         return None

@@ -12,6 +12,8 @@ class ParameterSpec:
     decays: bool
     rate_multiplier: float = 1.0
     trains: bool = True
+    is_hidden_matrix: bool = False
+    """A layer's own matrix: not an embedding or the head."""
 
     @property
     def size(self) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llmtrain.models.linear import Linear
 from llmtrain.config.model import RwkvConfig
 from llmtrain.models.rwkv.operator import Wkv
 
@@ -27,8 +28,8 @@ def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def _square(width: int) -> nn.Linear:
-    return nn.Linear(width, width, bias=False)
+def _square(width: int) -> Linear:
+    return Linear(width, width, bias=False)
 
 
 def _log_decay(w: Tensor) -> Tensor:
@@ -63,9 +64,9 @@ class Mixing(nn.Module):
 class ChannelMix(Mixing):
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config, "k" if config.version == 7 else "kr")
-        self.key = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.key = Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.receptance = None if config.version == 7 else _square(config.hidden_size)
-        self.value = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.value = Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for_key, *for_gate = self.blends(x, self.previous(x, context), "k" if self.receptance is None else "kr")

@@ -114,6 +114,7 @@ class Rwkv(BlockModel):
             name: replace(
                 spec,
                 decays=spec.decays and name.endswith(".weight"),
+                is_hidden_matrix=spec.is_hidden_matrix and name.endswith(".weight"),
                 rate_multiplier=_RATE_MULTIPLIERS.get(name.rpartition(".")[2], 1.0),
             )
             for name, spec in super().parameter_specs().items()

@@ -1,0 +1,88 @@
+"""Causal attention in fused kernels. Packed documents are told apart by their lengths, with no mask."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmtrain.console import warn
+from llmtrain.errors import first_line
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The documents in a batch whose rows are laid end to end."""
+
+    lengths: list[int]
+    edges: Tensor
+
+    @staticmethod
+    def of(segments: Tensor) -> "Documents":
+        starts = F.pad(segments[:, 1:] != segments[:, :-1], (1, 0), value=True).flatten().nonzero()[:, 0]
+        edges = F.pad(starts, (0, 1), value=segments.numel()).int()
+        return Documents(edges.diff().tolist(), edges)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents | None = None) -> Tensor:
+    """Tensors are [batch, time, heads, head_size]. Keys may have fewer heads, and may start before the queries."""
+    if documents is not None:
+        return _within_documents(q, k, v, dropout, documents)
+    if q.is_cuda and q.dtype == torch.float32:  # CUDA's kernel for fp32 takes no groups.
+        k, v = _for_every_head(q, k, v)
+    queries, keys = q.shape[1], k.shape[1]
+    mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries) if 1 < queries < keys else None
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=queries == keys,
+        enable_gqa=q.shape[2] != k.shape[2],
+    ).transpose(1, 2)
+
+
+@torch.compiler.disable  # The lengths differ from batch to batch.
+def _within_documents(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
+    has_kernel = q.is_cuda and not dropout and _flash_works(q.shape[-1], v.dtype, q.device)
+    form = _by_flash if has_kernel else _one_by_one
+    return form(*(x.flatten(0, 1).to(v.dtype) for x in (q, k, v)), dropout, documents).view(q.shape)
+
+
+def _one_by_one(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
+    parts = zip(*(x[None].split(documents.lengths, 1) for x in (q, k, v)), strict=True)
+    return torch.cat([attend(*part, dropout) for part in parts], 1)[0]
+
+
+def _by_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    edges, longest = documents.edges, max(documents.lengths)
+    mixed = varlen_attn(q, *_for_every_head(q, k, v), edges, edges, longest, longest, window_size=(-1, 0))
+    assert isinstance(mixed, Tensor)
+    return mixed
+
+
+def _for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    group = q.shape[-2] // k.shape[-2]
+    return (k.repeat_interleave(group, -2), v.repeat_interleave(group, -2)) if group > 1 else (k, v)
+
+
+@cache
+def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether this GPU has the kernel for many lengths at once, and it gives what the documents give one by one."""
+    if dtype == torch.float32:
+        return False
+    inputs = torch.randn(3, 96, 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    documents = Documents.of((torch.arange(96, device=device) // 40)[None])
+    try:
+        with torch.no_grad():
+            q, k, v = inputs
+            flash, plain = (form(q, k, v, 0.0, documents) for form in (_by_flash, _one_by_one))
+        torch.testing.assert_close(flash, plain, atol=0.05, rtol=0.05)
+    except Exception as error:  # An old GPU, an odd head size and a build without the kernel each fail otherwise.
+        warn(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")
+        return False
+    return True

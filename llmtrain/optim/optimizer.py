@@ -1,0 +1,77 @@
+"""The optimizer, with the parameter groups that the model's family asks for, and its state."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmtrain.config.schema import OptimizerConfig
+from llmtrain.optim.muon import MOMENTUM, Muon
+from llmtrain.optim.parameters import ParameterSpec
+from llmtrain.ranks import Ranks
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def is_orthogonal(spec: ParameterSpec, config: OptimizerConfig) -> bool:
+    return config.name == "muon" and spec.is_hidden_matrix
+
+
+def state_slots(spec: ParameterSpec, config: OptimizerConfig) -> tuple[str, ...]:
+    """The tensors of the parameter's own shape that the optimizer keeps."""
+    return (MOMENTUM,) if is_orthogonal(spec, config) else _MOMENTS
+
+
+def parameter_groups(
+    parameters: Mapping[str, nn.Parameter], specs: Mapping[str, ParameterSpec], config: OptimizerConfig
+) -> list[dict[str, Any]]:
+    members = defaultdict(list)
+    for name, spec in specs.items():
+        if spec.trains:
+            members[spec.decays, spec.rate_multiplier, is_orthogonal(spec, config)].append(parameters[name])
+    return [
+        {"params": group, "weight_decay": config.weight_decay if decays else 0.0, "rate_multiplier": multiplier, "orthogonal": orthogonal}
+        for (decays, multiplier, orthogonal), group in members.items()
+    ]
+
+
+def split_group(group: dict[str, Any], most: int) -> list[dict[str, Any]]:
+    """Groups with the same settings and about `most` elements each."""
+    parts: list[list[nn.Parameter]] = [[]]
+    for parameter in group["params"]:
+        if sum(member.numel() for member in parts[-1]) >= most:
+            parts.append([])
+        parts[-1].append(parameter)
+    return [group | {"params": part} for part in parts]
+
+
+def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> torch.optim.Optimizer:
+    """The rate is set before each step, by `set_rate`."""
+    if config.name == "muon":
+        return Muon(groups, config, ranks)
+    return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["rate_multiplier"]
+
+
+def fresh_state(master: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    """What the first step would make. Made at once, it can be loaded into, and memory runs out early."""
+    if group["orthogonal"]:
+        return {MOMENTUM: torch.zeros_like(master)}
+    return {"step": torch.zeros((), device=master.device)} | {key: torch.zeros_like(master) for key in _MOMENTS}
+
+
+def count_updates(optimizer: torch.optim.Optimizer) -> int:
+    """Adam's updates so far. Skipped steps are not among them."""
+    return next((int(state["step"]) for state in optimizer.state.values() if "step" in state), 0)
+
+
+def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] = torch.full_like(state["step"], updates) if torch.is_tensor(state["step"]) else updates

@@ -12,7 +12,8 @@ from llmtrain.console import write
 from llmtrain.errors import Failure, InputError, did_you_mean
 from llmtrain.placement import Placement
 
-COMMANDS = ("train", "eval", "generate", "export")
+COMMANDS = ("train", "check", "plan", "prepare", "trace", "inspect", "report", "repeat", "eval", "generate", "export")
+_TAKING_FLAGS = ("prepare", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -49,13 +50,16 @@ def _dispatch(arguments: list[str]) -> int:
     try:
         return import_module(f"llmtrain.commands.{command}").main(arguments)
     except InputError as error:
-        raise error if command == "train" else InputError(_with_flags(str(error))) from None
+        raise InputError(_with_flags(str(error))) if command in _TAKING_FLAGS else error from None
 
 
 def _with_flags(message: str) -> str:
-    """The readers speak of config keys, which the other commands have as flags."""
-    keys = r"data\.(text_field|encoding|seq_len|cache_dir|tokenizer|eod_token)(=?)"
-    return re.sub(keys, lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message)
+    """The readers speak of config keys, which some commands have as flags."""
+    keys = "text_field|encoding|text_split|skip_bad|subset|split|workers|seq_len|cache_dir|tokenizer|eod_token"
+    flagged = re.sub(
+        rf"(?<![\w/.-])data\.({keys})\b(=?)", lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message
+    )
+    return flagged.replace("set --skip-bad true", "add --skip-bad").replace("INPUT=", "")
 
 
 def _without_rank_flag(arguments: list[str]) -> list[str]:

@@ -1,7 +1,10 @@
 """What this machine's devices can do, and how much memory they have."""
 
+import platform
 import resource
-from contextlib import suppress
+import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +13,8 @@ import psutil
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense, by a part of the name; the first that matches counts.
+_HALF_PRECISION_FLOPS = {"H100 PCIe": 756e12, "NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,14 @@ def is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype == torch.float32:
         return True
     if device.type == "cuda":
-        return dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8
+        is_described = not torch.cuda.is_available()  # In a plan for other machines.
+        return is_described or dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right.T`."""
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
 
 
 @cache
@@ -37,7 +48,7 @@ def prefers_onednn() -> bool:
     with suppress(OSError, AttributeError, RuntimeError):
         if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
             ones = torch.ones(2, 2)  # The operator is private, so see that it is still there.
-            return torch.ops.mkldnn._linear_pointwise(ones, ones, None, "none", [], "").equal(2 * ones)
+            return onednn_product(ones, ones).equal(2 * ones)
     return False
 
 
@@ -45,6 +56,50 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
+
+
+def processor_name() -> str:
+    with suppress(OSError, IndexError):
+        model = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip(":\t ")
+        return f"{model}, {torch.backends.cpu.get_cpu_capability()}"
+    return platform.machine()
+
+
+@cache
+def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """The maker's figure for a GPU that we know, in half precision; else the rate of a matrix product, measured now."""
+    if device.type == "cuda" and dtype != torch.float32:
+        name = torch.cuda.get_device_name(device)
+        if known := next((flops for part, flops in _HALF_PRECISION_FLOPS.items() if part in name), None):
+            return known
+    size = 4096 if device.type == "cuda" else 768
+    ones = torch.ones(size, size, dtype=dtype if is_fast(dtype, device) else torch.float32, device=device)
+    by_onednn = device.type == "cpu" and ones.dtype == torch.float32 and prefers_onednn()
+    times = timeit.repeat(
+        lambda: (onednn_product(ones, ones) if by_onednn else ones @ ones)[0, 0].item(), repeat=4, number=1
+    )
+    return 2 * size**3 / min(times)
+
+
+@contextmanager
+def using_tf32(is_on: bool, device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, is_on
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    with suppress(OSError, IndexError):  # `getrusage` would count what our parent held when it started us.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return psutil.Process().memory_info().rss
 
 
 def gpu_memory(device: torch.device) -> Memory:

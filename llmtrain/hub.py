@@ -6,7 +6,16 @@ from pathlib import Path
 from llmtrain.errors import InputError, first_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_FILE_ENDINGS = (".json", ".model", ".txt", ".pt", ".pth", ".bin", ".safetensors")
+_FILE_ENDINGS = (".json", ".model", ".txt", ".pt", ".pth", ".bin", ".safetensors", ".jsonl", ".gz", ".zst", ".parquet")
+
+
+def is_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not name.endswith(_FILE_ENDINGS)
+
+
+def absolute(name: str) -> str:
+    """A path in the one spelling that is the same from any working directory; a hub name as it is."""
+    return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 def locate(name: str, patterns: list[str], what: str) -> Path:
@@ -14,7 +23,7 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
     path = Path(name).expanduser()
     if name and path.exists():
         return path
-    if not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_ENDINGS):
+    if not is_name(name):
         raise InputError(f"The {what} {name} does not exist. Check the path.")
 
     from huggingface_hub import snapshot_download

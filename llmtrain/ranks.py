@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from itertools import zip_longest
@@ -29,6 +29,7 @@ class Ranks:
     device: torch.device
     _host_group: Any = None
     """gloo, for decisions: they then never wait for the GPU's queue."""
+    _second_host_group: Any = None
 
     @property
     def rank(self) -> int:
@@ -41,6 +42,10 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    def for_another_thread(self) -> "Ranks":
+        """Its decisions on the host may run beside the main thread's."""
+        return replace(self, _host_group=self._second_host_group)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up a tensor on the device, in place, without waiting for it."""
@@ -144,7 +149,7 @@ def join_ranks() -> Ranks:
                 "If the port is taken, choose another with MASTER_PORT or the launcher's --master_port."
             ) from None
         atexit.register(_leave)
-    return Ranks(place, device, dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT))
+    return Ranks(place, device, *(dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2)))
 
 
 def ensure_process_group(ranks: Ranks) -> None:

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from llmtrain.config.model import DecoderConfig
-from llmtrain.data.binidx import write_binidx
+from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.hardware import DTYPES, device_name
 from llmtrain.models import build_model
 

@@ -15,12 +15,13 @@ import pytest
 import torch
 
 import llmtrain
-from llmtrain.data.binidx import write_binidx
+from llmtrain.data.binidx_writer import write_binidx
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "tests/reference/golden"
 BINIDX = ROOT / "tests/reference/binidx"
 TINY = ["+debug=tiny", "optimizer.lr=3e-3", "data.seq_len=32"]
+TIMINGS = ("tokens_per_s", "mfu", "memory_bytes", "data_wait_s", "save_s")
 LLMTRAIN = [sys.executable, "-m", "llmtrain"]
 
 
@@ -57,7 +58,7 @@ def curve(run_dir, key="loss"):
 
 def history(run_dir):
     """Everything in the metrics that must repeat exactly."""
-    return [{key: value for key, value in line.items() if key != "tokens_per_s"} for line in metrics(run_dir, "step")]
+    return [{key: value for key, value in line.items() if key not in TIMINGS} for line in metrics(run_dir, "step")]
 
 
 def saved_steps(run_dir):

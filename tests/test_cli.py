@@ -13,7 +13,7 @@ import yaml
 from llmtrain.cli import main
 from llmtrain.config.compose import Composer
 from llmtrain.data import stream
-from llmtrain.data.binidx import write_binidx
+from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.data.embedded import documents
 from llmtrain.training import run_dir
 from tests.helpers import (

@@ -12,6 +12,7 @@ data:
   path: null
   weights: null
   val_path: null
+  val_split: null
   tokenizer: null
   seq_len: 64
 train:

@@ -9,7 +9,7 @@ from llmtrain.config.schema import CheckpointConfig
 from llmtrain.console import say
 from llmtrain.files import backup_name
 
-_TIMED_SAVES_KEPT = 2
+TIMED_SAVES_KEPT = 2
 
 
 def apply_retention(run_dir: Path, config: CheckpointConfig) -> None:
@@ -24,7 +24,7 @@ def apply_retention(run_dir: Path, config: CheckpointConfig) -> None:
 
     timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason == Reason.TIME]
     by_steps = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason != Reason.TIME]
-    for checkpoint in timed[_TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
+    for checkpoint in timed[TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
         if checkpoint is not newest_resumable:
             # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
             checkpoint.file(".success").unlink()

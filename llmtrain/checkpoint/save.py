@@ -2,13 +2,17 @@
 
 import io
 import shutil
-from collections import defaultdict
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llmtrain.checkpoint.layout import (
     FORMAT_VERSION,
@@ -49,6 +53,10 @@ def describing_files(
     }
 
 
+Weights = Iterable[tuple[str, Tensor]]
+Slots = Iterable[tuple[tuple[str, str], Tensor]]
+
+
 @dataclass(frozen=True)
 class Saver:
     run: RunConfig
@@ -56,35 +64,99 @@ class Saver:
     tensors: NamedState
     weight_names: list[str]
     describing_files: dict[str, bytes]
+    before_publishing: Callable[[], None]
+    """Called on the first rank."""
+    _host_copies: dict[Any, Tensor] = field(default_factory=dict)
 
-    def save(self, loop: LoopState, reason: Reason, *, with_optimizer: bool) -> Checkpoint:
-        """Collective. No rank holds more than a tensor or two beyond its own state."""
-        run_dir, ranks = Path(self.run.dir), self.ranks
-        folder = run_dir / folder_name(self.run.job_id, loop.step)
-        optimizer_file = run_dir / optimizer_file_name(self.run.name, loop.step, ranks.rank)
+    def folder(self, step: int) -> Path:
+        return Path(self.run.dir, folder_name(self.run.job_id, step))
+
+    def begin(self, loop: LoopState, reason: Reason, *, with_optimizer: bool, copies: bool) -> Callable[[], None]:
+        """Collective, and so is the function that it returns, which writes the checkpoint.
+
+        With `copies`, the state is copied to host memory now, and any thread may call the function while training goes
+        on. Without, the function reads the state as it writes, and holds only a tensor or two at a time.
+        """
+        weights: Weights = self._weights()
+        slots: Slots | None = self._optimizer_slots() if with_optimizer else None
+        if copies:
+            weights, slots = self._copied(weights), None if slots is None else self._copied(slots)
+        ranks = self.ranks.for_another_thread() if copies else self.ranks
+        return partial(self._write, loop, reason, weights, slots, self.tensors.count_updates(), ranks)
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective. The first rank gets them all."""
+        for name in self.weight_names:
+            tensor = self.tensors.read(name, WEIGHT)
+            if self.ranks.is_first:
+                yield name, tensor
+            del tensor
+
+    def _optimizer_slots(self) -> Iterator[tuple[tuple[str, str], Tensor]]:
+        """Collective. Each turn gathers one tensor for every rank before any writes, so that all write at once."""
+        tensors, rank = self.tensors, self.ranks.rank
+        owned = self.ranks.deal({name: spec.size for name, spec in tensors.specs.items() if spec.trains})
+        slots = [[(name, slot) for name in names for slot in tensors.optimizer_slots(name)] for names in owned]
+        for turn in zip_longest(*slots):
+            mine = None
+            for owner, item in enumerate(turn):
+                tensor = tensors.read(*item) if item else None
+                mine = tensor if owner == rank else mine
+                del tensor
+            if mine is not None:
+                yield turn[rank], mine
+
+    def _copied(self, tensors: Iterable[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
+        """The memory is kept from save to save: touching or pinning it anew takes longer than the copy."""
+        on_gpu, copies = self.ranks.device.type == "cuda", []
+        for key, tensor in tensors:
+            if key not in self._host_copies:
+                self._host_copies[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=on_gpu)
+            copies.append((key, self._host_copies[key].copy_(tensor.detach(), non_blocking=True)))
+        if on_gpu:
+            torch.cuda.synchronize()
+        return copies
+
+    def _write(
+        self, loop: LoopState, reason: Reason, weights: Weights, slots: Slots | None, updates: int, ranks: Ranks
+    ) -> None:
+        folder = self.folder(loop.step)
+        optimizer_file = folder.with_name(optimizer_file_name(self.run.name, loop.step, ranks.rank))
         try:
-            files = self._write_model(temporary_name(folder), loop)
-            mine = (
-                {optimizer_file.name: self._write_optimizer(temporary_name(optimizer_file))} if with_optimizer else {}
-            )
+            with ranks.together(), self._explaining(loop.step, unread=chain(weights, slots or ())):
+                files = self._write_model(temporary_name(folder), loop, weights)
+                mine = (
+                    {}
+                    if slots is None
+                    else {optimizer_file.name: _write_optimizer(temporary_name(optimizer_file), slots, updates)}
+                )
             optimizer_files = {name: record for theirs in ranks.gather(mine) for name, record in theirs.items()}
-            checkpoint = Checkpoint(folder, Manifest(self.run.name, loop.step, reason, files, optimizer_files))
-            return ranks.from_first(lambda: _publish(checkpoint))
-        except OSError as error:
+            with ranks.together(), self._explaining(loop.step):
+                if ranks.is_first:
+                    self.before_publishing()
+                    _publish(Checkpoint(folder, Manifest(self.run.name, loop.step, reason, files, optimizer_files)))
+        except Failure:
             # Give the room back: it may be what the user needs in order to mend things.
-            temporary_name(optimizer_file).unlink(missing_ok=True)
+            with suppress(OSError):
+                temporary_name(optimizer_file).unlink()
             shutil.rmtree(temporary_name(folder), ignore_errors=True)
+            raise
+
+    @contextmanager
+    def _explaining(self, step: int, unread: Iterable[object] = ()) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            deque(unread, maxlen=0)  # The other ranks wait for us in these collectives.
             raise Failure(
-                f"Could not save step {loop.step} in {run_dir}: {first_line(error)}. Earlier checkpoints are whole. "
+                f"Could not save step {step} in {self.run.dir}: {first_line(error)}. Earlier checkpoints are whole. "
                 "Make room, or keep fewer (checkpoint.keep, checkpoint.keep_optimizer), and run the same command again."
             ) from None
 
-    def _write_model(self, folder: Path, loop: LoopState) -> dict[str, FileRecord]:
+    def _write_model(self, folder: Path, loop: LoopState, weights: Weights) -> dict[str, FileRecord]:
         if not self.ranks.is_first:
-            for name in self.weight_names:
-                self.tensors.read(name, WEIGHT)
+            deque(weights, maxlen=0)
             return {}
-
         stem = f"{self.run.name}-{loop.step}"
         state = {"format_version": FORMAT_VERSION} | to_plain(loop)
         torch.save(state, pickled := io.BytesIO())
@@ -93,32 +165,23 @@ class Saver:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_synced(folder / name, content)
         with TorchFileWriter(folder / f"{stem}.pt") as file:
-            weights = file.finish({name: file.add(self.tensors.read(name, WEIGHT)) for name in self.weight_names})
+            record = FileRecord(*file.finish({name: file.add(tensor) for name, tensor in weights}))
         for parent in {(folder / name).parent for name in small}:
             sync_folder(parent)
-        return {name: FileRecord.of(content) for name, content in small.items()} | {f"{stem}.pt": FileRecord(*weights)}
-
-    def _write_optimizer(self, path: Path) -> OptimizerRecord:
-        tensors, rank = self.tensors, self.ranks.rank
-        owned = self.ranks.deal({name: spec.size for name, spec in tensors.specs.items() if spec.trains})
-        slots = [[(name, slot) for name in names for slot in tensors.optimizer_slots(name)] for names in owned]
-        state: dict[str, dict[str, Any]] = defaultdict(dict)
-        with TorchFileWriter(path) as file:
-            # Each turn gathers one tensor for every rank before any writes, so that all write at once.
-            for turn in zip_longest(*slots):
-                mine = None
-                for owner, item in enumerate(turn):
-                    tensor = tensors.read(*item) if item else None
-                    mine = tensor if owner == rank else mine
-                    del tensor
-                if mine is not None:
-                    name, slot = turn[rank]
-                    state[name][slot] = file.add(mine)
-            content = {"format_version": FORMAT_VERSION, "step": tensors.count_updates(), "state": dict(state)}
-            return OptimizerRecord(*file.finish(content), parameters=owned[rank])
+        return {name: FileRecord.of(content) for name, content in small.items()} | {f"{stem}.pt": record}
 
 
-def _publish(checkpoint: Checkpoint) -> Checkpoint:
+def _write_optimizer(path: Path, slots: Slots, updates: int) -> OptimizerRecord:
+    state: dict[str, dict[str, Any]] = defaultdict(dict)
+    with TorchFileWriter(path) as file:
+        for (name, slot), tensor in slots:
+            state[name][slot] = file.add(tensor)
+            del tensor
+        content = {"format_version": FORMAT_VERSION, "step": updates, "state": dict(state)}
+        return OptimizerRecord(*file.finish(content), parameters=list(state))
+
+
+def _publish(checkpoint: Checkpoint) -> None:
     run_dir = checkpoint.folder.parent
     # A later step can only be the end of a shorter run that this one extends, and would pass for its newest.
     for step in {step_of(folder) or 0 for folder in checkpoint_folders(run_dir)}:
@@ -128,4 +191,3 @@ def _publish(checkpoint: Checkpoint) -> Checkpoint:
         temporary_name(path).rename(path)
     sync_folder(run_dir)
     write_atomically(checkpoint.file(".success"), checkpoint.manifest.to_bytes())
-    return checkpoint

@@ -1,12 +1,12 @@
 """What a checkpoint holds: named tensors, and the loop's little state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from llmtrain.data.order import Phase
+from llmtrain.data.order import Phase, Span
 from llmtrain.optim.parameters import ParameterSpec
 
 WEIGHT = "weight"
@@ -60,6 +60,10 @@ class LoopState:
     origin: dict[str, str] | None
     """The path and weights' checksum of the checkpoint that `checkpoint.resume=PATH` started this run from."""
     loss_scale: dict[str, float] | None
+    skipped: list[Span] = field(default_factory=list)
+    """The batches that were passed over so far."""
+    divergence: dict[str, Any] | None = None
+    """The detector's state."""
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "LoopState":

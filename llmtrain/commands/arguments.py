@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from llmtrain.errors import InputError
 
 if TYPE_CHECKING:
+    from llmtrain.config.compose import Job
     from llmtrain.data.tokenizers import Tokenizer
     from llmtrain.inference.pretrained import Pretrained
 
@@ -25,6 +26,23 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
+    def add_run_arguments(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a group's option or a key of the config")
+        self.add_argument("-cd", "--config-dir", metavar="DIR", help="your own options, such as DIR/experiment/x.yaml")
+
+    def add_reading_arguments(self) -> None:
+        self.add_argument(
+            "--text-field", metavar="NAME", help="the field that holds the text; text or content by default"
+        )
+        self.add_argument("--encoding", help="of text files that have no byte order mark; UTF-8 by default")
+        self.add_argument(
+            "--text-split",
+            choices=["none", "paragraphs", "lines"],
+            default="none",
+            help="of plain text, into documents",
+        )
+        self.add_argument("--skip-bad", action="store_true", help="leave out broken records, and report them")
+
     def add_model_arguments(self) -> None:
         self.add_argument(
             "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face folder or name, or a .pth"
@@ -34,6 +52,15 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
         self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
+
+
+def job_of(options: argparse.Namespace) -> "Job":
+    """What `add_run_arguments` asked for."""
+    from llmtrain.config.compose import Composer
+
+    (job,) = Composer(options.config_dir).jobs(options.overrides)
+    job.check()
+    return job
 
 
 def open_model(options: argparse.Namespace, *, needs_tokenizer: bool) -> tuple["Pretrained", "Tokenizer | None"]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _USUAL_SEQ_LEN = 1024
 _TOKENS_A_BATCH = 4096
+_READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir")
 
 
 def main(arguments: list[str]) -> int:
@@ -28,8 +29,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--format", choices=["binidx", "jsonl", "sft"], help="by default, what the data looks like")
     parser.add_argument("--seq-len", type=positive, metavar="N", help=f"by default the run's, else {_USUAL_SEQ_LEN}")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="sequences a pass; it changes no result")
-    parser.add_argument("--text-field", metavar="NAME", help="the JSON field that holds the text")
-    parser.add_argument("--encoding", help="of text files that have no byte order mark; UTF-8 by default")
+    parser.add_reading_arguments()
     parser.add_argument("--cache-dir", metavar="DIR", help="where tokenised text is kept")
     parser.add_argument("--json", action="store_true", help="print only a JSON object")
     options = parser.parse_args(arguments)
@@ -52,13 +52,13 @@ def main(arguments: list[str]) -> int:
 
 def _scores(options: argparse.Namespace) -> "Scores":
     from llmtrain.data.batches import Collator
+    from llmtrain.data.chunks import first_record
     from llmtrain.data.conversations import is_conversation
     from llmtrain.data.corpus import open_stream, whole_stream
-    from llmtrain.data.documents import first_record
     from llmtrain.data.paths import find_source
     from llmtrain.inference.evaluation import evaluate
 
-    reading = DataConfig(text_field=options.text_field, encoding=options.encoding, cache_dir=options.cache_dir)
+    reading = DataConfig(**{key: getattr(options, key) for key in _READING_KEYS})
     check_data(reading)
     source = find_source(options.data, options.format or "auto", "--data")
     pretrained, tokenizer = open_model(options, needs_tokenizer=source.is_text)
@@ -66,7 +66,8 @@ def _scores(options: argparse.Namespace) -> "Scores":
     config = replace(reading, seq_len=options.seq_len or (trained.seq_len if trained else _USUAL_SEQ_LEN))
     guesses = source.is_text and not options.format and not options.text_field
     if tokenizer and (
-        options.format == "sft" or (guesses and is_conversation(first_record(source.files[0], config.encoding)))
+        options.format == "sft"
+        or (guesses and is_conversation(first_record(source.files[0], replace(config, format="sft"))))
     ):
         config = replace(config, format="sft", pack=False, template=pretrained.template(tokenizer))
 

@@ -21,6 +21,13 @@ _DESCRIPTION = """Train a language model, or resume: the same command again goes
 With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
+  prepare     tokenise a corpus ahead of training
+  plan        print a run's size and memory, and what fits
+  check       rehearse a run: steps, a save and a resume
+  inspect     verify a run's checkpoints
+  trace       print what a step trained on
+  report      write a page of curves
+  repeat      train a run again from its record
   eval        print a model's loss on some data
   generate    print a model's continuation of a prompt
   export      write a model in the form that its family's tools read"""
@@ -60,12 +67,11 @@ def main(arguments: list[str]) -> int:
 def _parser() -> Parser:
     example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
     parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a group's option, or any key below")
+    parser.add_run_arguments()
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
     parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="your own options, such as DIR/experiment/x.yaml")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
     return parser
 

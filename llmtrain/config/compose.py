@@ -1,7 +1,8 @@
 """Hydra composes `conf/` and the overrides into jobs."""
 
+import time
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,10 +37,16 @@ class Job:
     """The keys that were given on the command line."""
     is_trial: bool = False
     """A recipe without data, or under `+debug`, cut to a few steps."""
+    arguments: list[str] = field(default_factory=list)
+    """The command line, for the run's record."""
+    started_at: float = field(default_factory=time.time)
+    is_rehearsal: bool = False
+    repeats: dict[str, Any] | None = None
+    """The record of the start that this job repeats."""
 
     def check(self) -> None:
         data = self.config.data
-        if data.path is None and data.format in ("binidx", "jsonl") and not self.is_trial:
+        if data.path is None and data.format in ("binidx", "jsonl", "hf") and not self.is_trial:
             raise InputError(f"data={data.format} needs data.path. Add data.path=PATH, or try data=demo.")
         check_combination(self.config)
 
@@ -49,6 +56,7 @@ class Composer:
 
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
+        self._flags = [] if config_dir is None else ["--config-dir", config_dir]
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
             folder = Path(config_dir).expanduser().resolve()
@@ -63,9 +71,11 @@ class Composer:
         return {name: found for name in names if name != "hydra" and (found := self._loader.get_group_options(name))}
 
     def jobs(self, overrides: Sequence[str], *, sweep: bool = False) -> list[Job]:
-        return [self._job(settings, sweep) for settings in parse_settings(overrides, self._loader, sweep=sweep)]
+        return [
+            self._job(settings, overrides, sweep) for settings in parse_settings(overrides, self._loader, sweep=sweep)
+        ]
 
-    def _job(self, settings: list[Setting], sweep: bool) -> Job:
+    def _job(self, settings: list[Setting], overrides: Sequence[str], sweep: bool) -> Job:
         typed_keys = [setting.key for setting in settings]
         try:
             tree, choices = self._compose(settings)
@@ -76,7 +86,10 @@ class Composer:
             raise InputError(f"Cannot compose the configuration: {_explain(error)}") from None
         config = parse_config(cast(dict[str, Any], plain))
         config.run.dir = str(Path(config.run.dir).expanduser())
-        return Job(trial.shorten(config, typed_keys) if is_trial else config, typed_keys, is_trial)
+        if sweep and "divergence.rollback" not in typed_keys:  # A sweep is there to show which settings diverge.
+            config.divergence.rollback = False
+        arguments = [*self._flags, *["--multirun"] * sweep, *overrides]
+        return Job(trial.shorten(config, typed_keys) if is_trial else config, typed_keys, is_trial, arguments)
 
     def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
         composed = self._loader.load_configuration("config", self._for_hydra(settings), RunMode.RUN, from_shell=False)

@@ -19,7 +19,7 @@ class ModelConfig:
     init_from: Text | None = None
     """Start from these weights, with their architecture and tokenizer: a run, checkpoint, folder, hub name or .pth."""
     vocab_size: Count = 0
-    """Rows of the embedding; 0 takes it from the tokenizer, else from a full scan of the data."""
+    """Rows of the embedding; 0 takes it from the tokenizer, else the data's sidecar, else a full scan of the data."""
     hidden_size: Positive = 128
     """Width of the residual stream."""
     num_layers: Positive = 4

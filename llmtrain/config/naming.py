@@ -13,8 +13,8 @@ _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _LONGEST_LABEL = 100
 # Changing one of these between two starts of a sweep goes on with the same jobs, unless it is what is swept.
 _SAME_JOB = re.compile(
-    r"(checkpoint|eval|hydra|log|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices)$|data\.cache_dir$"
-    r"|train\.(steps|tokens|epochs|stop_at|micro_batch_size|compile|gradient_checkpointing|memory_check)$"
+    r"(checkpoint|divergence|eval|hydra|log|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices|hang_minutes)$|data\.(cache_dir|workers)$"
+    r"|train\.(steps|tokens|epochs|stop_at|max_minutes|micro_batch_size|compile|gradient_checkpointing|memory_check)$"
 )
 
 

@@ -21,18 +21,20 @@ class RunConfig:
     """Seeds the initial weights, the order of the data and dropout."""
     devices: Literal["auto"] | Positive = "auto"
     """Local ranks to start when no launcher did; `auto` is every visible GPU, else one CPU process."""
+    hang_minutes: Real = 10.0
+    """End a job that makes no progress for this long, or for ten times its last step; 0 never does."""
 
 
 @dataclass
 class DataConfig:
-    format: Literal["auto", "binidx", "jsonl", "sft"] = "auto"
-    """How `path` is read; set by `data=`. `jsonl` covers plain text too, and `auto` looks at the files."""
+    format: Literal["auto", "binidx", "jsonl", "sft", "hf"] = "auto"
+    """How `path` is read; set by `data=`. `jsonl` covers text and Parquet too, and `auto` looks at the files."""
     path: Text | list[Text] | None = None
     """A file, binidx prefix, glob or folder, or a list of them to blend; unset is the embedded corpus."""
     weights: Annotated[list[Real], OneOrMany] | None = None
     """Each source's share of the tokens; unset is in proportion to their sizes."""
     tokenizer: Text | None = None
-    """`bytes`, `rwkv_world`, a hub name, a folder or a tokenizer file; unset is that of `init_from`, else `bytes`."""
+    """`bytes`, `rwkv_world`, a hub name, a folder or a tokenizer file; unset is that of `init_from` or the data."""
     eod_token: Text | None = None
     """The token that ends a document, for a tokenizer that does not say."""
     seq_len: Positive = 128
@@ -41,6 +43,22 @@ class DataConfig:
     """The JSON field that holds the text; unset finds `text` or `content`."""
     encoding: Text | None = None
     """Encoding of text files that have no byte order mark; unset is UTF-8."""
+    text_split: Literal["none", "paragraphs", "lines"] = "none"
+    """What makes a document in a plain text file: all of it, the lines between blank ones, or each line."""
+    skip_bad: bool = False
+    """Leave out broken records, and report them."""
+    special_tokens: bool = False
+    """A special token that a text spells out becomes that token, instead of staying text."""
+    subset: Text | None = None
+    """`hf`: the dataset's configuration."""
+    split: Text = "train"
+    """`hf`: the split to train on."""
+    val_split: Text | None = None
+    """`hf`: a split to validate on; with it, nothing is held out of the training data."""
+    workers: Count = 0
+    """Processes that tokenise; 0 is one a core."""
+    tokenise_limit_gb: Real = 5.0
+    """With several ranks, refuse to tokenise more text than this while they wait; 0 is no limit."""
     cache_dir: Text | None = None
     """Where tokenised text is kept; unset is `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
     mask_documents: bool = False
@@ -71,6 +89,10 @@ class TrainConfig:
     """End after this many passes over the data."""
     stop_at: Positive | None = None
     """Save a resumable checkpoint at this step and exit; the schedule is unchanged."""
+    max_minutes: PositiveReal | None = None
+    """Save and exit 143 in time for this limit on the wall clock, counted from the command's start."""
+    skip_batches: list[tuple[Positive, Positive]] = field(default_factory=list)
+    """Batches that are never trained on, as `[[first,last]]`; a batch's number is its step, if none was skipped."""
     global_batch_size: Positive = 16
     """Sequences a step, over all devices."""
     micro_batch_size: Positive | None = None
@@ -198,6 +220,8 @@ class CheckpointConfig:
     """Steps that are saved and always keep both their model and their optimizer."""
     final_optimizer: bool = False
     """Save the optimizer at the last step too, so that the run can be extended from there."""
+    background: Literal["auto"] | bool = "auto"
+    """Write from a copy in host memory while training goes on; `auto` does where that memory is free."""
     resume: Text = "auto"
     """`auto` goes on from the newest checkpoint, `never` moves the old run aside, a path starts from there."""
     new_data: bool = False
@@ -205,9 +229,25 @@ class CheckpointConfig:
 
 
 @dataclass
+class DivergenceConfig:
+    rollback: bool = True
+    """After a divergence, go back and skip the batches concerned; off in a sweep."""
+    max_rollbacks: Count = 5
+    """A divergence after this many ends the run."""
+    patience: Positive = 10
+    """A divergence is this many more bad steps than good ones; the skip also starts this many steps before them."""
+    spike: Real = 0.5
+    """A step is bad if its loss is this far above the recent median, and far outside the noise; 0 ignores spikes."""
+
+
+@dataclass
 class LogConfig:
     every: Positive = 1
     """Steps between lines of `metrics.jsonl`; the last step is always logged."""
+    tensorboard: bool = False
+    """Also log to `tensorboard/` in `run.dir`."""
+    profile: Annotated[list[Positive], OneOrMany] = field(default_factory=list)
+    """Steps of which a `torch.profiler` trace is written, to `profiles/` in `run.dir`."""
 
 
 @dataclass
@@ -232,6 +272,7 @@ class Config:
     zero: ZeroConfig = field(default_factory=ZeroConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    divergence: DivergenceConfig = field(default_factory=DivergenceConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 

@@ -75,9 +75,9 @@ def check_combination(config: Config) -> None:
         raise InputError("zero.offload_parameters needs stage 3 and an offloaded optimizer. Try zero=stage3_offload.")
     if zero.deepspeed and zero.stage is None:
         raise InputError("zero.deepspeed has settings, but zero=none does not use DeepSpeed. Try zero=stage0.")
-
-    if config.wandb.mode != "disabled":
-        raise InputError("wandb.mode is reserved: this version supports only wandb.mode=disabled.")
+    for first, last in config.train.skip_batches:
+        if first > last:
+            raise InputError(f"train.skip_batches has [{first},{last}], which ends before it starts. Swap the two.")
 
 
 def check_data(data: DataConfig) -> None:

@@ -1,5 +1,6 @@
 """One rank's part of each step's batch, as tensors, read ahead of the step that needs it."""
 
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -77,31 +78,42 @@ class Batches:
         self._corpus, self._order, self._layout, self._collator, self._place = corpus, order, layout, collator, place
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="llmtrain-data")
         self._ahead: dict[int, Future[list[Batch]]] = {}
+        self._waited = 0.0
 
     def training(self, step: int) -> list[Batch]:
         """This rank's micro-batches of `step`."""
         current = self._request(step)
         self._ahead = {later: self._request(later) for later in range(step + 1, step + 1 + _STEPS_AHEAD)}
-        return current.result()
+        return self._awaited(current).result()
 
     def failure(self, step: int) -> BaseException | None:
         """What will go wrong when `step` is read, so that the steps before it can be saved first."""
-        return self._request(step).exception()
+        return self._awaited(self._request(step)).exception()
 
-    def validation(self, max_tokens: int) -> Iterator[Batch]:
-        """This rank's part of the validation samples, spread evenly over them if there are more than `max_tokens`."""
+    def take_waited_seconds(self) -> float:
+        """How long training has waited for its data since the last call."""
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def validation(self, max_tokens: int) -> Iterator[tuple[str, Iterator[Batch]]]:
+        """Each source's name and this rank's part of its samples, spread evenly if there are more than `max_tokens`."""
         sources = self._corpus.validation
         total = sum(map(len, sources))
         wanted = min(total, max(max_tokens // self._collator.seq_len, 1)) if max_tokens else total
-        chosen = []
         for samples in sources:
             count = max(len(samples) * wanted // total, 1)
-            chosen += [(samples, index * len(samples) // count) for index in range(count)]
-        layout = BatchLayout.of(len(chosen), self._place.world_size, self._layout.rows)
-        return self._collate(chosen[self._place.rank :: self._place.world_size], layout)
+            chosen = [(samples, index * len(samples) // count) for index in range(count)]
+            layout = BatchLayout.of(count, self._place.world_size, self._layout.rows)
+            yield samples.stream.name, self._collate(chosen[self._place.rank :: self._place.world_size], layout)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
+
+    def _awaited(self, reading: Future[list[Batch]]) -> Future[list[Batch]]:
+        start = time.perf_counter()
+        reading.exception()
+        self._waited += time.perf_counter() - start
+        return reading
 
     def _request(self, step: int) -> Future[list[Batch]]:
         if step not in self._ahead:

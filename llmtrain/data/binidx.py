@@ -4,9 +4,8 @@ import mmap
 import operator
 import os
 import struct
-from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, overload
@@ -14,12 +13,11 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import sync_folder, temporary_name, write_synced
 
-_MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
 # Codes 6 and 7 are floats, and the writers disagree on which.
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _MOST_SEQUENCES_TO_CHECK = 1 << 24
 
 
@@ -39,6 +37,15 @@ def pair_of(prefix: str | Path) -> tuple[Path, Path]:
     return Path(f"{stem}.bin").expanduser(), Path(f"{stem}.idx").expanduser()
 
 
+def place_among(parts: Sequence[tuple[str, int]], number: int) -> tuple[str, int]:
+    """The file and the number there of a document, where files with these counts of documents were joined."""
+    for name, documents in parts:
+        if number < documents:
+            return name, number
+        number -= documents
+    raise IndexError(number)
+
+
 def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
     """The documents of `prefix.bin` and `prefix.idx`, each a read-only array of ids. Nothing is loaded until read."""
     documents = BinIdx(prefix)
@@ -56,10 +63,10 @@ def _mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
 class BinIdx(Sequence[np.ndarray]):
     """One pair of files. Opening checks what takes constant time; `check_index` checks the rest."""
 
-    def __init__(self, prefix: str | Path, origin: str | None = None) -> None:
+    def __init__(self, prefix: str | Path, parts: Sequence[tuple[str, int]] = ()) -> None:
+        """For cached text, `parts` are the text files and how many documents each gave."""
         self.bin_path, self.idx_path = pair_of(prefix)
-        self.origin = origin or str(self.bin_path)
-        """The file to name in messages: for cached text, the text file."""
+        self._parts = parts
         try:
             bin_stat, idx_stat = self.bin_path.stat(), self.idx_path.stat()
             with self.idx_path.open("rb") as index, self.bin_path.open("rb"):
@@ -85,11 +92,11 @@ class BinIdx(Sequence[np.ndarray]):
         self._has_documents = self._documents.length > 0 and self._column(self._documents)[-1] == self._sequences
 
     def _read_header(self, header: bytes, size: int) -> None:
-        if header.startswith(_MAGIC) and len(header) >= _HEADER.size:
-            _, version, code, count, documents = _HEADER.unpack_from(header)
-            self._lengths = _Column("<i4", count, _HEADER.size)
-            self._starts = _Column("<i8", count, _HEADER.size + 4 * count)
-            self._documents = _Column("<i8", documents, _HEADER.size + 12 * count)
+        if header.startswith(MAGIC) and len(header) >= HEADER.size:
+            _, version, code, count, documents = HEADER.unpack_from(header)
+            self._lengths = _Column("<i4", count, HEADER.size)
+            self._starts = _Column("<i8", count, HEADER.size + 4 * count)
+            self._documents = _Column("<i8", documents, HEADER.size + 12 * count)
             optional_bytes = count  # Megatron's multimodal files end with a mode for each sequence.
         elif header.startswith(_LEGACY_MAGIC) and len(header) == _LEGACY_HEADER.size:
             _, version, code, _, count, sizes, documents = _LEGACY_HEADER.unpack(header)
@@ -102,16 +109,16 @@ class BinIdx(Sequence[np.ndarray]):
 
         if version != 1:
             raise self._damaged(f"its version is {version}, not 1")
-        if code not in _DTYPES:
+        if code not in DTYPES:
             raise self._damaged(f"its dtype code {code} is not that of an integer type")
         expected = self._documents.offset + 8 * documents
         if size not in (expected, expected + optional_bytes) or self._lengths.length != count:
             raise self._damaged(
                 f"it has {size:,} bytes where its header implies {expected:,} (truncated, or fairseq's)"
             )
-        self.dtype = np.dtype(_DTYPES[code])
+        self.dtype = np.dtype(DTYPES[code])
         self._sequences: int = count
-        self._start_unit = self.dtype.itemsize if header.startswith(_MAGIC) else 1
+        self._start_unit = self.dtype.itemsize if header.startswith(MAGIC) else 1
 
     def check_index(self) -> None:
         """Check that the sequences tile the `.bin`, unless the index is too large to read at every start."""
@@ -128,6 +135,10 @@ class BinIdx(Sequence[np.ndarray]):
     def tokens(self) -> np.ndarray:
         """Every id, end to end."""
         return np.frombuffer(_mapped(self.bin_path, self._version), self.dtype)
+
+    def origin_of(self, number: int) -> tuple[str, int]:
+        """The file that the user knows a document by, and its number there."""
+        return place_among(self._parts, number) if self._parts else (str(self.bin_path), number)
 
     def document_at(self, position: int) -> int:
         """The number of the document that holds the token at `position`."""
@@ -171,34 +182,3 @@ class BinIdx(Sequence[np.ndarray]):
 
     def _damaged(self, problem: str) -> InputError:
         return InputError(f"{self.idx_path} is not a usable binidx index: {problem}. Copy or convert the pair again.")
-
-
-def write_binidx(prefix: Path, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:
-    """Write one sequence a document, in the narrowest type that every other reader knows. The index comes last."""
-    code = 8 if vocab_size <= 1 << 16 else 4
-    dtype = np.dtype(_DTYPES[code])
-    bin_path, idx_path = pair_of(prefix)
-    sizes = array("q")
-    try:
-        with temporary_name(bin_path).open("wb") as file:
-            for document in documents:
-                ids = np.asarray(document, dtype=np.int64)
-                if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
-                    raise InputError(f"Document {len(sizes)} has ids outside a vocabulary of {vocab_size:,}.")
-                if ids.size >= 1 << 31:
-                    raise InputError(f"Document {len(sizes)} has more tokens than binidx can index. Split it.")
-                file.write(ids.astype(dtype).tobytes())
-                sizes.append(ids.size)
-            file.flush()
-            os.fsync(file.fileno())
-
-        lengths = np.asarray(sizes, dtype="<i8")
-        columns = (lengths.astype("<i4"), (lengths.cumsum() - lengths) * dtype.itemsize, np.arange(len(sizes) + 1))
-        header = _HEADER.pack(_MAGIC, 1, code, len(sizes), len(sizes) + 1)
-        write_synced(temporary_name(idx_path), header + b"".join(column.tobytes() for column in columns))
-        for path in (bin_path, idx_path):
-            temporary_name(path).replace(path)
-        sync_folder(bin_path.parent)
-    finally:
-        for path in (bin_path, idx_path):
-            temporary_name(path).unlink(missing_ok=True)

@@ -1,116 +1,122 @@
 """Text is tokenised once, into binidx files that are named by content, tokenizer and options."""
 
-import json
 import os
-import sys
-from collections import Counter
-from collections.abc import Callable
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
 
-from llmtrain.console import counted, format_bytes, write
+from llmtrain.console import format_bytes
 from llmtrain.data import embedded
-from llmtrain.data.binidx import BinIdx, write_binidx
-from llmtrain.data.documents import ending
+from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx_writer import beside
+from llmtrain.data.conversion import SKIPPED_ENDING, Converter, job_checksum, refuse_without_room, text_bytes
 from llmtrain.data.encoders import Encoder
+from llmtrain.data.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
 from llmtrain.data.paths import SourceFiles
+from llmtrain.data.sidecar import Sidecar, warn_of_changes
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum, file_checksum, json_bytes, read_json_object, write_atomically
+from llmtrain.files import checksum, file_checksum
+from llmtrain.placement import Placement
 
-# Raise this when the same text and tokenizer come to give other ids.
-_VERSION = 1
+# Small files share a shard up to this size. A changed file then costs little, and so do very many files.
+_SHARD_BYTES = 1 << 26
 
 
 class TokenCache:
-    def __init__(self, folder: str | None, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "llmtrain"
-        self._folder = Path(folder or default).expanduser()
+        self._folder = Path(encoder.config.cache_dir or default).expanduser()
         self._encoder = encoder
 
-    def shards(self, source: SourceFiles) -> list[BinIdx]:
-        """The source's tokens, one shard a file; only what is not yet cached is tokenised."""
+    def shards(self, source: SourceFiles) -> list[tuple[BinIdx, Sidecar]]:
+        """The source's tokens. Only what is not yet cached is tokenised."""
         try:
             (self._folder / "checksums").mkdir(parents=True, exist_ok=True)
-            if not source.files:
-                return [self._shard(self._prefix(checksum("\0".join(embedded.documents()).encode())), None, int)]
-            prefixes = {file: self._prefix(self._content_checksum(file), ending(file)) for file in source.files}
-            missing = [file for file, prefix in prefixes.items() if not _is_cached(prefix)]
-            with closing(_Progress(source.name, missing)) as progress:
-                return [self._shard(prefix, file, progress.advance) for file, prefix in prefixes.items()]
+            groups = list(_grouped(source.files))
+            # Hashing a huge input takes long too, so first go by the checksums that are known.
+            self._refuse_too_much(source, self._missing(groups, may_hash=False))
+            with closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
+                shards = [self._shard(group, converter) for group in groups or [[]]]
         except OSError as error:
             raise InputError(
                 f"Cannot write the token cache in {self._folder}: {first_line(error)}. "
                 "Set data.cache_dir to a writable folder with room."
             ) from None
+        logs = [shard.bin_path.with_suffix(SKIPPED_ENDING) for shard, sidecar in shards if "skipped" in sidecar.counts]
+        warn_of_changes([sidecar for _, sidecar in shards], logs)
+        return shards
 
-    def counts(self, shards: list[BinIdx]) -> Counter[str]:
-        """What the encoder counted when it made these shards."""
-        return sum((Counter(read_json_object(shard.bin_path.with_suffix(".json"))) for shard in shards), Counter())
+    def _missing(self, groups: list[list[InputFile]], *, may_hash: bool = True) -> list[InputFile]:
+        return [file for group in groups if not _cached(self._prefix(group, may_hash=may_hash)) for file in group]
 
-    def _shard(self, prefix: Path, file: Path | None, advance: Callable[[int], object]) -> BinIdx:
-        if not _is_cached(prefix):
+    def _refuse_too_much(self, source: SourceFiles, missing: list[InputFile]) -> None:
+        config, ranks = self._encoder.config, Placement.from_environment().world_size
+        if ranks > 1 and config.format != "sft" and 0 < config.tokenise_limit_gb * 1e9 < text_bytes(missing):
+            raise InputError(
+                f"{source.name} has {format_bytes(sum(map(size_of, missing)))} to tokenise, while {ranks} devices "
+                f"would wait. Run this on many cores, and train with data=binidx data.path=prepared/data:\n"
+                f"  {self._prepare_command(source)}\n"
+                "To tokenise here regardless, set data.tokenise_limit_gb=0."
+            )
+        refuse_without_room(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
+
+    def _prepare_command(self, source: SourceFiles) -> str:
+        config = self._encoder.config
+        words = ["llmtrain", "prepare", source.name, "--tokenizer", config.tokenizer or "bytes"]
+        for key in ("eod_token", "subset", "split", *self._encoder.options):
+            if (value := getattr(config, key)) != getattr(type(config), key):
+                words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+        return shlex.join([*words, "--output", "prepared/data"])
+
+    def _shard(self, files: list[InputFile], converter: Converter) -> tuple[BinIdx, Sidecar]:
+        prefix = self._prefix(files)
+        if not (sidecar := _cached(prefix)):
             # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
-            with FileLock(f"{prefix}.lock"):
-                if not _is_cached(prefix):
-                    counts: Counter[str] = Counter()
-                    write_binidx(prefix, self._encoder.encode(file, advance, counts), self._encoder.id_limit)
-                    write_atomically(prefix.with_suffix(".json"), json_bytes(counts))
-        return BinIdx(prefix, str(file or embedded.NAME))
+            with FileLock(beside(prefix, ".lock")):
+                sidecar = _cached(prefix) or converter.convert(files or [None], prefix, prefix.name)
+        names = list(map(str, files)) or [embedded.NAME]
+        parts = [(name, source.documents) for name, source in zip(names, sidecar.sources, strict=True)]
+        return BinIdx(prefix, parts), sidecar
 
-    def _prefix(self, *content: str) -> Path:
-        return self._folder / checksum(json.dumps([_VERSION, *self._encoder.key, *content]).encode())
+    def _prefix(self, files: list[InputFile], *, may_hash: bool = True) -> Path:
+        content = [(self._content_checksum(file, may_hash), ending(file)) for file in files]
+        return self._folder / job_checksum(self._encoder, content or checksum("\0".join(embedded.documents()).encode()))
 
-    def _content_checksum(self, file: Path) -> str:
+    def _content_checksum(self, file: InputFile, may_hash: bool) -> str:
         """A file is read again only when its size or time has changed."""
+        if isinstance(file, HubFile):
+            return file.address
         memo = self._folder / "checksums" / checksum(os.fsencode(file.resolve()))
+        stamp = "{} {} ".format(*stamp_of(file)[1:])
+        with suppress(OSError, ValueError):
+            if (known := memo.read_text("ascii")).startswith(stamp) and known.endswith("\n"):
+                return known.split()[2]
+        if not may_hash:
+            return "unknown"
         try:
-            status = file.stat()
-            stamp = f"{status.st_size} {status.st_mtime_ns} "
-            with suppress(OSError, ValueError):
-                if (known := memo.read_text("ascii")).startswith(stamp) and known.endswith("\n"):
-                    return known.split()[2]
             digest = file_checksum(file)
         except OSError as error:
-            raise InputError(f"Cannot read {file}: {first_line(error)}.") from None
+            raise unreadable(file, error) from None
         with suppress(OSError):  # A cache that someone else filled may be read-only.
             memo.write_text(f"{stamp}{digest}\n")
         return digest
 
 
-def _is_cached(prefix: Path) -> bool:
-    try:
-        BinIdx(prefix)
-        read_json_object(prefix.with_suffix(".json"))
-    except InputError:  # Not there, or damaged: it is made again.
-        return False
-    return True
+def _grouped(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
+    group: list[InputFile] = []
+    size = 0
+    for number, file in enumerate(files, start=1):
+        group.append(file)
+        size += size_of(file)
+        if size >= _SHARD_BYTES or number == len(files):
+            yield group
+            group, size = [], 0
 
 
-class _Progress:
-    """A bar on a terminal, else a line at each tenth. It appears only in the process that does the work."""
-
-    def __init__(self, name: str, files: list[Path]) -> None:
-        self._total = sum(file.stat().st_size for file in files)
-        self._title = f"Tokenising {name} ({counted(len(files), 'file')}, {format_bytes(self._total)})"
-        self._done = 0
-        self._bar: tqdm | None = None
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def advance(self, size: int) -> None:
-        if self._bar is None:
-            write(self._title, sys.stderr)
-            self._bar = tqdm(total=self._total, unit="B", unit_scale=True, leave=False, disable=None)
-        self._bar.update(size)
-        before, self._done = self._done, self._done + size
-        if (
-            self._bar.disable
-            and self._done < self._total
-            and 10 * self._done // self._total > 10 * before // self._total
-        ):
-            write(f"  {self._done / self._total:.0%}", sys.stderr)
+def _cached(prefix: Path) -> Sidecar | None:
+    with suppress(InputError):  # Not there, or damaged: it is made again.
+        return Sidecar.of(BinIdx(prefix))
+    return None

@@ -1,18 +1,19 @@
 """The `data` section, opened: each source's training samples, and the validation samples."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from llmtrain.config.schema import DataConfig, listed
 from llmtrain.console import counted, warn
 from llmtrain.data import embedded
-from llmtrain.data.binidx import BinIdx
 from llmtrain.data.cache import TokenCache
 from llmtrain.data.encoders import ExampleEncoder, TextEncoder
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
 from llmtrain.data.paths import SourceFiles, find_source
 from llmtrain.data.samples import Samples, every_token, split
-from llmtrain.data.stream import TokenStream
+from llmtrain.data.sidecar import TokenizerRecord
+from llmtrain.data.stream import READ_AT_START, TokenStream
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
 
@@ -28,25 +29,50 @@ class CorpusFiles:
 
     @staticmethod
     def find(config: DataConfig) -> "CorpusFiles":
-        training = [find_source(name, config.format, "data.path") for name in listed(config.path)]
-        kind = "sft" if config.format == "sft" else "auto"
-        validation = [find_source(name, kind, "data.val_path") for name in listed(config.val_path)]
+        def sources(paths: str | list[str] | None, kind: str, key: str, split: str) -> list[SourceFiles]:
+            return [find_source(name, kind, key, config.subset, split) for name in listed(paths)]
+
+        training = sources(config.path, config.format, "data.path", config.split)
+        if config.val_split:
+            validation = sources(config.val_path or config.path, config.format, "data.val_path", config.val_split)
+            if validation == training:
+                raise InputError(f"data.val_split={config.val_split} gives the training files. Name a dataset's split.")
+        else:
+            validation = sources(config.val_path, "sft" if config.format == "sft" else "auto", "data.val_path", "train")
         return CorpusFiles(training or [SourceFiles(embedded.NAME, [], is_text=True)], validation)
 
     @property
     def has_text(self) -> bool:
         return any(source.is_text for source in self.training + self.validation)
 
+    def prepared_with(self) -> TokenizerRecord | None:
+        """The one tokenizer that the sidecars name."""
+        found = [item for source in self.training + self.validation for item in source.tokenizers.items()]
+        for record, shard in found:
+            if record.tokens_checksum != found[0][0].tokens_checksum:
+                raise InputError(
+                    f"{shard} was prepared with the tokenizer {record.name}, and {found[0][1]} with "
+                    f"{found[0][0].name}, which has other tokens. Prepare one of them again."
+                )
+        return found[0][0] if found else None
+
 
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     if not source.is_text:
-        return TokenStream(source.name, [BinIdx(file) for file in source.files])
+        for record, shard in source.tokenizers.items():
+            if tokenizer and not record.agrees_with(tokenizer):
+                raise InputError(
+                    f"{shard} was prepared with the tokenizer {record.name}, and "
+                    f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
+                    "right one, or change data.tokenizer."
+                )
+        return TokenStream(source.name, source.shards)
     assert tokenizer is not None
+    cached = TokenCache((ExampleEncoder if config.format == "sft" else TextEncoder)(config, tokenizer)).shards(source)
+    shards = [shard for shard, _ in cached]
     if config.format != "sft":
-        return TokenStream(source.name, TokenCache(config.cache_dir, TextEncoder(config, tokenizer)).shards(source))
-    cache = TokenCache(config.cache_dir, ExampleEncoder(config, tokenizer))
-    shards = cache.shards(source)
-    counts = cache.counts(shards)
+        return TokenStream(source.name, shards)
+    counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
     if counts["cut"] or counts["no answer"]:
         warn(
             f"Of {counted(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
@@ -88,6 +114,11 @@ class Corpus:
         ]
         for number, share in enumerate(self.shares):
             if twin := next((other for other in self.shares[:number] if other.identity == share.identity), None):
+                # A large source is only probed, so other files that look the same may well differ.
+                is_probed, earlier = len(self._streams[number]) > READ_AT_START, files.training[:number]
+                if is_probed and all(other.files != files.training[number].files for other in earlier):
+                    self.shares[number] = replace(share, fingerprint=f"{share.fingerprint}-{number}")
+                    continue
                 raise InputError(
                     f"data.path has the same tokens twice, as {twin.name} and {share.name}. "
                     "Name them once, and use data.weights to see them more often."

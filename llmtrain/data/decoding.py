@@ -3,15 +3,24 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Callable, Iterator
-from io import BufferedReader
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from io import BufferedReader, RawIOBase
+from typing import Any, cast
 
 import zstandard
 
+from llmtrain.data.inputs import InputFile, unreadable
 from llmtrain.errors import InputError, first_line
 
-_BLOCK = 1 << 20
+UNDECODABLE = "\udcff"
+"""Stands for bad bytes. No decoder gives a lone surrogate otherwise."""
+WRONG_ENCODING = (
+    "the bytes are not of the file's encoding. Name it, for example data.encoding=gb18030 or data.encoding=cp1252."
+)
+codecs.register_error("llmtrain.mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
+
+_BLOCK = 1 << 18
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A frame, or the skippable one that pzstd starts with.
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -23,12 +32,14 @@ _MARKS = (
 )
 
 
-def read_text(path: Path, encoding: str | None, advance: Callable[[int], object]) -> Iterator[str]:
+def read_text(
+    path: InputFile, encoding: str | None, advance: Callable[[int], object], *, marks_bad_bytes: bool = False
+) -> Iterator[str]:
     """The text of `path` in pieces, with every line ending as `\\n`. `advance` is told of the file's bytes read."""
     blocks = _read_blocks(path, advance)
     block = next(blocks, b"")
     mark, encoding = next(((m, name) for m, name in _MARKS if block.startswith(m)), (b"", encoding or "utf-8"))
-    decoder = codecs.getincrementaldecoder(encoding)()
+    decoder = codecs.getincrementaldecoder(encoding)("llmtrain.mark" if marks_bad_bytes else "strict")
     line, held_back, is_last = 1, "", not block
     block = block.removeprefix(mark)
     while True:
@@ -37,17 +48,16 @@ def read_text(path: Path, encoding: str | None, advance: Callable[[int], object]
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
-            raise InputError(
-                f"{path}, line {line}: the bytes are not {encoding}. Name the file's encoding, "
-                "for example data.encoding=gb18030 or data.encoding=cp1252."
-            ) from None
+            problem = WRONG_ENCODING.replace("of the file's encoding. Name it", f"{encoding}. Name the file's encoding")
+            raise InputError(f"{path}, line {line}: {problem}") from None
         if line == 1 and "\0" in text[:4]:
             raise InputError(
                 f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le."
             )
         # The `\n` of a `\r\n` may come with the next block.
         held_back = "\r" if text.endswith("\r") and not is_last else ""
-        text = text.removesuffix(held_back).replace("\r\n", "\n").replace("\r", "\n")
+        if "\r" in text:
+            text = text.removesuffix(held_back).replace("\r\n", "\n").replace("\r", "\n")
         line += text.count("\n")
         yield text
         if is_last:
@@ -56,7 +66,27 @@ def read_text(path: Path, encoding: str | None, advance: Callable[[int], object]
         is_last = not block
 
 
-def _read_blocks(path: Path, advance: Callable[[int], object]) -> Iterator[bytes]:
+@contextmanager
+def open_decompressed(path: InputFile) -> Iterator[BufferedReader]:
+    with closing(_read_blocks(path, int)) as blocks:
+        yield BufferedReader(_Joined(blocks))
+
+
+class _Joined(RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def _read_blocks(path: InputFile, advance: Callable[[int], object]) -> Generator[bytes, None, None]:
     try:
         with path.open("rb") as file:
             done = 0
@@ -68,7 +98,7 @@ def _read_blocks(path: Path, advance: Callable[[int], object]) -> Iterator[bytes
     except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
         raise InputError(f"{path} is truncated or damaged: {first_line(error)}. Copy it again.") from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+        raise unreadable(path, error) from None
 
 
 def _decompressed(file: BufferedReader) -> Iterator[bytes]:

@@ -1,90 +1,103 @@
-"""From a file to documents of ids, for the cache: as plain text, or as fine-tuning examples."""
+"""From a chunk of records to documents of ids: as plain text, or as fine-tuning examples."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from llmtrain.config.schema import DataConfig
 from llmtrain.data import embedded
+from llmtrain.data.binidx_writer import storage_type
 from llmtrain.data.chat import ChatTemplate, Role
+from llmtrain.data.chunks import Chunk, gathered
 from llmtrain.data.conversations import Message, messages_of
-from llmtrain.data.documents import Surrogates, read_documents, read_records
+from llmtrain.data.documents import Document, Notes, text_of
 from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.data.tokenizers.long_texts import encode_documents
 from llmtrain.errors import InputError
 
-_BATCH_CHARACTERS = 1 << 22
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    """Of all the documents, end to end."""
+    lengths: list[int]
+    notes: Notes
 
 
-class Encoder(Protocol):
-    key: list[Any]
-    """Whatever decides the output, beside the file."""
+class Encoder(ABC):
+    options: dict[str, Any]
+    """Whatever decides the output, beside the files and the tokenizer."""
     id_limit: int
 
-    def encode(self, file: Path | None, advance: Callable[[int], object], counts: Counter[str]) -> Iterator[np.ndarray]:
-        """The documents of `file`, or of the embedded corpus. What the user should hear of goes into `counts`."""
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, keys: tuple[str, ...]) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.options = {key: getattr(config, key) for key in ("encoding", "skip_bad", *keys)}
+
+    @abstractmethod
+    def __call__(self, chunk: Chunk) -> Encoded: ...
+
+    @abstractmethod
+    def embedded_records(self) -> list[Any]: ...
+
+    def embedded_chunks(self) -> Iterator[Chunk]:
+        return gathered(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
+
+    def _joined(self, parts: list[Any], lengths: list[int], notes: Notes) -> Encoded:
+        dtype = storage_type(self.id_limit)
+        return Encoded(np.concatenate([np.asarray(part, dtype) for part in parts or [()]]), lengths, notes)
 
 
-class TextEncoder:
+class TextEncoder(Encoder):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self._config, self._tokenizer = config, tokenizer
-        self.key: list[Any] = ["text", tokenizer.fingerprint, config.text_field, config.encoding]
+        super().__init__(config, tokenizer, ("text_field", "text_split", "special_tokens"))
         self.id_limit = tokenizer.vocab_size
 
-    def encode(self, file: Path | None, advance: Callable[[int], object], counts: Counter[str]) -> Iterator[np.ndarray]:
-        config = self._config
-        texts = read_documents(file, config.text_field, config.encoding, advance) if file else embedded.documents()
-        for batch in _batched(texts):
-            for ids in self._tokenizer.encode_batch(batch):
-                yield np.append(np.asarray(ids, dtype=np.int64), self._tokenizer.eod_id)
+    def __call__(self, chunk: Chunk) -> Encoded:
+        config, notes = self.config, Notes()
+
+        def read(record: Any, where: str) -> str:
+            return notes.mended(text_of(record, config.text_field, where), where)
+
+        texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
+        documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
+        end = np.array([self.tokenizer.eod_id], storage_type(self.id_limit))
+        parts = [part for ids in documents for part in (ids, end)]
+        return self._joined(parts, [len(ids) + 1 for ids in documents], notes)
+
+    def embedded_records(self) -> list[Any]:
+        return list(map(Document, embedded.documents()))
 
 
-class ExampleEncoder:
+class ExampleEncoder(Encoder):
     """Each token is stored as twice its id, plus 1 if the loss falls on it."""
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self._config, self._template = config, ChatTemplate(config.template, tokenizer)
-        self.key = [
-            "sft",
-            tokenizer.fingerprint,
-            *self._template.key,
-            config.encoding,
-            config.loss_mask,
-            config.seq_len,
-        ]
+        super().__init__(config, tokenizer, ("loss_mask", "seq_len"))
+        self._template = ChatTemplate(config.template, tokenizer)
+        self.options["template"] = self._template.key
         self.id_limit = 2 * tokenizer.vocab_size
 
-    def encode(self, file: Path | None, advance: Callable[[int], object], counts: Counter[str]) -> Iterator[np.ndarray]:
-        room, surrogates = self._config.seq_len + 1, Surrogates(file or embedded.NAME)
-        records = read_records(file, self._config.encoding, advance) if file else enumerate(embedded.examples(), 1)
-        for line, record in records:
-            messages = [
-                Message(role, surrogates.mended(text, line))
-                for role, text in messages_of(record, f"{file}, line {line}")
-            ]
+    def __call__(self, chunk: Chunk) -> Encoded:
+        config, notes, examples = self.config, Notes(), []
+        room = config.seq_len + 1
+
+        def read(record: Any, where: str) -> tuple[list[int], list[Role]]:
+            messages = [Message(role, notes.mended(text, where)) for role, text in messages_of(record, where)]
             try:
-                ids, roles = self._template.encode(messages)
+                return self._template.encode(messages)
             except InputError as error:
-                raise InputError(f"{file}, line {line}: {error} Mend or remove that line.") from None
-            counts["examples"] += 1
-            if len(ids) < 2 or (self._config.loss_mask and Role.ANSWER not in roles[1:room]):
-                counts["no answer"] += 1
+                raise InputError(f"{where}: {error} Mend or remove that line.") from None
+
+        for ids, roles in notes.read_each(chunk.records(), read, skip_bad=config.skip_bad):
+            notes.counts["examples"] += 1
+            if len(ids) < 2 or (config.loss_mask and Role.ANSWER not in roles[1:room]):
+                notes.counts["no answer"] += 1
                 continue
-            counts["cut"] += len(ids) > room
-            scored = np.array(roles[:room]) != Role.PROMPT if self._config.loss_mask else 1
-            yield 2 * np.array(ids[:room]) + scored
-        surrogates.report()
+            notes.counts["cut"] += len(ids) > room
+            scored = np.array(roles[:room]) != Role.PROMPT if config.loss_mask else 1
+            examples.append(2 * np.array(ids[:room]) + scored)
+        return self._joined(examples, list(map(len, examples)), notes)
 
-
-def _batched(texts: Iterable[str]) -> Iterator[Sequence[str]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 1
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    def embedded_records(self) -> list[Any]:
+        return embedded.examples()

@@ -14,6 +14,9 @@ import xxhash
 
 _ROUNDS = 8
 
+Span = tuple[int, int]
+"""The first and the last of some batches in a row."""
+
 
 def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
     """Item `index` of a permutation of `range(size)`: a Feistel network, walked until it lands in range."""
@@ -93,16 +96,31 @@ class _Blend:
 
 
 class Order:
-    def __init__(self, seed: int, phases: Sequence[Phase]) -> None:
+    def __init__(self, seed: int, phases: Sequence[Phase], skipped: Sequence[Span] = ()) -> None:
         self.seed = seed
+        self.skipped: list[Span] = []
+        for first, last in sorted(map(tuple, skipped)):
+            if self.skipped and first <= self.skipped[-1][1] + 1:
+                first, before = self.skipped.pop()
+                last = max(last, before)
+            self.skipped.append((first, last))
         self.phases = list(phases)
         self._blends = [_Blend([share.weight for share in phase.shares]) for phase in phases]
+
+    def batch_of(self, step: int) -> int:
+        """Batches are numbered as steps would be if none were skipped."""
+        for first, last in self.skipped:
+            step += last - first + 1 if first <= step else 0
+        return step
+
+    def skipping(self, spans: Sequence[Span]) -> "Order":
+        return Order(self.seed, self.phases, [*self.skipped, *spans])
 
     def sample(self, step: int, row: int) -> tuple[int, int]:
         """The source, by its place in the step's phase, and the sample in it, of one row of a step's batch."""
         number = bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1
         phase = self.phases[number]
-        source, before = self._blends[number].draw((step - phase.first_step) * phase.batch_size + row)
+        source, before = self._blends[number].draw(self._drawn_in(number, step) - phase.batch_size + row)
         share = phase.shares[source]
         epoch, index = divmod(share.offset + before, share.samples)
         return source, shuffled(index, share.samples, self.seed, epoch)
@@ -115,7 +133,7 @@ class Order:
         """How many samples each source that the run has ever used has given by the end of `step`."""
         drawn: dict[tuple[str, int, int], int] = {}
         for number, phase in enumerate(self.phases):
-            counts = self._blends[number].counts(self._samples_in(number, step))
+            counts = self._blends[number].counts(self._drawn_in(number, step))
             drawn |= {share.identity: share.offset + count for share, count in zip(phase.shares, counts, strict=True)}
         return drawn
 
@@ -134,7 +152,7 @@ class Order:
         """This order up to `steps_done`, and after it a new phase in which each source goes on where it was."""
         drawn = self.drawn_through(steps_done)
         placed = tuple(replace(share, offset=drawn.get(share.identity, 0)) for share in shares)
-        return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)])
+        return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
 
     def _steps_for(self, samples_in_last_phase: int) -> int:
         phase = self.phases[-1]
@@ -144,3 +162,9 @@ class Order:
         phase = self.phases[number]
         last = min(step, self.phases[number + 1].first_step - 1) if number + 1 < len(self.phases) else step
         return max(last - phase.first_step + 1, 0) * phase.batch_size
+
+    def _drawn_in(self, number: int, step: int) -> int:
+        """The same, and those of the phase's skipped batches."""
+        phase = self.phases[number]
+        before, steps = phase.first_step - 1, self._samples_in(number, step) // phase.batch_size
+        return (self.batch_of(before + steps) - self.batch_of(before)) * phase.batch_size

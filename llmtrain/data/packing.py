@@ -35,6 +35,9 @@ class PackedExamples(Samples):
         sample = Sample.of_documents(stored >> 1, np.repeat(np.arange(len(spans)), spans[:, 1]))
         return sample._replace(weights=sample.weights * (stored[1:] & 1))
 
+    def spans(self, number: int) -> list[tuple[int, int]]:
+        return [(start, length) for start, length in self._spans[self._rows[number]].tolist()]
+
     def scored_ids(self) -> Iterator[np.ndarray]:
         for start, length in self._spans:
             stored = self.stream.read(start, length)[1:]

@@ -1,41 +1,71 @@
-"""What one entry of `data.path` stands for: binidx pairs, or text files."""
+"""What one entry of `data.path` stands for: binidx pairs, or files of text."""
 
 import glob
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from llmtrain import plugins
 from llmtrain.console import counted, warn
-from llmtrain.data.binidx import pair_of
-from llmtrain.data.documents import JSON_ENDINGS, TEXT_ENDINGS, ending
+from llmtrain.data import sidecar
+from llmtrain.data.binidx import BinIdx, pair_of
+from llmtrain.data.chunks import JSON_ENDINGS, TEXT_ENDINGS
+from llmtrain.data.conversion import SKIPPED_ENDING
+from llmtrain.data.hub_datasets import dataset_files, is_saved_dataset
+from llmtrain.data.inputs import InputFile, ending
+from llmtrain.data.tables import TABLE_ENDINGS
 from llmtrain.errors import InputError, did_you_mean
 
 _BINIDX_ENDINGS = (".bin", ".idx")
-_UNREADABLE_ENDINGS = (".parquet", ".arrow", ".csv", ".tsv", ".zip", ".tar", ".bz2", ".xz", ".npy")
+_UNREADABLE_ENDINGS = (".csv", ".tsv", ".zip", ".tar", ".bz2", ".xz", ".npy")
+_SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 
 
 @dataclass(frozen=True)
 class SourceFiles:
     name: str
-    files: list[Path]
+    files: list[InputFile]
     """In order of name; for binidx, each pair's `.bin`. Empty for the embedded corpus."""
     is_text: bool
 
+    @cached_property
+    def shards(self) -> list[BinIdx]:
+        return [] if self.is_text else [BinIdx(str(file)) for file in self.files]
 
-def find_source(name: str, data_format: str, key: str) -> SourceFiles:
-    """The files of a file, binidx prefix, glob or folder. `key` is the config key that named it."""
+    @cached_property
+    def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
+        """Those that the shards were prepared with, each with one such shard."""
+        return {found.tokenizer: shard.bin_path for shard in self.shards if (found := sidecar.Sidecar.of(shard))}
+
+
+def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
+    return prefix.with_name(f"{prefix.name}-{task:05}-of-{tasks:05}")
+
+
+def find_source(name: str, data_format: str, key: str, subset: str | None = None, split: str = "train") -> SourceFiles:
+    """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it."""
+    path = Path(name).expanduser()
+    is_dataset = data_format == "hf" and (path.is_dir() or not (path.exists() or glob.has_magic(name)))
+    if is_dataset or is_saved_dataset(path):
+        return _text_source(name, dataset_files(name, subset, split))
     files = _expand(name, data_format, key)
     pairs = sorted({pair_of(file)[0] for file in files if file.suffix in _BINIDX_ENDINGS})
     texts = [file for file in files if file.suffix not in _BINIDX_ENDINGS]
     if data_format == "auto" and pairs and texts:
         raise InputError(f"{key}={name} holds both binidx pairs and text files. Choose with data=binidx or data=jsonl.")
-    is_text = data_format in ("jsonl", "sft") or (data_format == "auto" and not pairs)
+    is_text = data_format != "binidx" and not (data_format == "auto" and pairs)
     if not (texts if is_text else pairs):
         found, remedy = ("text", "data=jsonl") if texts else ("binidx", "data=binidx")
         raise InputError(f"{key}={name} is {found}, which data={data_format} does not read. Use {remedy}.")
-    for file in texts if is_text else []:
-        if ending(file) in _UNREADABLE_ENDINGS:
-            raise InputError(f"{file}: {ending(file)} files are not supported. Convert it to jsonl, text or binidx.")
-    return SourceFiles(name, texts if is_text else pairs, is_text)
+    return _text_source(name, [*texts]) if is_text else SourceFiles(name, [*pairs], is_text=False)
+
+
+def _text_source(name: str, files: list[InputFile]) -> SourceFiles:
+    for file in files:
+        if ending(file) in _UNREADABLE_ENDINGS and ending(file) not in plugins.formats():
+            raise InputError(f"{file}: {ending(file)} files are not supported. Convert it to jsonl, Parquet or text.")
+    return SourceFiles(name, files, is_text=True)
 
 
 def _expand(name: str, data_format: str, key: str) -> list[Path]:
@@ -46,25 +76,49 @@ def _expand(name: str, data_format: str, key: str) -> list[Path]:
         for prefix in (path, f"{path}_text_document"):
             if any(file.is_file() for file in pair_of(prefix)):
                 return [pair_of(prefix)[0]]
+        if shards := sorted(path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????.bin")):
+            return _with_every_shard(shards)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
         siblings = [str(other) for other in path.parent.glob("*")]
         hint = did_you_mean(str(path), siblings) or " Check the path."
         raise InputError(f"{key}={name} does not exist as a file, folder, glob or binidx prefix.{hint}")
     files = [file for match in matches for file in (_data_files_in(match) if match.is_dir() else [match])]
+    files = [file for file in dict.fromkeys(files) if not _describes_a_pair(file)]
     if not files:
-        raise InputError(f"{key}={name} holds no .jsonl, .json, .txt or binidx files. Name other files with a glob.")
-    return list(dict.fromkeys(files))
+        raise InputError(f"{key}={name} holds no jsonl, JSON, text, Parquet or binidx files. Name others with a glob.")
+    return files
+
+
+def _describes_a_pair(file: Path) -> bool:
+    endings = (end for end in (sidecar.ENDING, SKIPPED_ENDING) if file.name.endswith(end))
+    return any(file.with_name(f"{file.name.removesuffix(end)}.bin").exists() for end in endings)
+
+
+def _with_every_shard(files: list[Path]) -> list[Path]:
+    """A task of a job array that failed must not go unnoticed."""
+    there = set(files)
+    sets = {(file.with_name(m["prefix"]), int(m["tasks"])) for file in files if (m := _SHARD.fullmatch(file.name))}
+    for prefix, tasks in sets:
+        if len({count for other, count in sets if other == prefix}) > 1:
+            raise InputError(f"{prefix} has the shards of two different --shard counts. Remove one set.")
+        missing = [task for task in range(tasks) if Path(f"{shard_prefix(prefix, task, tasks)}.bin") not in there]
+        if missing and any(prefix.parent.glob(f"{glob.escape(prefix.name)}-*{sidecar.ENDING}")):
+            raise InputError(
+                f"{prefix} lacks {len(missing)} of its {tasks} shards. Run prepare with --shard {missing[0]}/{tasks} "
+                "again, or name the shards that you want with a glob."
+            )
+    return files
 
 
 def _data_files_in(folder: Path) -> list[Path]:
     visible = (file for file in folder.rglob("*") if not any(p.startswith(".") for p in file.relative_to(folder).parts))
+    endings = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *_BINIDX_ENDINGS, *plugins.formats())
     files: list[Path] = []
     others: list[Path] = []
-    for file in sorted(file for file in visible if not file.is_dir()):
+    for file in sorted(file for file in visible if not file.is_dir() and not _describes_a_pair(file)):
         is_notes = file.name.upper().startswith(("README", "LICENSE", "LICENCE"))
-        is_data = ending(file) in (*JSON_ENDINGS, *TEXT_ENDINGS, *_BINIDX_ENDINGS) and not is_notes
-        (files if is_data else others).append(file)
+        (files if ending(file) in endings and not is_notes else others).append(file)
     if files and others:
         warn(f"Left out {counted(len(others), 'file')} in {folder}, such as {others[0].name}. A glob takes any file.")
-    return files
+    return _with_every_shard(files)

@@ -43,6 +43,10 @@ class Samples(ABC):
         """`masked` asks for the documents to be told apart."""
 
     @abstractmethod
+    def spans(self, number: int) -> list[tuple[int, int]]:
+        """Where in the stream a sample's tokens lie, as starts and lengths."""
+
+    @abstractmethod
     def scored_ids(self) -> Iterator[np.ndarray]:
         """Document by document, for counting the bytes of a whole source."""
 
@@ -69,6 +73,9 @@ class Windows(Samples):
         return Sample.of_documents(
             tokens, self.stream.documents_of(start, len(tokens)) if masked else np.zeros_like(tokens)
         )
+
+    def spans(self, number: int) -> list[tuple[int, int]]:
+        return [(self.position(number), self.seq_len + 1)]
 
     def scored_ids(self) -> Iterator[np.ndarray]:
         return (self.stream.read(start, length) for start, length in self.stream.document_spans())

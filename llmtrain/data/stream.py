@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from llmtrain.files import new_checksum
 READ_AT_START = 1 << 26
 _PROBES, _PROBE_TOKENS = 256, 1024
 _BLOCK = 1 << 22
+
+
+class Excerpt(NamedTuple):
+    """Tokens in a row from one document."""
+
+    shard: BinIdx
+    document: int
+    offset: int
+    length: int
 
 
 class TokenStream:
@@ -42,8 +52,9 @@ class TokenStream:
         if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
             index = int(np.argmax((ids < 0) | (ids >= vocab_size)))
             shard, offset = self._locate(start + index)
+            file, document = shard.origin_of(shard.document_at(offset))
             raise InputError(
-                f"{shard.origin}, document {shard.document_at(offset)}: token id {ids[index]} is outside the "
+                f"{file}, document {document}: token id {ids[index]} is outside the "
                 f"vocabulary of {vocab_size}. Use the tokenizer that made the data, or raise model.vocab_size."
             )
         return stored
@@ -51,17 +62,23 @@ class TokenStream:
     def ids_in(self, stored: np.ndarray) -> np.ndarray:
         return stored
 
-    def documents_of(self, start: int, count: int) -> np.ndarray:
-        """Each token's document, counted from that of the first. The index says where they end, not the ids."""
-        lengths, end = [], start + count
+    def excerpts(self, start: int, count: int) -> Iterator[Excerpt]:
+        """What `read` gives, document by document. The index says where they end, not the ids."""
+        end = min(start + count, len(self))
         while start < end:
             shard, offset = self._locate(start)
-            number = shard.document_at(offset)
-            while start < end and number < len(shard):
-                number += 1
-                if length := min(shard.document_start(number) - offset, end - start):
-                    lengths.append(length)
+            number, before = shard.document_at(offset), start
+            while start < end and 0 <= number < len(shard):
+                if (length := min(shard.document_start(number + 1) - offset, end - start)) > 0:
+                    yield Excerpt(shard, number, offset - shard.document_start(number), length)
                     start, offset = start + length, offset + length
+                number += 1
+            if start == before:
+                raise InputError(f"{shard.idx_path} has no document for token {offset:,}. Convert the pair again.")
+
+    def documents_of(self, start: int, count: int) -> np.ndarray:
+        """Each token's document, counted from that of the first."""
+        lengths = [excerpt.length for excerpt in self.excerpts(start, count)]
         return np.repeat(np.arange(len(lengths)), lengths)
 
     def document_spans(self) -> np.ndarray:

@@ -34,7 +34,7 @@ class Engine(ABC):
     _optimizer: torch.optim.Optimizer
 
     def __init__(self, model: LanguageModel, config: Config, ranks: Ranks) -> None:
-        self.specs = model.parameter_specs()
+        self.specs = model.specs
         self._ranks = ranks
         self._dtype = DTYPES[config.train.precision]
         self._grad_clip = config.train.grad_clip

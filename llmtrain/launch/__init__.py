@@ -1,16 +1,32 @@
 """Running a job in this process, or in local ranks that this process starts and watches."""
 
+import sys
+from contextlib import nullcontext
+
 from llmtrain.config.compose import Job
-from llmtrain.console import counted
-from llmtrain.errors import InputError
+from llmtrain.console import counted, write
+from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.placement import Placement, started_as_rank
 from llmtrain.result import TrainResult
+from llmtrain.signals import handling_stop_signals
 
 
 def run(job: Job, *, owns_process: bool) -> TrainResult:
     """`owns_process` lets us end the process when another rank fails; a library's caller keeps that decision."""
+    # Once training has begun, it puts its own handlers over these. A rank among many could be stuck in a collective.
+    is_alone = owns_process and Placement.from_environment().world_size == 1
+    with handling_stop_signals(_leave_before_training) if is_alone else nullcontext():
+        return _run(job, owns_process)
+
+
+def _leave_before_training(number: int) -> None:
+    write("Error: Stopped by a signal outside training. Run the same command again.", sys.stderr)
+    raise SystemExit(Interrupted.status)  # No `except Exception` of a library's can swallow this.
+
+
+def _run(job: Job, owns_process: bool) -> TrainResult:
     # A launcher's ranks are what they are. But srun's one task a node, like plain python, starts its own.
     if not started_as_rank() and Placement.from_environment().local_size == 1:
         count = _local_ranks(job.config.run.devices)

@@ -14,6 +14,7 @@ from llmtrain.config.compose import Job
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.launch.handover import JOB_FILE, read_outcome
+from llmtrain.machine import usable_cores
 from llmtrain.placement import Placement, rendezvous
 from llmtrain.result import TrainResult
 from llmtrain.signals import handling_stop_signals
@@ -27,8 +28,7 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     node = Placement.from_environment()  # Under srun with one task a node, this node among the others.
     host, port = rendezvous() if node.world_size > 1 else ("127.0.0.1", _free_port())
     places = [Placement(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if node.world_size == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # Local ranks need no host name that resolves.
     search_path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))}

@@ -13,6 +13,7 @@ from llmtrain.errors import Failure, failure_with
 from llmtrain.launch.lifeline import Hub, Lifeline, Verdict
 from llmtrain.placement import rendezvous
 from llmtrain.result import TrainResult
+from llmtrain.training.stopping import launchers
 
 
 def _print(failure: Failure, is_speaker: bool) -> None:
@@ -24,12 +25,15 @@ def _print(failure: Failure, is_speaker: bool) -> None:
 
 def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool], None] = _print) -> TrainResult:
     """`tell` gets the first cause of a failure, and whether this rank speaks for its node, just before the exit."""
+    launchers()  # Noted before the imports, which take long enough for one to end.
     from llmtrain.ranks import join_ranks
     from llmtrain.training.job import run_job
+    from llmtrain.training.rehearsal import rehearse
 
+    work = rehearse if job.is_rehearsal else run_job
     ranks = join_ranks()
     if ranks.world_size == 1 or not owns_process:
-        return run_job(job, ranks)
+        return work(job, ranks)
 
     def leave(verdict: Verdict) -> None:
         first_here = ranks.rank - ranks.place.local_rank
@@ -42,7 +46,7 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
     port, token = ranks.from_first(lambda: Hub.start(host, ranks.world_size))
     lifeline = Lifeline(host, port, token, ranks.rank, leave)
     try:
-        result = run_job(job, ranks)
+        result = work(job, ranks)
     except Failure as failure:
         if not failure.is_agreed:
             lifeline.fail(failure.status, f"On rank {ranks.rank}: {failure}")

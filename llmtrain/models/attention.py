@@ -48,12 +48,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents
 def _within_documents(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
     has_kernel = q.is_cuda and not dropout and _flash_works(q.shape[-1], v.dtype, q.device)
     form = _by_flash if has_kernel else _one_by_one
-    return form(*(x.flatten(0, 1).to(v.dtype) for x in (q, k, v)), dropout, documents).view(q.shape)
+    return form(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), dropout, documents).view(q.shape)
 
 
 def _one_by_one(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
     parts = zip(*(x[None].split(documents.lengths, 1) for x in (q, k, v)), strict=True)
-    return torch.cat([attend(*part, dropout) for part in parts], 1)[0]
+    return torch.cat([attend(q, k, v, dropout) for q, k, v in parts], 1)[0]
 
 
 def _by_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:

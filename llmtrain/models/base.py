@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
@@ -91,6 +92,11 @@ class LanguageModel(nn.Module, ABC):
             )
             for name, parameter in self.parameters_by_name().items()
         }
+
+    @cached_property
+    def specs(self) -> dict[str, ParameterSpec]:
+        """First asked for once any adapters are in place, and before ZeRO-3 makes the parameters look empty."""
+        return self.parameter_specs()
 
     def allocate(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> None:
         """Give a model on the meta device real, unset parameters, each of the type that goes with its name."""

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llmtrain.models.linear import Linear
 from llmtrain.config.model import DecoderConfig
-from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.attention import Documents, attend
+from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.head import Head
+from llmtrain.models.linear import Linear
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -79,7 +79,9 @@ class Attention(nn.Module):
             self.v_proj = Linear(width, kv_width, bias=config.qkv_bias)
         self.o_proj = Linear(width, width, bias=config.attention_output_bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None
+    ) -> Tensor:
         q = self.q_proj(x).unflatten(-1, (-1, self.head_size))
         if self.is_fused:
             k, v = self.kv_proj(x).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
@@ -111,8 +113,12 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = config.hidden_dropout or 0.0
 
-    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None) -> Tensor:
-        x = x + F.dropout(self.self_attn(self.input_layernorm(x), rotation, documents, cache), self.dropout, self.training)
+    def forward(
+        self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None
+    ) -> Tensor:
+        x = x + F.dropout(
+            self.self_attn(self.input_layernorm(x), rotation, documents, cache), self.dropout, self.training
+        )
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
 
 

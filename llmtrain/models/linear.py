@@ -6,14 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmtrain.hardware import is_fast, prefers_onednn
+from llmtrain.hardware import is_fast, onednn_product, prefers_onednn
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """`left @ right.T`, of two matrices."""
-
-
-def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
 
 
 def _in_fp32(left: Tensor, right: Tensor) -> Tensor:
@@ -25,7 +21,7 @@ def quicker_product(dtype: torch.dtype, device: torch.device) -> Product | None:
     if device.type != "cpu" or dtype == torch.float64:
         return None
     if dtype == torch.float32:
-        return _by_onednn if prefers_onednn() else None
+        return onednn_product if prefers_onednn() else None
     return None if is_fast(dtype, device) else _in_fp32
 
 

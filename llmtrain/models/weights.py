@@ -45,6 +45,10 @@ class Weights:
             total += digest.intdigest()
         return total
 
+    def glance(self) -> str:
+        """A checksum of the smallest tensors, which tells models apart without reading them."""
+        return f"{self.fingerprint(sorted(self.tensors, key=lambda name: self.tensors[name].nbytes)[:4]):x}"
+
     def __post_init__(self) -> None:
         if not self.config.vocab_size:
             raise InputError(f"The config of {self.path} gives no vocab_size.")

@@ -1,1 +1,1 @@
-"""What the user sees of a run: `metrics.jsonl` and the progress display."""
+"""What the user sees of a run: its metrics and events, the progress display, trackers and the report."""

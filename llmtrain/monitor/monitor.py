@@ -1,12 +1,16 @@
 """Takes each step's figures and passes them on. Only the first rank has anywhere to pass them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Protocol
 
 from llmtrain.console import say
-from llmtrain.monitor.metrics import MetricsFile
-from llmtrain.monitor.progress import Progress
+
+
+class Sink(Protocol):
+    def write(self, line: dict[str, float]) -> None:
+        """Takes a line of `metrics.jsonl`."""
 
 
 @dataclass(frozen=True)
@@ -16,34 +20,29 @@ class StepMetrics:
     grad_norm: float
     tokens: int
     loss_scale: float | None
+    memory_bytes: int
+    data_wait_s: float
+    save_s: float
 
 
 class Monitor:
-    def __init__(self, run_dir: Path, steps_done: int, steps: int, tokens_done: int, *, active: bool) -> None:
-        self._metrics = MetricsFile(run_dir, steps_done) if active else None
-        self._progress = Progress(steps_done, steps) if active else None
+    def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float) -> None:
+        """`peak_tokens_per_s` is what the devices would do if they only multiplied matrices, at their best rate."""
+        self._sinks, self._peak = sinks, peak_tokens_per_s
         self._tokens, self._time = tokens_done, time.perf_counter()
 
     def record_step(self, step: int, metrics: StepMetrics) -> None:
-        if self._metrics is None or self._progress is None:
-            return
         now = time.perf_counter()
         speed = (metrics.tokens - self._tokens) / (now - self._time)
         self._tokens, self._time = metrics.tokens, now
         figures = {key: value for key, value in vars(metrics).items() if value is not None}
-        self._metrics.write({"step": step, **figures, "tokens_per_s": speed})
-        self._progress.show(step, metrics.loss, speed)
+        self._write({"step": step, **figures, "tokens_per_s": speed, "mfu": speed / self._peak})
 
-    def record_validation(self, step: int, loss: float) -> None:
-        if self._metrics is not None:
-            self._metrics.write({"step": step, "val_loss": loss})
-            say(f"step {step}: val_loss {loss:.4f}")
+    def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
+        parts = by_source if len(by_source) > 1 else {}
+        self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": part for name, part in parts.items()})
+        say(f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in parts.items()))
 
-    def sync(self) -> None:
-        if self._metrics is not None:
-            self._metrics.sync()
-
-    def close(self) -> None:
-        for sink in (self._progress, self._metrics):
-            if sink is not None:
-                sink.close()
+    def _write(self, line: dict[str, float]) -> None:
+        for sink in self._sinks:
+            sink.write(line)

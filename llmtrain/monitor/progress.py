@@ -22,9 +22,11 @@ class Progress:
         self._since: tuple[int, float] | None = None
         self._last_line = -math.inf
 
-    def show(self, step: int, loss: float, tokens_per_s: float) -> None:
-        now = time.monotonic()
-        status = f"loss {loss:.4f}, {tokens_per_s:,.0f} tokens/s"
+    def write(self, line: dict[str, float]) -> None:
+        if "loss" not in line:
+            return
+        now, step = time.monotonic(), int(line["step"])
+        status = f"loss {line['loss']:.4f}, {line['tokens_per_s']:,.0f} tokens/s"
         if self._since is None:  # The first step, which may have compiled, says little about the others.
             self._since = step, now
         else:

@@ -55,7 +55,7 @@ class Muon(torch.optim.AdamW):
         """Under ZeRO, the matrices behind each flat master, in the same order on every rank."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """Like torch's fused kernels, it obeys the attributes `grad_scale` and `found_inf` where they are set."""
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group["orthogonal"]]

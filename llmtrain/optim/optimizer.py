@@ -32,7 +32,12 @@ def parameter_groups(
         if spec.trains:
             members[spec.decays, spec.rate_multiplier, is_orthogonal(spec, config)].append(parameters[name])
     return [
-        {"params": group, "weight_decay": config.weight_decay if decays else 0.0, "rate_multiplier": multiplier, "orthogonal": orthogonal}
+        {
+            "params": group,
+            "weight_decay": config.weight_decay if decays else 0.0,
+            "rate_multiplier": multiplier,
+            "orthogonal": orthogonal,
+        }
         for (decays, multiplier, orthogonal), group in members.items()
     ]
 

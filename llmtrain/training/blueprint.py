@@ -13,6 +13,8 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.config.values import Template
 from llmtrain.console import warn
 from llmtrain.data.chat import choose_template
+from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.sidecar import TokenizerRecord
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
@@ -82,14 +84,16 @@ class Blueprint:
             earlier = "auto"
         return choose_template(earlier if wanted == "auto" else wanted, family.CHAT_TEMPLATE, tokenizer)
 
-    def tokenizer(self, *, has_text: bool) -> Tokenizer | None:
-        config, data = self.job.config, self.job.config.data
+    def tokenizer(self, files: CorpusFiles) -> Tokenizer | None:
+        config, data, has_text, prepared = self.job.config, self.job.config.data, files.has_text, files.prepared_with()
         if data.tokenizer:
             tokenizer: Tokenizer | None = load_tokenizer(data.tokenizer, data.eod_token)
         elif self.saved:
             tokenizer = tokenizer_in(self.saved.checkpoint.folder, data.eod_token)
         elif self.base:
-            tokenizer = self.base.tokenizer(data.eod_token)
+            tokenizer = self.base.tokenizer(data.eod_token) or _tokenizer_of(prepared)
+        elif prepared:
+            tokenizer = _tokenizer_of(prepared)
         elif has_text and (data.path is None or config.model.vocab_size <= _LARGEST_VOCABULARY_FOR_BYTES):
             tokenizer = load_tokenizer("bytes", data.eod_token)
         else:
@@ -114,7 +118,9 @@ class Blueprint:
                 warn(f"data.tokenizer={data.tokenizer} has other tokens than that of {config.model.init_from}.")
         return tokenizer
 
-    def architecture(self, tokenizer: Tokenizer | None, scan_vocab_size: Callable[[], int]) -> ModelConfig:
+    def architecture(
+        self, tokenizer: Tokenizer | None, files: CorpusFiles, open_corpus: Callable[[], Corpus]
+    ) -> ModelConfig:
         """Complete, with a vocabulary: no parameter will have size zero."""
         wanted = self.job.config.model
         existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
@@ -122,7 +128,9 @@ class Blueprint:
             return self._adopted(existing)
         # With the tokenizer unchanged, a vocabulary that is left open is the one that the run has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
-        model = build_model(replace(wanted, vocab_size=vocab_size or scan_vocab_size())).config
+        if not vocab_size:
+            vocab_size = prepared.vocab_size if (prepared := files.prepared_with()) else open_corpus().scan_vocab_size()
+        model = build_model(replace(wanted, vocab_size=vocab_size)).config
         if existing and (changes := differences({"model": existing.architecture()}, {"model": model.architecture()})):
             raise refusal(changes, self.job.config)
         return model
@@ -135,3 +143,17 @@ class Blueprint:
                 warn(f"{key}={typed} has no effect: model.init_from brings its architecture, with {theirs}.")
         kept = {key: value for key, value in wanted.training_keys().items() if hasattr(existing, key)}
         return replace(existing, **kept)
+
+
+def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:
+    """The one that prepared data names, so that the checkpoints can read and write text."""
+    if prepared is None:
+        return None
+    with suppress(InputError):
+        if prepared.agrees_with(tokenizer := load_tokenizer(prepared.name, prepared.eod_token)):
+            return tokenizer
+    warn(
+        f"The data's tokenizer, {prepared.name}, is gone or has changed, so the checkpoints will have none. "
+        "data.tokenizer says where it is now."
+    )
+    return None

@@ -1,13 +1,13 @@
 """What may change between a checkpoint and its resume: some things freely, some announced, some never."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+from llmtrain import hub
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.config.validation import flatten, to_plain
-from llmtrain.data.order import Order, Phase, Share
+from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
 
 _FIXED = ("run.seed", "data.seq_len", "optimizer.name")
@@ -33,10 +33,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any
 
 
 def absolute(init_from: str | None) -> str | None:
-    """A path in the one spelling that is the same from any working directory; a hub name as it is."""
-    if init_from and (path := Path(init_from).expanduser()).exists():
-        return str(path.resolve())
-    return init_from
+    return hub.absolute(init_from) if init_from else None
 
 
 def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
@@ -65,7 +62,7 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share]) ->
     batch_size = config.train.global_batch_size
     if saved is None:
         return Order(config.run.seed, [Phase(1, batch_size, tuple(shares))])
-    order = Order(config.run.seed, saved.phases)
+    order = Order(config.run.seed, saved.phases, saved.skipped)
     phase = order.phases[-1]
     change = _data_change(phase.shares, shares)
     if change and not config.checkpoint.new_data:
@@ -74,6 +71,20 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share]) ->
             f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
         )
     return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
+
+
+def with_skips(order: Order, steps_done: int, config: Config, of_rollbacks: list[Span]) -> Order:
+    """A batch that the checkpoint has trained on cannot be skipped any more."""
+
+    def is_behind(span: Span) -> bool:
+        return order.skipping([span]).batch_of(steps_done) != order.batch_of(steps_done)
+
+    for first, last in filter(is_behind, config.train.skip_batches):
+        raise InputError(
+            f"train.skip_batches has [{first},{last}], and step {steps_done} has already trained on some of those. "
+            "Go back to a checkpoint before them with checkpoint.resume=FOLDER."
+        )
+    return order.skipping([*config.train.skip_batches, *(span for span in of_rollbacks if not is_behind(span))])
 
 
 def refuse_new_data_from_step_0(finished: LoopState, config: Config, shares: list[Share]) -> None:

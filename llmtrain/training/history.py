@@ -1,5 +1,6 @@
 """Which checkpoint a run goes on from."""
 
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from llmtrain.checkpoint.load import checkpoints_in, find_damage, read_loop_stat
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.schema import Config
 from llmtrain.console import warn
+from llmtrain.data.order import Span
 from llmtrain.errors import InputError
+from llmtrain.monitor.events import read_events
 from llmtrain.ranks import Ranks
 
 
@@ -32,14 +35,19 @@ class History:
     """Set when this start is the one that takes the run from `checkpoint.resume=PATH`."""
     newest: Saved | None = None
     """With or without optimizer state."""
+    run_id: str = ""
+    """The same for all starts in one `run.dir`."""
+    skipped_by_rollbacks: list[Span] = field(default_factory=list)
 
     @staticmethod
     def of(config: Config, ranks: Ranks) -> "History":
         resume, run_dir = config.checkpoint.resume, Path(config.run.dir)
+        new_id = ranks.from_first(lambda: secrets.token_hex(6))
         if resume == "never":
-            return History(ranks, [])
+            return History(ranks, [], run_id=new_id)
         own, damaged = ranks.from_first(lambda: checkpoints_in(run_dir))
         history = History(ranks, own, {step_of(folder) or 0 for folder in damaged})
+        history.run_id, history.skipped_by_rollbacks = ranks.from_first(lambda: _recorded(run_dir, new_id))
         history.newest = history._newest_whole(with_optimizer=False)
         if resume != "auto":
             history._start_from(Path(resume).expanduser().resolve(), run_dir.resolve())
@@ -50,10 +58,13 @@ class History:
         point = self._newest_whole(with_optimizer=True)
         newest = self.newest
         # A finished run has no optimizer state by design. An unfinished one has lost it, maybe only for now.
-        if point is None and newest and newest.checkpoint.manifest.reason != Reason.FINAL:
+        has_lost_it = (
+            newest and newest.checkpoint.manifest.reason != Reason.FINAL and newest.checkpoint in self._candidates
+        )
+        if point is None and newest and has_lost_it:
             raise InputError(
-                f"{newest.checkpoint.folder} cannot resume: the .opt files beside it, its optimizer state, are gone "
-                "or damaged. Put them back, or start again with checkpoint.resume=never, or start a new run.dir from "
+                f"{newest.checkpoint.folder} cannot resume: the .opt files beside it, its optimizer state, are gone. "
+                "Put them back, or start again with checkpoint.resume=never, or start a new run.dir from "
                 "its weights with model.init_from."
             )
         return point
@@ -97,6 +108,12 @@ class History:
         self.origin = {"path": str(path), "folder": str(named.folder), "weights": named.weights_checksum}
         self._candidates, self.newest = [named], None
         self.newest = self._newest_whole(with_optimizer=False)
+
+
+def _recorded(run_dir: Path, new_id: str) -> tuple[str, list[Span]]:
+    events = read_events(run_dir)
+    run_id = next((event["run_id"] for event in events if event["event"] == "start"), new_id)
+    return run_id, [event["skipped"] for event in events if event["event"] == "rollback"]
 
 
 def _resumable_at(path: Path) -> Checkpoint:

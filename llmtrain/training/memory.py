@@ -1,5 +1,6 @@
 """How much memory a run needs on each device, worked out before any of it is allocated."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,8 +11,45 @@ from llmtrain.data.batches import BatchLayout
 from llmtrain.engine.settings import accumulates_in_fp32, bucket_size
 from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES, Memory, gpu_memory, host_memory
-from llmtrain.models.base import LanguageModel
+from llmtrain.models.base import LanguageModel, recomputed
+from llmtrain.optim.optimizer import state_slots
 from llmtrain.ranks import Ranks
+from llmtrain.training.disk import CheckpointSize
+
+# From the cheapest. Stage 0 saves nothing over plain PyTorch.
+STAGES = {
+    "none": ZeroConfig(),
+    "stage1": ZeroConfig(1),
+    "stage2": ZeroConfig(2),
+    "stage3": ZeroConfig(3),
+    "stage2_offload": ZeroConfig(2, offload_optimizer=True),
+    "stage3_offload": ZeroConfig(3, offload_optimizer=True, offload_parameters=True),
+}
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: torch.device
+    count: int
+    memory: Memory
+    """For one rank's model. On a CPU it is the same as `host`."""
+    host: Memory
+    """One rank's share."""
+
+    @staticmethod
+    def here(kind: torch.device, count: int, on_this_node: int) -> "Devices":
+        whole = host_memory()
+        host = Memory(whole.total // on_this_node, whole.available // on_this_node)
+        return Devices(kind, count, gpu_memory(kind) if kind.type == "cuda" else host, host)
+
+    @staticmethod
+    def of(ranks: Ranks) -> "Devices":
+        """Collective. The smallest rank's memory counts for all."""
+        mine = Devices.here(ranks.device, ranks.world_size, ranks.place.local_size)
+        memories, hosts = zip(*ranks.gather((mine.memory, mine.host)), strict=True)
+        memory, host = (Memory(min(m.total for m in ms), min(m.available for m in ms)) for ms in (memories, hosts))
+        return replace(mine, memory=memory, host=host)
 
 
 @dataclass(frozen=True)
@@ -34,26 +72,29 @@ class Need:
 
 
 def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
-    """`model` is on the meta device. The process's own libraries and the allocator's slack are left out."""
-    specs, zero = model.parameter_specs().values(), config.zero
+    """`model` is on the meta device. The process's libraries are left out."""
+    specs, zero = model.specs.values(), config.zero
     whole, trained = sum(spec.size for spec in specs), sum(spec.size for spec in specs if spec.trains)
+    state = sum(4 * spec.size * len(state_slots(spec, config.optimizer)) for spec in specs if spec.trains)
     shard, width = trained // layout.world_size, DTYPES[config.train.precision].itemsize
     activations = _activations(model, config, layout.rows * config.data.seq_len, device)
     if not zero.stage:
-        autocast_copy = 2 * trained if width == 2 and not config.train.gradient_checkpointing else 0
-        return Need(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, 8 * trained, activations)
+        autocast_copy = 2 * trained if width == 2 and config.train.gradient_checkpointing != 1 else 0
+        return Need(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, state, activations)
 
+    masters_and_state = 4 * shard + state // layout.world_size
     accumulator = 4 if accumulates_in_fp32(config, layout) else width
     own_weights = width * whole // (layout.world_size if zero.stage == 3 else 1)
     gathered = 2 * width * max(spec.size for spec in specs) if zero.stage == 3 else 0
     in_flight = 2 * width * bucket_size(model.config) + (width * trained if zero.stage == 1 else 0)
     if zero.offload_optimizer:
         moved = own_weights if zero.offload_parameters else 0
-        return Need(own_weights + gathered - moved, in_flight, 0, activations, (16 + accumulator) * shard + moved)
+        offloaded = masters_and_state + (4 + accumulator) * shard + moved
+        return Need(own_weights + gathered - moved, in_flight, 0, activations, offloaded)
     summed = accumulator * shard if zero.stage > 1 else 4 * trained * accumulates_in_fp32(config, layout)
     # Stages 1 and 2 update from an fp32 copy of the rank's part.
     copied = 4 * shard if zero.stage < 3 and not accumulates_in_fp32(config, layout) else 0
-    return Need(own_weights + gathered, in_flight + summed + copied, 12 * shard, activations)
+    return Need(own_weights + gathered, in_flight + summed + copied, masters_and_state, activations)
 
 
 def _activations(model: LanguageModel, config: Config, tokens: int, device: torch.device) -> int:
@@ -61,64 +102,92 @@ def _activations(model: LanguageModel, config: Config, tokens: int, device: torc
     # Under autocast the residual stream stays in fp32.
     residual = shape.hidden_size * (width if config.zero.stage else 4)
     block = model.block_activation_bytes(width) + 2 * (residual - shape.hidden_size * width)
-    kept = shape.num_layers * (residual if config.train.gradient_checkpointing else block)
+    again = len(recomputed(range(shape.num_layers), config))
+    kept = again * residual + (shape.num_layers - again) * block
     return tokens * (kept + block) + model.logit_bytes(tokens, width, device)
 
 
-def room(ranks: Ranks) -> Memory:
-    """One rank's share of its device's memory."""
-    return gpu_memory(ranks.device) if ranks.device.type == "cuda" else _host_share(ranks)
+def library_bytes(config: Config, device: torch.device) -> int:
+    """What the process takes before it has a model: on a GPU CUDA's context, on a CPU the imports."""
+    if device.type == "cuda":
+        return 1024 * _MIB
+    uses_transformers = bool(config.lora.rank) or config.model.family == "hf"
+    return _MIB * (
+        380 + 100 * (config.zero.stage is not None) + 100 * uses_transformers + 120 * (config.train.compile is True)
+    )
 
 
-def _host_share(ranks: Ranks) -> Memory:
-    host, neighbours = host_memory(), ranks.place.local_size
-    return Memory(host.total // neighbours, host.available // neighbours)
+def may_save_in_background(config: Config, device: torch.device) -> bool:
+    """Left open, not where the copy would undo ZeRO-3's point: that no device holds the whole model."""
+    wanted = config.checkpoint.background
+    return not (device.type == "cpu" and config.zero.stage == 3) if wanted == "auto" else bool(wanted)
 
 
-def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
-    need, device = estimate(model, config, layout, ranks.device), ranks.device
+def snapshot_bytes(size: CheckpointSize, world_size: int, ranks: int) -> int:
+    """Host memory for a save in the background, on the first `ranks` ranks together."""
+    return size.model + size.optimizer * ranks // world_size
+
+
+def fits(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> bool:
+    need = estimate(model, config, layout, devices.kind)
+    return need.on(devices.kind) <= devices.memory.available and need.offloaded <= devices.host.available
+
+
+def largest_micro_batch(model: LanguageModel, config: Config, devices: Devices) -> int:
+    """0 where not one sequence fits."""
+    size = config.train.global_batch_size
+
+    def layout(rows: int) -> BatchLayout:
+        return BatchLayout.of(size, devices.count, rows)
+
+    choices = range(1, layout(size).rows + 1)
+    most = bisect_left(choices, True, key=lambda rows: not fits(model, config, layout(rows), devices))
+    return most and layout(most).rows
+
+
+def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -> list[str] | None:
+    """The cheapest stage that fits, with its largest micro-batch. Sharding comes before recomputing, offloading last."""
+    frugal = replace(config, train=replace(config.train, gradient_checkpointing=True))
+    for offloads in (False, True):
+        for candidate, recomputes in ((config, []), (frugal, ["train.gradient_checkpointing=true"])):
+            for name, zero in STAGES.items():
+                if zero.offload_optimizer != offloads:
+                    continue
+                if rows := largest_micro_batch(model, replace(candidate, zero=zero), devices):
+                    return [f"zero={name}", f"train.micro_batch_size={rows}", *recomputes]
+    return None
+
+
+def advice(model: LanguageModel, config: Config, devices: Devices) -> str:
+    """What makes the run fit on these devices, or else how many it takes."""
+    if overrides := cheapest_overrides(model, config, devices):
+        return f"It should fit with: {' '.join(overrides)}"
+    sharded = replace(config, zero=ZeroConfig(3), train=replace(config.train, gradient_checkpointing=True))
+    counts = (devices.count << doublings for doublings in range(1, 12))
+    count = next((n for n in counts if largest_micro_batch(model, sharded, replace(devices, count=n))), None)
+    more = f"{count} devices with this much memory each, with zero=stage3 train.gradient_checkpointing=true"
+    return f"Use a smaller model or data.seq_len, or {more if count else 'larger devices'}."
+
+
+def advice_after_running_out(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> str:
+    """Whatever the estimate said, there is less room than this layout needs."""
+    less = min(devices.memory.available, int(0.85 * estimate(model, config, layout, devices.kind).on(devices.kind)))
+    return advice(model, config, replace(devices, memory=replace(devices.memory, available=less)))
+
+
+def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> None:
+    need = estimate(model, config, layout, devices.kind)
     parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in vars(need).items() if size)
     for needed, available, where in (
-        (need.on(device), room(ranks).available, "GPU memory" if device.type == "cuda" else "memory"),
-        (need.offloaded, _host_share(ranks).available, "host memory"),
+        (need.on(devices.kind), devices.memory.available, "GPU memory" if devices.kind.type == "cuda" else "memory"),
+        (need.offloaded, devices.host.available, "host memory"),
     ):
         if needed > available:
-            parameters = sum(spec.size for spec in model.parameter_specs().values())
-            each = f" on each of {ranks.world_size} ranks" if ranks.world_size > 1 else ""
+            parameters = sum(spec.size for spec in model.specs.values())
+            each = f" on each of {devices.count} ranks" if devices.count > 1 else ""
             raise InputError(
                 f"{parameters:,} parameters need about {format_bytes(needed)} of {where}{each} "
                 f"({parts}), and {format_bytes(available)} is available.\n"
-                f"{advice(model, config, layout, ranks)}\n"
+                f"{advice(model, config, devices)}\n"
                 "To try the recipe here, add +debug=tiny. To start regardless, set train.memory_check=false."
             )
-
-
-def advice(model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> str:
-    """The cheapest changes that make the run fit on these devices, or else how many it takes."""
-    available, on_host = room(ranks).available, _host_share(ranks).available
-
-    def fits(config: Config, layout: BatchLayout) -> bool:
-        need = estimate(model, config, layout, ranks.device)
-        return need.on(ranks.device) <= available and need.offloaded <= on_host
-
-    one_row = BatchLayout.of(layout.global_size, layout.world_size, 1)
-    frugal = replace(config, train=replace(config.train, gradient_checkpointing=True))
-    smaller = ["train.micro_batch_size=1"] * (layout.rows > 1)
-    recompute = smaller + ["train.gradient_checkpointing=true"] * (not config.train.gradient_checkpointing)
-    options = [(smaller, config), (recompute, frugal)]
-    for name, zero in {
-        "stage2": ZeroConfig(2),
-        "stage3": ZeroConfig(3),
-        "stage2_offload": ZeroConfig(2, offload_optimizer=True),
-        "stage3_offload": ZeroConfig(3, offload_optimizer=True, offload_parameters=True),
-    }.items():
-        options.append(([*recompute, f"zero={name}"] if zero != config.zero else [], replace(frugal, zero=zero)))
-    for overrides, candidate in options:
-        if overrides and fits(candidate, one_row):
-            return f"It should fit with: {' '.join(overrides)}"
-
-    sharded = replace(frugal, zero=ZeroConfig(3))
-    counts = (layout.world_size << doublings for doublings in range(1, 12))
-    count = next((n for n in counts if fits(sharded, BatchLayout.of(layout.global_size, n, 1))), None)
-    more = f"{count} devices with this much memory each, with zero=stage3 {' '.join(recompute)}".strip()
-    return f"Use a smaller model or data.seq_len, or {more if count else 'larger devices'}."

@@ -1,12 +1,9 @@
 """Claiming `run.dir`: it is writable, every rank sees the same one, and no other job is using it."""
 
-import fcntl
 import os
 import secrets
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -16,21 +13,34 @@ from llmtrain.config.validation import to_plain
 from llmtrain.console import say
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import backup_name, write_atomically
+from llmtrain.monitor.events import EVENTS_FILE
 from llmtrain.ranks import Ranks
+from llmtrain.training.lock import FolderLock, soon
 
 _CONFIG_FILE = "config.yaml"
 _CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"
-_RUN_FILES = ("job_*_ckpt_*", "*.rank-*.opt", "metrics*.jsonl", _CONFIG_FILE)
+_RUN_FILES = (
+    "job_*_ckpt_*",
+    "*.rank-*.opt",
+    "metrics*.jsonl",
+    EVENTS_FILE,
+    _CONFIG_FILE,
+    "hang.rank-*.txt",
+    "profiles",
+    "tensorboard",
+)
 _PATIENCE_SECONDS = 10
 
 
 @contextmanager
-def claimed(run_dir: Path, ranks: Ranks) -> Iterator[None]:
+def claimed(run_dir: Path, ranks: Ranks) -> Iterator[FolderLock | None]:
+    """The first rank gets the lock."""
     with ExitStack() as stack:
-        ranks.from_first(lambda: stack.enter_context(_locked(run_dir)))
+        with ranks.together():
+            lock = stack.enter_context(_locked(run_dir)) if ranks.is_first else None
         if ranks.world_size > 1:
             _check_shared(run_dir, ranks)
-        yield
+        yield lock
 
 
 @contextmanager
@@ -65,34 +75,21 @@ def move_run_aside(run_dir: Path) -> None:
 
 
 @contextmanager
-def _locked(run_dir: Path) -> Iterator[None]:
-    with writing_to(run_dir):
-        created = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
-        run_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=run_dir, buffering=0) as probe:
-            probe.write(b"llmtrain")
-        descriptor = os.open(run_dir, os.O_RDONLY)
-    try:
-        # The kernel drops the lock of a dead process, however it died.
-        if not _soon(lambda: _try_lock(descriptor)):
-            raise InputError(f"Another job is running in run.dir={run_dir}. Stop it, or choose another run.name.")
-        yield
-    finally:
-        os.close(descriptor)
-        # A run that was refused leaves no empty folder behind.
-        with suppress(OSError):
-            for folder in created:
-                folder.rmdir()
+def _locked(run_dir: Path) -> Iterator[FolderLock]:
+    created = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
+    with ExitStack() as stack:
+        stack.callback(_remove_if_empty, created)  # A run that was refused leaves nothing behind.
+        with writing_to(run_dir):
+            run_dir.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(closing(FolderLock(run_dir)))
+            lock.acquire()
+        yield lock
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # This file system has no locks.
-        pass
-    return True
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _check_shared(run_dir: Path, ranks: Ranks) -> None:
@@ -105,7 +102,7 @@ def _check_shared(run_dir: Path, ranks: Ranks) -> None:
     try:
         with ranks.together():
             # A listing, since a network file system remembers that a name did not exist.
-            if not _soon(lambda: mark in run_dir.glob(".probe-*")):
+            if not soon(lambda: mark in run_dir.glob(".probe-*"), _PATIENCE_SECONDS):
                 raise InputError(
                     f"run.dir={run_dir} is not the folder that rank 0 sees there. Every node reads and writes "
                     "checkpoints, so put run.dir on a file system that all share, under the same path."
@@ -113,12 +110,3 @@ def _check_shared(run_dir: Path, ranks: Ranks) -> None:
     finally:
         if ranks.is_first:
             mark.unlink()
-
-
-def _soon(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True

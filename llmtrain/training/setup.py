@@ -16,15 +16,26 @@ from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.models.weights import Weights
+from llmtrain.monitor.trackers import check_trackers
 from llmtrain.optim.schedules import Schedule
 from llmtrain.ranks import Ranks
-from llmtrain.training import changes, memory, tuning
+from llmtrain.training import changes, disk, memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.history import History, Saved
 from llmtrain.training.plan import Plan
 
 # These may differ from node to node. `run.dir` has a check of its own.
-_LOCAL_KEYS = ("run.job_id", "run.devices", "run.dir", "data.path", "data.val_path", "data.cache_dir", "data.tokenizer")
+_LOCAL_KEYS = (
+    "run.job_id",
+    "run.devices",
+    "run.dir",
+    "data.path",
+    "data.val_path",
+    "data.cache_dir",
+    "data.tokenizer",
+    "data.workers",
+    "train.max_minutes",
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,16 @@ class Setup:
     """On the meta device."""
     tokenizer: Tokenizer | None
     corpus: Corpus
+    devices: memory.Devices
     layout: BatchLayout
     plan: Plan
     schedule: Schedule
+    flops_per_token: float
+
+    @property
+    def origin(self) -> dict[str, str] | None:
+        """The checkpoint that `checkpoint.resume=PATH` started this run from, now or earlier."""
+        return self.history.origin or (self.history.newest.state.origin if self.history.newest else None)
 
     @property
     def steps_done(self) -> int:
@@ -62,6 +80,7 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
     """The quick checks come first: tokenising starts only when nothing else stands in the way."""
     config = job.config
     with ranks.together():
+        check_trackers(config)
         files = CorpusFiles.find(config.data)
     history = History.of(config, ranks)
     newest = history.newest
@@ -71,22 +90,23 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         if saved:
             changes.refuse_fixed_keys(saved, config)
         blueprint = Blueprint(job, newest, verify=ranks.is_first)
-        tokenizer = blueprint.tokenizer(has_text=files.has_text)
+        tokenizer = blueprint.tokenizer(files)
         if tokenizer and config.data.format == "sft":
             config = replace(config, data=replace(config.data, template=blueprint.template(tokenizer)))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
-        config = replace(config, model=blueprint.architecture(tokenizer, lambda: open_corpus().scan_vocab_size()))
+        config = replace(config, model=blueprint.architecture(tokenizer, files, open_corpus))
         config = tuning.with_precision_and_rate(config, saved, ranks.device)
         model = build_model(config.model)
         model.check_run(config)
         adapters = add_adapters(model, config.lora) if config.lora.rank else None
-    layout = tuning.batch_layout(model, config, ranks)
+    devices = memory.Devices.of(ranks)
+    layout = tuning.batch_layout(model, config, devices)
 
     with ranks.together():
         check_settings(config, layout, ranks.device)
         # A run that has checkpoints may turn out to be finished, and then needs no memory.
         if config.train.memory_check and not saved:
-            memory.refuse_if_too_large(model, config, layout, ranks)
+            memory.refuse_if_too_large(model, config, layout, devices)
         corpus = open_corpus()
         corpus.check(config.model.vocab_size)
     _check_ranks_agree(config, corpus, ranks)
@@ -95,24 +115,44 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         if newest and (nothing := _nothing_to_do(config, newest, corpus, is_forking=history.origin is not None)):
             return nothing
         if config.train.memory_check and saved:
-            memory.refuse_if_too_large(model, config, layout, ranks)
+            memory.refuse_if_too_large(model, config, layout, devices)
 
     start = history.resume_point()
     with ranks.together():
         if saved and not start:
             changes.refuse_new_data_from_step_0(saved, config, corpus.shares)
-        plan = Plan.of(config, changes.order_after(start.state if start else None, config, corpus.shares))
+        order = changes.order_after(start.state if start else None, config, corpus.shares)
+        done = start.state.step if start else 0
+        plan = Plan.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
+        if ranks.is_first:
+            disk.check_room(disk.CheckpointSize.of(model, config), config, plan.steps)
         schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
         base = blueprint.base_weights() if adapters or not start else None
     lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
-    flops = model.flops_per_token(config.data.seq_len) * plan.tokens_through(plan.steps)
-    compiles = tuning.should_compile(config, saved, flops, ranks)
+    flops_per_token = model.flops_per_token(config.data.seq_len)
+    flops = flops_per_token * plan.tokens_through(plan.steps) / ranks.world_size
+    compiles = tuning.wants_compiling(config, saved, flops, ranks.device) and tuning.can_compile(ranks)
     config = replace(
         config,
         train=replace(config.train, micro_batch_size=layout.rows, compile=compiles),
         run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id)),
     )
-    return Setup(config, history, start, base, adapters, lora_base, model, tokenizer, corpus, layout, plan, schedule)
+    return Setup(
+        config,
+        history,
+        start,
+        base,
+        adapters,
+        lora_base,
+        model,
+        tokenizer,
+        corpus,
+        devices,
+        layout,
+        plan,
+        schedule,
+        flops_per_token,
+    )
 
 
 def _nothing_to_do(config: Config, newest: Saved, corpus: Corpus, *, is_forking: bool) -> NothingToDo | None:

@@ -1,37 +1,72 @@
-"""Requests from outside the plan: signals, a lost launcher, and saves by the clock."""
+"""Requests from outside the plan: signals, a lost launcher, the stop file, the time limit, and saves by the clock."""
 
+import math
 import os
 import signal
 import time
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import psutil
 
+from llmtrain.config.schema import Config
 from llmtrain.placement import started_as_rank
 
+STOP_FILES = ("STOP", "stop")
 # One Ctrl-C can reach a rank twice, from the terminal and from its launcher.
 _SECONDS_TO_INSIST = 2.0
+_SECONDS_TO_EXIT = 2.0
 
 
-def _launcher_pid() -> int | None:
-    """Launchers are Python programs. A shell that started a rank by hand may end without meaning anything by it."""
+@cache
+def launchers() -> dict[psutil.Process, int]:
+    """This process and DeepSpeed's starter above it, each with the launcher that is its parent at the first call.
+
+    Launchers are Python programs. A shell that started a rank by hand may end without meaning anything by it.
+    """
+    found: dict[psutil.Process, int] = {}
     with suppress(psutil.Error):
-        if started_as_rank() and "python" in psutil.Process(os.getppid()).exe():
-            return os.getppid()
-    return None
+        if started_as_rank() and "python" in (parent := psutil.Process(os.getppid())).exe():
+            found[psutil.Process()] = parent.pid
+            if "deepspeed.launcher.launch" in parent.cmdline():
+                found[parent] = parent.ppid()
+    return found
+
+
+def _launcher_is_lost() -> bool:
+    """One that was killed has passed no signal on, and `deepspeed` never does."""
+    try:
+        return any(process.ppid() != parent for process, parent in launchers().items())
+    except psutil.Error:
+        return True
 
 
 class Interruptions:
-    def __init__(self, minutes_between_saves: float) -> None:
-        self._interval = 60 * minutes_between_saves
+    def __init__(self, config: Config, started_at: float, *, reads_stop_file: bool) -> None:
+        self._interval = 60 * config.checkpoint.every_minutes
+        self._deadline = started_at + 60 * (config.train.max_minutes or math.inf)
+        self._stop_files = [Path(config.run.dir, name) for name in STOP_FILES if reads_stop_file]
         self._last_save = time.monotonic()
+        self._last_step: float | None = None
+        self._longest_step = 0.0
         self._signalled_at: float | None = None
-        self._launcher = _launcher_pid()
+
+    def must_pause(self, save_seconds: float) -> bool:
+        """Asked once a step. Before the time limit there must be room for a save under way, a step and a last save."""
+        now = time.time()
+        self._longest_step, self._last_step = max(self._longest_step, now - (self._last_step or now)), now
+        is_late = now + self._longest_step + 2 * save_seconds + _SECONDS_TO_EXIT > self._deadline
+        return is_late or self._signalled_at is not None or _launcher_is_lost()
 
     @property
-    def stop_requested(self) -> bool:
-        # A launcher that was killed has passed no signal on.
-        return self._signalled_at is not None or self._launcher not in (None, os.getppid())
+    def has_stop_file(self) -> bool:
+        return any(path.is_file() for path in self._stop_files)
+
+    def remove_stop_file(self) -> None:
+        for path in self._stop_files:
+            with suppress(OSError):
+                path.unlink()
 
     @property
     def save_is_due(self) -> bool:

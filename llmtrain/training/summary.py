@@ -5,11 +5,13 @@ import torch
 from llmtrain.config.compose import Job
 from llmtrain.console import counted, format_bytes, say, warn
 from llmtrain.hardware import device_name
+from llmtrain.machine import shared_memory_bytes
 from llmtrain.ranks import Ranks
 from llmtrain.training import changes, memory
 from llmtrain.training.setup import NothingToDo, Setup
 
 _MANY_EPOCHS = 4
+_SHARED_MEMORY_A_RANK = 1 << 27
 
 
 def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
@@ -17,7 +19,7 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
     model, train = config.model, config.train
     if job.is_trial and config.data.path is None:
         say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
-    parameters = sum(spec.size for spec in setup.model.parameter_specs().values())
+    parameters = sum(spec.size for spec in setup.model.specs.values())
     need = memory.estimate(setup.model, config, layout, ranks.device).on(ranks.device)
     tokenizer = config.data.tokenizer or (setup.tokenizer.kind if setup.tokenizer else "none")
     rows = [
@@ -58,7 +60,7 @@ def _lora_rows(setup: Setup) -> list[tuple[str, str]]:
         return []
     if not setup.config.model.init_from:
         warn("LoRA without model.init_from adapts random weights, and each checkpoint holds them all.")
-    specs = setup.model.parameter_specs().values()
+    specs = setup.model.specs.values()
     trained, whole = sum(spec.size for spec in specs if spec.trains), sum(spec.size for spec in specs)
     return [("LoRA", f"rank {adapters.rank}, alpha {adapters.alpha:g}: {trained:,} trainable parameters of {whole:,}")]
 
@@ -70,8 +72,9 @@ def _data_rows(setup: Setup) -> list[tuple[str, str]]:
     for share in shares:
         epochs = drawn[share.identity] / share.samples
         part = f", {share.weight:.1%} of the batches" if len(shares) > 1 else ""
-        repeats = " (repeated often: expect overfitting)" if epochs > _MANY_EPOCHS else ""
-        rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{part}, {epochs:.3g} epochs{repeats}"))
+        if epochs > _MANY_EPOCHS:
+            warn(f"{share.name} is repeated {epochs:.3g} times. Expect overfitting: add data, or train on it less.")
+        rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{part}, {epochs:.3g} epochs"))
     held_out = sum(map(len, setup.corpus.validation)) * seq_len
     every = setup.config.eval.every
     return [
@@ -93,6 +96,8 @@ def _announce_resume(setup: Setup) -> None:
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
     if start and len(setup.plan.order.phases) > len(start.state.phases):
         say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
+    if skipped := setup.plan.order.skipped:
+        say(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
     if setup.config.checkpoint.resume == "never":
         say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
     if (stop_at := setup.config.train.stop_at) and stop_at <= done:
@@ -106,6 +111,14 @@ def _warn_of_waste(setup: Setup, ranks: Ranks) -> None:
         warn(
             f"train.global_batch_size={layout.global_size} splits unevenly, so {layout.padding} of {whole} rows a step "
             f"are padding. The result is the same, but a batch of {whole} would cost no more."
+        )
+    if (
+        ranks.place.local_size > 1
+        and (shared := shared_memory_bytes()) < _SHARED_MEMORY_A_RANK * ranks.place.local_size
+    ):
+        warn(
+            f"/dev/shm has only {format_bytes(shared)}, and NCCL ends with a bus error when that runs out. "
+            "In Docker, add --shm-size=8g."
         )
     if ranks.device.type == "cuda" and (idle := torch.cuda.device_count() - ranks.place.local_size) > 0:
         warn(

@@ -12,23 +12,25 @@ from llmtrain.errors import InputError, first_line
 from llmtrain.hardware import DTYPES, is_fast
 from llmtrain.models.base import LanguageModel
 from llmtrain.ranks import Ranks
-from llmtrain.training.memory import estimate, room
+from llmtrain.training.memory import Devices, estimate
 
 # Past this many tokens a pass, a larger micro-batch costs memory and gains next to nothing.
 _TOKENS_A_PASS = {"cpu": 4096, "cuda": 32768}
 _MEMORY_TO_FILL = {"cpu": 0.5, "cuda": 0.8}
 # Work for one device that earns back the wait for the compiler: minutes on a GPU, half an hour on a CPU.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 3e16}
+# In a narrower model the casts cost what the products gain, and a short run has little to gain for its rounding.
+_WIDTH_WORTH_BF16_ON_A_CPU, _TOKENS_WORTH_BF16_ON_A_CPU = 512, 1_000_000
 
 
 def with_precision_and_rate(config: Config, saved: LoopState | None, device: torch.device) -> Config:
     precision = config.train.precision
     if precision == "auto":
-        precision = _kept(saved, "precision", device) or _fastest_precision(device)
+        precision = _kept(saved, "precision", device) or _fastest_precision(config, device)
     if not is_fast(DTYPES[precision], device):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
-        warn(f"This CPU emulates {precision}, which is slow; train.precision=fp32 is faster here.")
+        warn(f"This CPU emulates {precision}, which is slower; train.precision=fp32 is faster here.")
     rate = config.optimizer.lr
     if rate is None and config.lora.rank:
         rate = 3e-4
@@ -42,8 +44,14 @@ def with_precision_and_rate(config: Config, saved: LoopState | None, device: tor
     )
 
 
-def _fastest_precision(device: torch.device) -> Precision:
-    return "fp32" if device.type == "cpu" else "bf16" if is_fast(torch.bfloat16, device) else "fp16"
+def _fastest_precision(config: Config, device: torch.device) -> Precision:
+    has_bf16 = is_fast(torch.bfloat16, device)
+    if device.type == "cuda":
+        return "bf16" if has_bf16 else "fp16"
+    train = config.train
+    tokens = train.tokens or (train.steps or 0) * train.global_batch_size * config.data.seq_len
+    is_worth_it = config.model.hidden_size >= _WIDTH_WORTH_BF16_ON_A_CPU and tokens >= _TOKENS_WORTH_BF16_ON_A_CPU
+    return "bf16" if has_bf16 and is_worth_it else "fp32"
 
 
 def _kept(saved: LoopState | None, key: str, device: torch.device) -> Precision | None:
@@ -51,28 +59,28 @@ def _kept(saved: LoopState | None, key: str, device: torch.device) -> Precision 
     return saved.config["train"][key] if saved and saved.device == device.type else None
 
 
-def batch_layout(model: LanguageModel, config: Config, ranks: Ranks) -> BatchLayout:
+def batch_layout(model: LanguageModel, config: Config, devices: Devices) -> BatchLayout:
     """Left open, the micro-batch follows the device's total memory, not what is free, so a resume picks the same."""
-    size, kind = config.train.global_batch_size, ranks.device.type
+    size, kind = config.train.global_batch_size, devices.kind
     if config.train.micro_batch_size:
-        return BatchLayout.of(size, ranks.world_size, config.train.micro_batch_size)
-    budget = _MEMORY_TO_FILL[kind] * min(ranks.gather(room(ranks).total))
-    layout = BatchLayout.of(size, ranks.world_size, max(_TOKENS_A_PASS[kind] // config.data.seq_len, 1))
-    while layout.rows > 1 and estimate(model, config, layout, ranks.device).on(ranks.device) > budget:
-        layout = BatchLayout.of(size, ranks.world_size, layout.rows // 2)
+        return BatchLayout.of(size, devices.count, config.train.micro_batch_size)
+    budget = _MEMORY_TO_FILL[kind.type] * devices.memory.total
+    layout = BatchLayout.of(size, devices.count, max(_TOKENS_A_PASS[kind.type] // config.data.seq_len, 1))
+    while layout.rows > 1 and estimate(model, config, layout, kind).on(kind) > budget:
+        layout = BatchLayout.of(size, devices.count, layout.rows // 2)
     return layout
 
 
-def should_compile(config: Config, saved: LoopState | None, flops: float, ranks: Ranks) -> bool:
-    """`flops` is the whole run's."""
-    wanted = config.train.compile
-    if wanted == "auto":
-        kept = _kept(saved, "compile", ranks.device)
-        is_long = flops / ranks.world_size > _FLOPS_WORTH_COMPILING[ranks.device.type]
-        # ZeRO-3's hooks break the graph at every layer.
-        wanted = bool(is_long if kept is None else kept) and config.zero.stage != 3
-    if not wanted:
-        return False
+def wants_compiling(config: Config, saved: LoopState | None, flops: float, device: torch.device) -> bool:
+    """`flops` is one device's share of the whole run."""
+    if config.train.compile != "auto":
+        return bool(config.train.compile)
+    kept, is_long = _kept(saved, "compile", device), flops > _FLOPS_WORTH_COMPILING[device.type]
+    # ZeRO-3's hooks break the graph at every layer.
+    return bool(is_long if kept is None else kept) and config.zero.stage != 3
+
+
+def can_compile(ranks: Ranks) -> bool:
     problem = next(filter(None, ranks.gather(_compiler_problem(ranks.device))), None)
     if problem:
         warn(f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler.")

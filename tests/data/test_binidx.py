@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmtrain import InputError, open_binidx
-from llmtrain.data.binidx import BinIdx, write_binidx
+from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.data.stream import TokenStream
 from tests.helpers import BINIDX
 

@@ -15,22 +15,22 @@ from llmtrain.data.tokenizers import load_tokenizer
 def work(monkeypatch):
     """The names of the costly steps that were taken."""
     done = []
-    for name in ("file_checksum", "write_binidx"):
-        real = getattr(cache, name)
-        monkeypatch.setattr(cache, name, lambda *a, name=name, real=real: done.append(name) or real(*a))
+    for owner, name in ((cache, "file_checksum"), (cache.Converter, "convert")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, name=name, real=real: done.append(name) or real(*a))
     Path("a.jsonl").write_text('{"text": "hi", "other": "yo"}\n')
     return done
 
 
 def tokens(name="a.jsonl", eod=None, cache_dir="cache", **options):
-    encoder = TextEncoder(DataConfig(**options), load_tokenizer("bytes", eod))
-    (shard,) = cache.TokenCache(cache_dir, encoder).shards(find_source(name, "auto", "data.path"))
+    encoder = TextEncoder(DataConfig(cache_dir=cache_dir, **options), load_tokenizer("bytes", eod))
+    ((shard, _),) = cache.TokenCache(encoder).shards(find_source(name, "auto", "data.path"))
     return shard.tokens.tolist()
 
 
 def test_unchanged_file_is_neither_hashed_nor_tokenised_again(work):
     assert tokens() == tokens() == [*b"hi", 256]
-    assert work == ["file_checksum", "write_binidx"]
+    assert work == ["file_checksum", "convert"]
 
 
 def test_touched_or_moved_file_is_hashed_but_not_tokenised_again(work):
@@ -62,3 +62,33 @@ def test_damaged_cache_is_made_again(work):
 def test_unwritable_cache_names_its_key(work):
     with pytest.raises(InputError, match="data.cache_dir"):
         tokens(cache_dir="a.jsonl/cache")
+
+
+def test_many_small_files_share_a_shard_and_keep_their_names(work):
+    Path("b.jsonl").write_text("")
+    Path("c.jsonl").write_text('{"text": "x"}\n{"text": "y"}\n')
+    encoder = TextEncoder(DataConfig(cache_dir="cache"), load_tokenizer("bytes"))
+    ((shard, _),) = cache.TokenCache(encoder).shards(find_source("*.jsonl", "auto", "data.path"))
+    assert [shard.origin_of(number) for number in range(3)] == [("a.jsonl", 0), ("c.jsonl", 0), ("c.jsonl", 1)]
+
+
+def test_what_was_skipped_or_mended_is_said_at_every_start(work, capsys):
+    Path("a.jsonl").write_text('{"text": "a\\ud83d"}\nbroken\n')
+    for _ in range(2):
+        tokens(skip_bad=True)
+        said = capsys.readouterr().err
+        assert "Skipped 1 record" in said and "a.jsonl, line 2" in said
+        assert "U+FFFD in 1 record, first in a.jsonl, line 1" in said
+
+
+def test_huge_input_is_refused_before_it_is_read(work, monkeypatch):
+    os.truncate("a.jsonl", 1 << 42)
+    with pytest.raises(InputError, match="need about 8.0 TiB.*data.cache_dir"):
+        tokens()
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.raises(
+        InputError, match="llmtrain prepare a.jsonl --tokenizer bytes --skip-bad --text-field 'a b' --output"
+    ):
+        tokens(text_field="a b", skip_bad=True)
+    assert work == []

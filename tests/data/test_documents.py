@@ -2,13 +2,20 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from llmtrain import InputError
-from llmtrain.data import decoding
-from llmtrain.data.documents import read_documents
+from llmtrain.config.schema import DataConfig
+from llmtrain.data import chunks, decoding, json_records
+from llmtrain.data.encoders import TextEncoder
 from llmtrain.data.paths import find_source
+from llmtrain.data.tokenizers import load_tokenizer
 
 TEXTS = ["one\ntwo", "清晨\u2028的菜市场", "", "2024-02-29", 'a "quoted" ], \\ 🙂']
 CLEAN = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -17,12 +24,24 @@ RECORDS = [{"text": text, "meta": {"n": [1.5e3, None, True]}} for text in TEXTS]
 
 def read(content, name="data.jsonl", **options):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_documents(Path(name), **options))
+    return [text for encoded in encode(name, **options) for text in texts_in(encoded)]
+
+
+def encode(name, **options):
+    config = DataConfig(**options)
+    return list(map(TextEncoder(config, load_tokenizer("bytes")), chunks.read_chunks(Path(name), config)))
+
+
+def texts_in(encoded):
+    documents = np.split(encoded.ids, np.cumsum(encoded.lengths, dtype=int))[:-1]
+    assert all(document[-1] == 256 for document in documents)
+    return [bytes(document[:-1].tolist()).decode() for document in documents]
 
 
 @pytest.fixture(params=[5, 1 << 20], ids=["tiny blocks", "one block"], autouse=True)
 def block_size(request, monkeypatch):
     monkeypatch.setattr(decoding, "_BLOCK", request.param)
+    monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", request.param)
 
 
 VARIANTS = {
@@ -88,9 +107,82 @@ def test_truncated_archive_is_not_taken_for_a_short_one(compress):
         read(compress(CLEAN.encode())[:-5])
 
 
-def test_lone_surrogate_is_replaced_and_reported(capsys):
+def test_lone_surrogate_is_replaced_and_reported():
     assert read('{"text": "ok"}\n{"text": "a\\ud83db"}\n') == ["ok", "a\ufffdb"]
-    assert "line 2" in capsys.readouterr().err
+    assert [one.notes.firsts for one in encode("data.jsonl") if one.notes.counts] == [
+        {"surrogates": "data.jsonl, line 2"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("split", "expected"), [("paragraphs", ["a\n b", "c"]), ("lines", ["a", " b", "c"]), ("none", ["\na\n b\n \n\nc"])]
+)
+def test_plain_text_is_split_on_request(split, expected):
+    assert read("\r\na\r\n b\r\n \r\n\r\nc", "a.txt", text_split=split) == expected
+
+
+def test_skipping_leaves_out_only_broken_records_and_names_each():
+    bad = [b'{"text": "cut', b'{"text": null}', b'{"id": 1}', '{"text": "宋词"}'.encode("gbk"), b"[" * 5000]
+    assert read(b"".join(b'{"text": "fine"}\n' + line + b"\n" for line in bad), skip_bad=True) == ["fine"] * 5
+    skipped = [line for encoded in encode("data.jsonl", skip_bad=True) for line in encoded.notes.skipped]
+    assert [line.partition(":")[0] for line in skipped] == [f"data.jsonl, line {n}" for n in (2, 4, 6, 8, 10)]
+    assert read('[{"text": "a"}, {"text": 1}, {"text": "b"}]', skip_bad=True) == ["a", "b"]
+    with pytest.raises(InputError, match="data.text_field"):
+        read('{"text": "x", "content": "y"}', skip_bad=True)
+
+
+def test_nesting_has_the_stated_limit():
+    def nested(depth):
+        return '{"text": "a", "b": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    assert read(nested(200)) == read(f"[{nested(200)}]") == ["a"]
+    for content in (nested(201), f"[{nested(201)}]"):
+        with pytest.raises(InputError, match="line 1: .*past 200 levels"):
+            read(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.txt", "%s")],
+    ids=["jsonl", "array", "text"],
+)
+def test_a_record_past_the_limit_is_refused(monkeypatch, name, content):
+    monkeypatch.setattr(json_records, "LONGEST_RECORD", 5000)
+    assert read(content % ("x" * 4000), name) == ["x" * 4000]
+    with pytest.raises(InputError, match="line 1: .*more than 5,000 characters"):
+        read(content % ("x" * 20000), name)
+
+
+def test_parquet_and_arrow_give_their_text_column():
+    table = pa.table({"id": range(len(TEXTS)), "Content": TEXTS})
+    pyarrow.parquet.write_table(table, "a.parquet", row_group_size=2)
+    for name, new in (("stream.arrow", pa.ipc.new_stream), ("file.arrow", pa.ipc.new_file)):
+        with new(name, table.schema) as writer:
+            writer.write_table(table, max_chunksize=2)
+    for name in ("a.parquet", "stream.arrow", "file.arrow"):
+        assert read(Path(name).read_bytes(), name) == TEXTS
+    with pytest.raises(InputError, match="a.parquet, row 1: the field id is a number"):
+        encode("a.parquet", text_field="id")
+    with pytest.raises(InputError, match="no whole Parquet"):
+        read(Path("a.parquet").read_bytes()[:-9], "a.parquet")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(
+    st.sampled_from(sorted(VARIANTS.keys() - {"huge number"})),
+    st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=3)), max_size=3),
+    st.booleans(),
+)
+def test_a_mangled_file_is_read_or_refused_cleanly(variant, edits, skip_bad):
+    content = bytearray(VARIANTS[variant] if isinstance(VARIANTS[variant], bytes) else VARIANTS[variant].encode())
+    for place, replacement in edits:
+        content[place % len(content) : place % len(content) + 1] = replacement
+    try:
+        texts = read(bytes(content), skip_bad=skip_bad)
+    except InputError as error:
+        assert "data.jsonl" in str(error)
+    else:
+        assert edits or texts == TEXTS
 
 
 def test_folder_glob_and_prefix_find_their_files(capsys):

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain import InputError
-from llmtrain.data.binidx import BinIdx, write_binidx
+from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.data.order import Order, Phase, Share, shuffled
 from llmtrain.data.samples import every_token, split
 from llmtrain.data.stream import TokenStream

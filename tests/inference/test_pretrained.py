@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain import InputError
-from llmtrain.data.binidx import write_binidx
+from llmtrain.data.binidx_writer import write_binidx
 from tests.helpers import GOLDEN, curve, hub_folder, outside_data, train
 
 IDS = torch.arange(40).reshape(2, 20)

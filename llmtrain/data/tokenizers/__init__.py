@@ -10,7 +10,15 @@ from llmtrain.data.tokenizers.subword import SIDE_FILES, JsonTokenizer, Sentence
 from llmtrain.errors import InputError
 from llmtrain.files import json_bytes, read_json_object
 
-__all__ = ["HUB_FILES", "Tokenizer", "load_tokenizer", "stored_files", "tokenizer_in", "vocabulary_listing"]
+__all__ = [
+    "HUB_FILES",
+    "Tokenizer",
+    "lasting_name",
+    "load_tokenizer",
+    "stored_files",
+    "tokenizer_in",
+    "vocabulary_listing",
+]
 
 HUB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "config.json", WORLD_FILE, *SIDE_FILES]
 _OUR_FILE = "llmtrain_tokenizer.json"
@@ -25,6 +33,11 @@ def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
     if tokenizer is None:
         raise InputError(f"{name} holds no tokenizer.json, tokenizer.model or {WORLD_FILE}. Name the file itself.")
     return tokenizer
+
+
+def lasting_name(name: str) -> str:
+    """A spelling of a tokenizer's name that holds in any working directory."""
+    return name if name in ("bytes", "rwkv_world") else hub.absolute(name)
 
 
 def tokenizer_in(folder: Path, eod_token: str | None = None) -> Tokenizer | None:

@@ -1,5 +1,6 @@
 """What the rest of llmtrain needs of a tokenizer."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -44,6 +45,23 @@ class Tokenizer(ABC):
     def special_ids(self) -> dict[str, int]:
         """The markers that a chat template may use, by spelling."""
         return {}
+
+    def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
+        """Like `encode_batch`, but a special token that is spelt out becomes that token."""
+        pattern, markers = self._markers
+        return [
+            [
+                number
+                for part in pattern.split(text)
+                for number in ([markers[part]] if part in markers else self.encode(part))
+            ]
+            for text in texts
+        ]
+
+    @cached_property
+    def _markers(self) -> tuple[re.Pattern[str], dict[str, int]]:
+        markers = self.special_ids or {self.token_strings()[self.eod_id]: self.eod_id}
+        return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})"), markers
 
     def encode_as_text(self, text: str) -> list[int]:
         """Some vocabularies match chat markers in any text, whatever they are told; spell those out again."""

@@ -1,6 +1,7 @@
 """Tokenizers whose tokens are strings of bytes: plain bytes, and RWKV's World vocabulary."""
 
 import ast
+import re
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ from llmtrain.files import checksum, read_bytes
 WORLD_FILE = "rwkv_vocab_v20230424.txt"
 _END = "<|endoftext|>"
 _LONGEST_LINE = 4096
+_PLAIN_LITERAL = re.compile(rb"'[^'\\]*'")  # Most are, and need no parser.
 
 
 class ByteStrings(Tokenizer):
@@ -74,8 +76,11 @@ class WorldTokenizer(ByteStrings):
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._native is not None:
-            return self._native.encode_batch(list(texts))
+            return list(map(self._native.encode, texts))  # Its `encode_batch` is a third slower on each core.
         return [self._encode_in_python(text.encode()) for text in texts]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_native", "_prefixes")}
 
     @cached_property
     def _native(self) -> Any:
@@ -114,7 +119,7 @@ def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
     literal, _, length = rest.rpartition(b" ")
     try:
         if len(line) <= _LONGEST_LINE and literal.startswith((b"'", b'"', b"b'", b'b"')):
-            value = ast.literal_eval(literal.decode())
+            value = literal[1:-1].decode() if _PLAIN_LITERAL.fullmatch(literal) else ast.literal_eval(literal.decode())
             token = value.encode() if isinstance(value, str) else value
             if isinstance(token, bytes) and int(number) == expected_id and int(length) == len(token) > 0:
                 return token

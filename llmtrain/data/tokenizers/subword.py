@@ -70,6 +70,17 @@ class JsonTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
+        self._backend.encode_special_tokens = False
+        try:
+            return self.encode_batch(texts)
+        finally:
+            self._backend.encode_special_tokens = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._backend.encode_special_tokens = True  # The library's own pickle leaves it out.
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
@@ -110,7 +121,10 @@ class SentencePieceTokenizer(Tokenizer):
             raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
-        return self._backend.encode(list(texts), num_threads=min(len(texts), os.cpu_count() or 1))
+        threads = (
+            int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1
+        )  # As the Rust tokenizers take it.
+        return self._backend.encode(list(texts), num_threads=min(len(texts), threads)) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([number for number in ids if number < self.vocab_size])

@@ -1,0 +1,47 @@
+"""The state of each checkpoint of a run."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import Checkpoint, DamagedError, FileRecord, checkpoint_folders, step_of
+from llmtrain.monitor.events import run_folder
+
+
+@dataclass(frozen=True)
+class Inspected:
+    step: int
+    folder: str
+    state: str
+    """`whole`, `weights only`, `damaged`, or `incomplete` for a save that never ended."""
+    can_resume: bool = False
+    problem: str | None = None
+    reason: str | None = None
+    bytes: int = 0
+
+
+def inspect_run(path: Path) -> list[Inspected]:
+    """The oldest first. `path` may also be one checkpoint."""
+    folders = [path] if any(path.glob("*.success")) or step_of(path) is not None else checkpoint_folders(path)
+    if not (folders and path.exists()):
+        run_folder(str(path))  # Says why, unless it is a run that has yet to save.
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(_inspect, reversed(folders)))
+
+
+def _inspect(folder: Path) -> Inspected:
+    step = step_of(folder) or 0
+    try:
+        checkpoint = Checkpoint.read(folder)
+    except DamagedError as error:
+        return Inspected(step, str(folder), "damaged", problem=str(error))
+    if checkpoint is None:
+        return Inspected(step, str(folder), "incomplete", problem="it has no .success file")
+    records: dict[Path, FileRecord] = {
+        **checkpoint.model_files,
+        **(checkpoint.optimizer_files if checkpoint.has_optimizer else {}),
+    }
+    problem = next(filter(None, (record.problem_with(file) for file, record in records.items())), None)
+    state = "damaged" if problem else "whole" if checkpoint.has_optimizer else "weights only"
+    size = sum(record.size for record in records.values())
+    return Inspected(checkpoint.step, str(folder), state, state == "whole", problem, checkpoint.manifest.reason, size)

@@ -1,0 +1,18 @@
+"""`llmtrain check`."""
+
+from dataclasses import replace
+
+from llmtrain import launch
+from llmtrain.commands.arguments import Parser, job_of
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "check",
+        "Rehearse a run in a scratch folder on the same disk: some steps, a save, a resume and a comparison.\n"
+        "Start it as you would the run, under the same launcher. run.dir is left untouched.",
+        "llmtrain check +experiment=llama2_7b data.path=corpus",
+    )
+    parser.add_run_arguments()
+    launch.run(replace(job_of(parser.parse_intermixed_args(arguments)), is_rehearsal=True), owns_process=True)
+    return 0

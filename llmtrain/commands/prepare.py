@@ -1,0 +1,104 @@
+"""`llmtrain prepare`."""
+
+import argparse
+import json
+import re
+import shlex
+import signal
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from llmtrain import hub
+from llmtrain.commands.arguments import Parser, positive
+from llmtrain.config.schema import DataConfig
+from llmtrain.config.validation import check_data
+from llmtrain.console import counted, say
+from llmtrain.errors import InputError, Interrupted
+from llmtrain.signals import handling_stop_signals
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    with handling_stop_signals(_stop):
+        _prepare(options)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "prepare",
+        "Tokenise text into PREFIX.bin and PREFIX.idx, on every core. After an interruption, run it again to go on.",
+        "llmtrain prepare 'corpus/*.jsonl.zst' --tokenizer rwkv_world --output data/corpus",
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a file, glob or folder of jsonl, text or Parquet; or a hub dataset")
+    add("--tokenizer", required=True, metavar="T", help="bytes, rwkv_world, a hub name, a folder or a tokenizer file")
+    add("--output", required=True, metavar="PREFIX", type=Path, help="where the files go")
+    parser.add_reading_arguments()
+    add("--eod-token", metavar="TOKEN", help="the token that ends a document, for a tokenizer that does not say")
+    add("--special-tokens", action="store_true", help="a special token that a text spells out becomes that token")
+    add("--subset", metavar="NAME", help="a dataset's configuration")
+    add("--split", metavar="NAME", help="a dataset's split; train by default")
+    add("--workers", type=positive, metavar="N", help="processes; by default one a core. It changes no result")
+    add("--shard", type=_shard, metavar="I/N", help="as task I of N, counted from 0: writes PREFIX-0000I-of-0000N")
+    add("--overwrite", action="store_true", help="replace an output that was made from other inputs")
+    add("--json", action="store_true", help="print only a JSON object")
+    return parser
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,5})/([0-9]{1,5})", text)) or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N - 1, as in 0/8")
+    return int(found[1]), int(found[2])
+
+
+def _stop(number: int) -> None:
+    raise Interrupted(f"Stopped by {signal.Signals(number).name}. The same command goes on from here.")
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    from llmtrain.data.binidx_writer import beside
+    from llmtrain.data.conversion import SKIPPED_ENDING
+    from llmtrain.data.encoders import TextEncoder
+    from llmtrain.data.paths import find_source, shard_prefix
+    from llmtrain.data.preparation import prepare, share_of
+    from llmtrain.data.sidecar import warn_of_changes
+    from llmtrain.data.tokenizers import lasting_name, load_tokenizer
+
+    given: dict[str, Any] = {
+        key.name: value for key in fields(DataConfig) if (value := getattr(options, key.name, None))
+    }
+    config = replace(DataConfig(**given), tokenizer=lasting_name(options.tokenizer))
+    check_data(config)
+    whole = options.output.expanduser()
+    if whole.name in ("", ".."):
+        raise InputError(f"--output {whole} is a folder. Give the start of the files' names, as in {whole / 'data'}.")
+    whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
+
+    def is_dataset(name: str) -> bool:
+        if (path := Path(name).expanduser()).exists():
+            return bool(options.subset or options.split)
+        return hub.is_name(name) and "/" in name and not path.parent.exists()
+
+    sources = [
+        find_source(name, "hf" if is_dataset(name) else "jsonl", "INPUT", config.subset, config.split)
+        for name in options.inputs
+    ]
+    files = list(dict.fromkeys(file for source in sources for file in source.files))
+    prefix = shard_prefix(whole, *options.shard) if options.shard else whole
+    encoder = TextEncoder(config, load_tokenizer(options.tokenizer, options.eod_token))
+    mine = share_of(files, *options.shard) if options.shard else files
+    name = options.inputs[0] + " and others" * (len(options.inputs) > 1)
+    sidecar, has_worked = prepare(encoder, name, mine, prefix, overwrite=options.overwrite, may_be_empty=mine != files)
+    warn_of_changes([sidecar], [beside(prefix, SKIPPED_ENDING)])
+
+    if options.json:
+        totals = {"documents": sidecar.documents, "tokens": sidecar.tokens, "skipped": sidecar.counts.get("skipped", 0)}
+        print(json.dumps({"prefix": str(prefix)} | totals))
+        return
+    say(
+        f"{'Wrote' if has_worked else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
+        f"in {counted(sidecar.documents, 'document')} from {counted(len(mine), 'file')}.\n"
+        f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"
+    )

@@ -1,0 +1,64 @@
+"""Preparing a corpus ahead of training: which files a task takes, and what it may replace."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import accumulate
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx_writer import beside
+from llmtrain.data.conversion import Converter, job_checksum, refuse_without_room
+from llmtrain.data.encoders import Encoder
+from llmtrain.data.inputs import InputFile, size_of, stamp_of
+from llmtrain.data.sidecar import ENDING, Sidecar
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.files import temporary_name
+
+
+def share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
+    """A run of files with about an equal part of the bytes. The tasks' outputs, end to end, are the whole's."""
+    sizes = [size_of(file) + 1 for file in files]
+    total = sum(sizes)
+    middles = (2 * end - size for end, size in zip(accumulate(sizes), sizes, strict=True))
+    return [file for file, middle in zip(files, middles, strict=True) if middle * tasks // (2 * total) == task]
+
+
+def prepare(
+    encoder: Encoder, name: str, files: Sequence[InputFile], prefix: Path, *, overwrite: bool, may_be_empty: bool
+) -> tuple[Sidecar, bool]:
+    """The pair's sidecar, and whether there was anything to do."""
+    stamps = [stamp_of(file) for file in files]
+    job, lock = job_checksum(encoder, stamps), temporary_name(beside(prefix, ".lock"))
+    with ExitStack() as stack:
+        try:
+            prefix.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=3))
+            stack.callback(lock.unlink, missing_ok=True)
+        except Timeout:
+            raise InputError(f"Another process is preparing {prefix}. Wait for it, or use another --output.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to --output {prefix}: {first_line(error)}. Choose another.") from None
+
+        earlier = None
+        with suppress(InputError):
+            earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
+        if earlier and earlier.job == job and not overwrite:
+            return earlier, False
+        is_begun = temporary_name(beside(prefix, ".progress")).exists()
+        is_rebuild = earlier and {source.file for source in earlier.sources} <= {stamp[0] for stamp in stamps}
+        in_the_way = [path for ending in (".bin", ".idx", ENDING) if (path := beside(prefix, ending)).exists()]
+        if in_the_way and not (overwrite or is_rebuild or (is_begun and not beside(prefix, ENDING).exists())):
+            raise InputError(
+                f"{in_the_way[0]} exists, and was not made from these inputs. Use another --output, or add --overwrite."
+            )
+        if not is_begun:
+            refuse_without_room(encoder, files, prefix.parent, "choose an --output on a larger disk")
+        try:
+            converter = stack.enter_context(closing(Converter(encoder, name, files)))
+            return converter.convert(files, prefix, job, may_be_empty=may_be_empty), True
+        except OSError as error:
+            raise Failure(
+                f"Cannot write {prefix}.bin: {first_line(error)}. The same command goes on where this stopped."
+            ) from None

@@ -1,0 +1,105 @@
+"""`PREFIX.meta.json`: what a binidx pair was made from, and with which tokenizer. docs/data.md has the format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from llmtrain.console import counted, warn
+from llmtrain.data.binidx import BinIdx
+from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.errors import InputError
+from llmtrain.files import checksum, json_bytes, read_json_object
+
+FORMAT_VERSION = 1
+ENDING = ".meta.json"
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    """As `data.tokenizer` takes it."""
+    vocab_size: int
+    eod_id: int
+    eod_token: str
+    tokens_checksum: str
+    """Of the tokens' spellings, so that one tokenizer in two file formats counts as the same."""
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, name: str) -> "TokenizerRecord":
+        tokens = tokenizer.token_strings()
+        return TokenizerRecord(name, len(tokens), tokenizer.eod_id, tokens[tokenizer.eod_id], _checksum_of(tokens))
+
+    def agrees_with(self, tokenizer: Tokenizer) -> bool:
+        """Tokens that were added after ours change no id."""
+        return _checksum_of(tokenizer.token_strings()[: self.vocab_size]) == self.tokens_checksum
+
+
+def _checksum_of(tokens: list[str]) -> str:
+    return checksum(json.dumps(tokens).encode())
+
+
+@dataclass
+class SourceRecord:
+    file: str
+    documents: int = 0
+    tokens: int = 0
+
+
+@dataclass
+class Sidecar:
+    job: str
+    """A checksum of all that decides the ids."""
+    tokenizer: TokenizerRecord
+    options: dict[str, Any]
+    documents: int = 0
+    tokens: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+    sources: list[SourceRecord] = field(default_factory=list)
+
+    def to_bytes(self, **more: int) -> bytes:
+        return json_bytes({"format_version": FORMAT_VERSION} | asdict(self) | more)
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any], path: Path) -> "Sidecar":
+        try:
+            if plain.get("format_version") == FORMAT_VERSION:
+                return _SIDECAR.validate_python(plain)
+        except ValidationError:
+            pass
+        raise InputError(
+            f"{path} is damaged, or not of format {FORMAT_VERSION}. Upgrade llmtrain, or prepare the data again."
+        )
+
+    @staticmethod
+    def of(shard: BinIdx) -> "Sidecar | None":
+        """None where there is none, or where another tool has since replaced the pair."""
+        path = shard.bin_path.with_suffix(ENDING)
+        content = read_json_object(path) if path.is_file() else {}
+        if "format_version" not in content:
+            return None
+        sidecar = Sidecar.from_plain(content, path)
+        if (sidecar.documents, sidecar.tokens) != (len(shard), shard.token_count):
+            warn(f"{path} describes other data than {shard.bin_path.name} holds, and is ignored.")
+            return None
+        return sidecar
+
+
+_SIDECAR = TypeAdapter(Sidecar)
+
+
+def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
+    """No record is dropped or changed in silence. `logs` list the skipped ones."""
+    for what in ("skipped", "surrogates"):
+        if count := sum(sidecar.counts.get(what, 0) for sidecar in sidecars):
+            first = next(sidecar.firsts[what] for sidecar in sidecars if what in sidecar.firsts)
+            records, listings = counted(count, "record"), ", ".join(map(str, logs))
+            warn(
+                f"Skipped {records}, listed in {listings}. The first: {first}"
+                if what == "skipped"
+                else f"Lone surrogates became U+FFFD in {records}, first in {first}."
+            )

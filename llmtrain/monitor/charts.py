@@ -1,0 +1,87 @@
+"""Line charts as SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+Point = tuple[int, float]
+
+_WIDTH, _HEIGHT = 560, 280
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 10, 34
+_MOST_COLUMNS = 600
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    colour: str
+    points: list[Point]
+    style: str = ""
+    """A CSS class."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    step: int
+    kind: str
+    """A CSS class."""
+    label: str
+    colour: str
+
+
+def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_zero: bool = False) -> str:
+    """The scale is logarithmic where the values span two decades, so that a spike does not flatten the rest."""
+    values = [value for line in lines for _, value in line.points]
+    if not values:
+        return '<p class="empty">Nothing logged.</p>'
+    is_log = not from_zero and max(values) > 100 * min(values) > 0
+    scaled = math.log10 if is_log else float
+    low, high = 0.0 if from_zero else scaled(min(values)), scaled(max(values))
+    margin = (high - low) * 0.04 or abs(high) * 0.1 or 1.0
+    low, high = low - margin * (not from_zero), high + margin
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * step / max(last_step, 1), 1)
+
+    def y(level: float) -> float:
+        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * (level - low) / (high - low), 1)
+
+    parts = []
+    for level in _ticks(low, high, finest=float(is_log)):
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_WIDTH - _RIGHT}"/>')
+        label = _short(10**level if is_log else level)
+        parts.append(f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{label}</text>')
+    for step in _ticks(0, max(last_step, 1), finest=1):
+        parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 8}" text-anchor="middle">{_short(step)}</text>')
+    for mark in marks:
+        start, end = (_HEIGHT - _BOTTOM, _HEIGHT - _BOTTOM + 8) if mark.kind == "save" else (_TOP, _HEIGHT - _BOTTOM)
+        path = f'class="{mark.kind}" stroke="{mark.colour}" d="M{x(mark.step)} {start}V{end}"'
+        parts.append(f"<path {path}><title>{escape(mark.label)}</title></path>")
+    for line in (line for line in lines if line.points):
+        places = [f"{x(step)},{y(scaled(value))}" for step, value in _thinned(line.points)]
+        path = f'class="line {line.style}" stroke="{line.colour}" d="M{places[0]}L{" ".join(places)}"'
+        parts.append(f"<path {path}><title>{escape(line.label)}</title></path>")
+        if len(places) == 1:
+            parts.append(f'<path class="dot" stroke="{line.colour}" d="M{places[0]}h0"/>')
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
+
+
+def _thinned(points: list[Point]) -> list[Point]:
+    """The lowest and the highest point of each column, so that no spike is lost."""
+    size = len(points) // _MOST_COLUMNS + 1
+    columns = (points[first : first + size] for first in range(0, len(points), size))
+    return [point for part in columns for point in sorted({pick(part, key=lambda p: p[1]) for pick in (min, max)})]
+
+
+def _ticks(low: float, high: float, finest: float) -> list[float]:
+    decade = 10 ** math.floor(math.log10((high - low) / 6))
+    gap = max(next(decade * times for times in (1, 2, 5, 10) if (high - low) / (decade * times) <= 6), finest)
+    return [number * gap for number in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+
+
+def _short(number: float) -> str:
+    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(number) < 1e3 * size:
+            return f"{number / size:.4g}{letter}"
+    return f"{number:.4g}"

@@ -1,0 +1,39 @@
+"""`log.profile`: a `torch.profiler` trace of chosen steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from llmtrain.config.schema import Config
+from llmtrain.console import say, warn
+from llmtrain.errors import first_line
+from llmtrain.ranks import Ranks
+
+_ROWS = 12
+
+
+@contextmanager
+def profiling(step: int, config: Config, ranks: Ranks) -> Iterator[None]:
+    if step not in config.log.profile:
+        yield
+        return
+    on_gpu = ranks.device.type == "cuda"
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield
+        if on_gpu:
+            torch.cuda.synchronize()
+    path = Path(config.run.dir, "profiles", f"step-{step}.rank-{ranks.rank}.json")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(path))
+    except (OSError, RuntimeError) as error:
+        warn(f"Cannot write {path}: {first_line(error)}.")
+    times = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profile.key_averages()}
+    largest = sorted(times, key=lambda name: -times[name])[:_ROWS]
+    rows = (
+        f"  {times[name] / (sum(times.values()) or 1):4.0%} {times[name] / 1e3:9.1f} ms  {name[:80]}"
+        for name in largest
+    )
+    say("\n".join([f"Profiled step {step}, into {path}. The largest items:", *rows]))

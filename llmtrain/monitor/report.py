@@ -1,0 +1,150 @@
+"""One HTML page about one or more runs. It has no script, and loads nothing."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import cycle, pairwise
+from pathlib import Path
+from typing import Any
+
+from llmtrain.config.validation import flatten
+from llmtrain.monitor.charts import Line, Mark, Point, chart
+from llmtrain.monitor.events import Event, read_events, read_lines
+from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
+
+_CHARTS = {
+    "loss": "Loss",
+    "val_loss": "Validation loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_s": "Throughput, tokens a second",
+}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#7f7f7f")
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
+body { max-width: 1500px; margin: 1.5em auto; padding: 0 1.2em }
+h1 { font-size: 1.4em; overflow-wrap: anywhere } h2 { font-size: 1.05em; margin: 1.2em 0 .3em }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr)); gap: 0 1.5em }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #8884 }
+svg text { font-size: 13px; fill: currentColor; opacity: .7 } svg path { fill: none }
+.grid { stroke: #8883 } .line { stroke-width: 1.6; stroke-linejoin: round } .line:hover { stroke-width: 3 }
+.dot { stroke-width: 7; stroke-linecap: round } .abandoned { opacity: .3 } .source { stroke-dasharray: 2 3 }
+.save { stroke-width: 2 } .resume { stroke-dasharray: 5 4; opacity: .6 } .rollback { stroke: #d11; stroke-width: 2 }
+.key, .empty { opacity: .75 }
+"""
+_KEY = (
+    "Steps run to the right. A tick under the axis is a save, a dashed upright a resume, and a red one a rollback. "
+    "Faint lines are abandoned steps, and dotted ones single sources. Point at any of them for its name."
+)
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    colour: str
+    metrics: list[dict[str, Any]]
+    abandoned: list[dict[str, Any]]
+    events: list[Event]
+
+    @staticmethod
+    def read(folder: Path, colour: str) -> "_Run":
+        metrics, abandoned = (list(read_lines(folder / name)) for name in (METRICS_FILE, ABANDONED_FILE))
+        return _Run(str(folder), colour, metrics, abandoned, read_events(folder))
+
+    @property
+    def starts(self) -> list[Event]:
+        return [event for event in self.events if event["event"] == "start"]
+
+    def lines(self, key: str) -> list[Line]:
+        sources = dict.fromkeys(name for line in self.metrics for name in line if name.startswith(f"{key}/"))
+        return [
+            *(
+                Line(f"{self.name}: abandoned", self.colour, part, "abandoned")
+                for part in _stretches(self.abandoned, key)
+            ),
+            *(Line(f"{self.name}: {name}", self.colour, _points(self.metrics, name), "source") for name in sources),
+            Line(self.name, self.colour, _points(self.metrics, key)),
+        ]
+
+    def marks(self) -> list[Mark]:
+        marks = []
+        for event in self.events:
+            is_resume = event["event"] == "start" and (event["step"] or event is not self.events[0])
+            if (kind := "resume" if is_resume else event["event"]) in ("save", "resume", "rollback"):
+                label = f"{self.name}: {kind} at step {event['step']:,}. {event.get('message', '')}"
+                marks.append(Mark(event["step"], kind, label, self.colour))
+        return marks
+
+    def summary(self) -> list[str]:
+        def last(key: str, spelling: str) -> str:
+            return format(points[-1][1], spelling) if (points := _points(self.metrics, key)) else ""
+
+        kinds = [mark.kind for mark in self.marks()]
+        figures = last("step", ",.0f"), last("tokens", ",.0f"), last("loss", ".4f"), last("val_loss", ".4f")
+        return [*figures, *(str(kinds.count(kind)) for kind in ("save", "resume", "rollback"))]
+
+
+def render(folders: Sequence[Path]) -> str:
+    runs = [_Run.read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
+    marks = [mark for run in runs for mark in run.marks()]
+    last_step = max((line["step"] for run in runs for line in run.metrics + run.abandoned + run.events), default=1)
+    charts = (
+        f"<section><h2>{title}</h2>"
+        + chart(
+            [line for run in runs for line in run.lines(key)], marks, last_step, from_zero=key in ("lr", "tokens_per_s")
+        )
+        + "</section>"
+        for key, title in _CHARTS.items()
+    )
+    names = [f'<span style="color: {run.colour}">&#9632;</span> {escape(run.name)}' for run in runs]
+    heads = ["Run", "Step", "Tokens", "Loss", "Validation loss", "Saves", "Resumes", "Rollbacks"]
+    summary = _table(heads, ([name, *run.summary()] for name, run in zip(names, runs, strict=True)))
+    rollbacks = "".join(f"<li>{escape(mark.label)}</li>" for mark in marks if mark.kind == "rollback")
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style>\n'
+        f'<h1>{title}</h1>{summary}\n<div class="charts">{"".join(charts)}</div><p class="key">{_KEY}</p>\n'
+        f"{rollbacks and f'<h2>Rollbacks</h2><ul>{rollbacks}</ul>'}{_configs(runs, names)}</html>\n"
+    )
+
+
+def _configs(runs: list[_Run], names: list[str]) -> str:
+    configs = [flatten(run.starts[-1]["config"]) if run.starts else {} for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    rows = [[escape(key), *(escape(_spell(config.get(key, ""))) for config in configs)] for key in keys]
+    different = [row for row in rows if len(set(row[1:])) > 1 and row[0] != "run.dir"]
+    differences = f"<h2>Config differences</h2>{_table(['Key', *names], different)}" if different else ""
+    return f"{differences}<details><summary>Every key</summary>{_table(['Key', *names], rows)}</details>"
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
+    """The cells are HTML."""
+    body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+    return f'<div class="scroll"><table><tr><th>{"</th><th>".join(heads)}</th></tr>{body}</table></div>'
+
+
+def _points(lines: list[dict[str, Any]], key: str) -> list[Point]:
+    points = ((line["step"], line.get(key)) for line in lines)
+    return [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
+
+
+def _stretches(lines: list[dict[str, Any]], key: str) -> list[list[Point]]:
+    """Each resume and rollback abandons a run of steps, which ends where the steps go back or leap."""
+    stretches: list[list[Point]] = []
+    points = _points(lines, key)
+    gaps = [after[0] - before[0] for before, after in pairwise(points)]
+    usual = statistics.mode(gaps or [1])
+    for gap, point in zip([0, *gaps], points, strict=False):
+        if not 0 < gap <= usual:
+            stretches.append([])
+        stretches[-1].append(point)
+    return stretches

@@ -1,0 +1,133 @@
+"""From a setup to a live run. Family, data format and back end are settled here."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from llmtrain.checkpoint import load, retention
+from llmtrain.checkpoint.save import Saver, describing_files
+from llmtrain.config.compose import Job
+from llmtrain.console import say
+from llmtrain.data.batches import Batches, Collator
+from llmtrain.engine import build_engine
+from llmtrain.engine.base import Engine
+from llmtrain.engine.loss_scale import LossScale
+from llmtrain.errors import InputError
+from llmtrain.hardware import DTYPES, peak_flops, using_tf32
+from llmtrain.monitor.events import note_event
+from llmtrain.monitor.metrics import MetricsFile
+from llmtrain.monitor.monitor import Monitor, Sink
+from llmtrain.monitor.progress import Progress
+from llmtrain.monitor.trackers import TensorBoard, Wandb
+from llmtrain.ranks import Ranks
+from llmtrain.signals import handling_stop_signals
+from llmtrain.training import changes, record, run_dir, seeds
+from llmtrain.training.disk import CheckpointSize
+from llmtrain.training.divergence import Detector
+from llmtrain.training.lock import FolderLock
+from llmtrain.training.run import Run
+from llmtrain.training.saving import Saves
+from llmtrain.training.setup import Setup
+from llmtrain.training.stopping import Interruptions
+from llmtrain.training.watchdog import Watchdog
+
+
+@contextmanager
+def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None) -> Iterator[Run]:
+    config, train, folder = setup.config, setup.config.train, Path(setup.config.run.dir)
+    with ExitStack() as stack:
+        stack.enter_context(seeds.own_randomness(ranks.device, deterministic=train.deterministic))
+        stack.enter_context(using_tf32(train.precision != "fp32" if train.tf32 == "auto" else train.tf32, ranks.device))
+        watchdog = Watchdog(config.run.hang_minutes, folder, ranks.rank)
+        with closing(watchdog):
+            batches = stack.enter_context(_batches(setup, ranks))
+            engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, ranks)))
+            _put_weights_in_place(setup, engine, ranks)
+            if note := setup.model.set_up_training(config, ranks.device):
+                say(note)
+            loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
+            detector = _detector(setup)
+
+            interruptions = Interruptions(config, job.started_at, reads_stop_file=ranks.is_first)
+            stack.enter_context(handling_stop_signals(interruptions.on_signal))
+            ranks.from_first(lambda: _begin_in_run_dir(job, setup, ranks))
+            metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
+            monitor = _monitor(setup, ranks, metrics, stack)
+            saver = _saver(setup, engine, ranks, metrics, lock)
+            with Saves(config, ranks, saver, CheckpointSize.of(setup.model, config), detector) as saves:
+                yield Run(
+                    setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock
+                )
+
+
+@contextmanager
+def _batches(setup: Setup, ranks: Ranks) -> Iterator[Batches]:
+    config, first = setup.config, setup.steps_done + 1
+    on_gpu = ranks.device.type == "cuda"
+    collator = Collator(config.data.seq_len, config.model.vocab_size, config.data.needs_segments, pinned=on_gpu)
+    with closing(Batches(setup.corpus, setup.plan.order, setup.layout, collator, ranks.place)) as batches:
+        with ranks.together():
+            has_targets = any(batch.weights.any() for batch in batches.training(first))
+        if not ranks.any(has_targets)[0] and first == 1:
+            with ranks.together():
+                raise InputError("The first batch has no token to predict: its documents are empty. Check data.path.")
+        yield batches
+
+
+def _put_weights_in_place(setup: Setup, engine: Engine, ranks: Ranks) -> None:
+    """Each weight comes from the checkpoint, else from the base, else is drawn; none is drawn and then loaded."""
+    drawn = seeds.initial_weights(setup.model, engine.specs, setup.config.run.seed)
+    saved = load.read_tensors(setup.start.checkpoint) if setup.start else {}
+    load.load_weights(drawn | (setup.base.tensors if setup.base else {}) | saved, engine, ranks)
+    if setup.start:
+        load.load_optimizer(setup.start.checkpoint, engine, ranks)
+
+
+def _detector(setup: Setup) -> Detector:
+    saved = setup.start.state if setup.start else None
+    detector = Detector(setup.config.divergence, saved.divergence if saved else None)
+    has_new_phase = saved is not None and len(setup.plan.order.phases) > len(saved.phases)
+    if saved and (has_new_phase or changes.announcements(saved, setup.config)):
+        detector.note_change(saved.step, of_data=has_new_phase)
+    return detector
+
+
+def _begin_in_run_dir(job: Job, setup: Setup, ranks: Ranks) -> None:
+    """The first change to `run.dir`, made only when nothing can refuse the run any more."""
+    folder, details = Path(setup.config.run.dir), record.start_record(job, setup, ranks)
+    if job.repeats:
+        record.warn_of_differences(job.repeats, details)
+    with run_dir.writing_to(folder):
+        if setup.config.checkpoint.resume == "never":
+            run_dir.move_run_aside(folder)
+        retention.clear_partial_saves(folder)
+        for step in sorted(setup.history.obsolete_steps):
+            retention.move_step_aside(folder, step)
+        run_dir.write_config(setup.config)
+    note_event(folder, "start", setup.steps_done, **details)
+
+
+def _monitor(setup: Setup, ranks: Ranks, metrics: MetricsFile | None, stack: ExitStack) -> Monitor:
+    config, done = setup.config, setup.steps_done
+    if metrics is None:
+        return Monitor([], 0, math.inf)
+    sinks: list[Sink] = [metrics, stack.enter_context(closing(Progress(done, setup.plan.steps)))]
+    if config.wandb.mode != "disabled":
+        sinks.append(stack.enter_context(closing(Wandb(config, setup.history.run_id))))
+    if config.log.tensorboard:
+        sinks.append(stack.enter_context(closing(TensorBoard(Path(config.run.dir), done))))
+    peak = ranks.world_size * peak_flops(DTYPES[config.train.precision], ranks.device) / setup.flops_per_token
+    return Monitor(sinks, setup.plan.tokens_through(done), peak)
+
+
+def _saver(setup: Setup, engine: Engine, ranks: Ranks, metrics: MetricsFile | None, lock: FolderLock | None) -> Saver:
+    def before_publishing() -> None:
+        assert lock and metrics
+        lock.confirm()
+        metrics.sync()
+
+    config = setup.config
+    names = [name for name, spec in engine.specs.items() if spec.trains or not setup.lora_base]
+    files = describing_files(config.model, setup.tokenizer, setup.adapters, setup.lora_base) if ranks.is_first else {}
+    return Saver(config.run, ranks, engine, names, files, before_publishing)

@@ -1,0 +1,84 @@
+"""`llmtrain plan`: a run's size, length and memory, on these devices or described ones. Nothing is allocated."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from llmtrain.config.compose import Job
+from llmtrain.data.batches import BatchLayout
+from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.order import Order, Phase
+from llmtrain.errors import InputError
+from llmtrain.models import build_model
+from llmtrain.models.lora import add_adapters
+from llmtrain.training import memory, tuning
+from llmtrain.training.blueprint import Blueprint
+from llmtrain.training.disk import CheckpointSize
+from llmtrain.training.memory import Devices
+from llmtrain.training.plan import Plan
+
+
+def forecast(job: Job, devices: Devices) -> dict[str, Any]:
+    """The data is opened only where the vocabulary or the length depends on it, so it need not be on this machine."""
+    config, blueprint = job.config, Blueprint(job, None, verify=False)
+    try:
+        files = CorpusFiles.find(config.data)
+    except InputError:
+        if config.train.epochs or not (config.model.vocab_size or config.model.init_from or config.data.tokenizer):
+            raise
+        files = CorpusFiles([], [])
+    is_needed = config.train.epochs or not (config.model.vocab_size or config.model.init_from)
+    tokenizer = blueprint.tokenizer(files) if is_needed else None
+    if tokenizer and config.data.format == "sft":
+        config = replace(config, data=replace(config.data, template=blueprint.template(tokenizer)))
+    corpus = cache(lambda: Corpus(config.data, files, tokenizer))
+    config = replace(config, model=blueprint.architecture(tokenizer, files, corpus))
+    config = tuning.with_precision_and_rate(config, None, devices.kind)
+    model = build_model(config.model)
+    model.check_run(config)
+    if config.lora.rank:
+        add_adapters(model, config.lora)
+
+    shares = tuple(corpus().shares) if config.train.epochs else ()
+    plan = Plan.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
+    tokens, flops_per_token = plan.tokens_through(plan.steps), model.flops_per_token(config.data.seq_len)
+    compiles = tuning.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
+    config = replace(config, train=replace(config.train, compile=compiles))
+    layout = tuning.batch_layout(model, config, devices)
+    specs, size = model.specs.values(), CheckpointSize.of(model, config)
+    need = memory.estimate(model, config, layout, devices.kind)
+    saves_on_the_way = 0 < config.checkpoint.every < plan.steps or config.checkpoint.milestones
+    copy = memory.snapshot_bytes(size, devices.count, 1) if memory.may_save_in_background(config, devices.kind) else 0
+    has_room_for_copy = need.on(devices.kind) + 2 * copy <= devices.memory.available
+    copy_on_device = copy if devices.kind.type == "cpu" and saves_on_the_way and has_room_for_copy else 0
+    libraries = memory.library_bytes(config, devices.kind)
+
+    def stage(name: str) -> dict[str, Any]:
+        staged = replace(config, zero=memory.STAGES[name])
+        rows = memory.largest_micro_batch(model, staged, devices)
+        one_row = BatchLayout.of(layout.global_size, devices.count, 1)
+        least = libraries + memory.estimate(model, staged, one_row, devices.kind).on(devices.kind)
+        return {"zero": name, "peak_bytes_at_one_row": least, "largest_micro_batch_size": rows}
+
+    return {
+        "parameters": sum(spec.size for spec in specs),
+        "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
+        "steps": plan.steps,
+        "tokens": tokens,
+        "flops_per_token": flops_per_token,
+        "flops": flops_per_token * tokens,
+        "checkpoint_bytes": vars(size) | {"most_on_disk": size.most_on_disk(config, plan.steps)},
+        "device": devices.kind.type,
+        "devices": devices.count,
+        "precision": config.train.precision,
+        "micro_batch_size": layout.rows,
+        "passes": layout.passes,
+        "bytes_per_device": vars(need) | {"libraries": libraries},
+        "background_save_bytes": copy,
+        "peak_bytes_per_device": libraries + need.on(devices.kind) + copy_on_device,
+        "available_bytes_per_device": devices.memory.available + libraries,
+        "fits": memory.fits(model, config, layout, devices),
+        "stages": list(map(stage, memory.STAGES)),
+        "suggestion": memory.cheapest_overrides(model, config, devices),
+        "advice": memory.advice(model, config, devices),
+    }

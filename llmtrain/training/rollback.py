@@ -1,0 +1,53 @@
+"""After a divergence: set the bad checkpoints aside and record what to skip. An ordinary resume then does the rest.
+
+The steps between the checkpoint and the skip are redone as they were, so it does not matter which checkpoint it is.
+"""
+
+from pathlib import Path
+
+from llmtrain.checkpoint.load import checkpoints_in
+from llmtrain.checkpoint.retention import move_step_aside
+from llmtrain.console import counted, warn
+from llmtrain.errors import Failure
+from llmtrain.monitor.events import note_event, read_events
+from llmtrain.training.divergence import Diverged
+from llmtrain.training.run_dir import writing_to
+from llmtrain.training.setup import Setup
+
+
+def roll_back(setup: Setup, diverged: Diverged) -> str:
+    """On the first rank. Returns the `checkpoint.resume` to go on with, or fails if the run may not roll back."""
+    config, run_dir, origin = setup.config.divergence, Path(setup.config.run.dir), setup.origin
+    checkpoints = checkpoints_in(run_dir)[0]
+    # A bad loss shows what the update before it did.
+    good = [one for one in checkpoints if one.has_optimizer and diverged.settled_at <= one.step <= diverged.onset - 2]
+    problem = f"The run has diverged: steps {diverged.onset} to {diverged.step} had {diverged.symptom}."
+    done = len(read_events(run_dir, "rollback"))
+    if not config.rollback or done >= config.max_rollbacks:
+        why = (
+            f"It has rolled back {counted(done, 'time')} (divergence.max_rollbacks)"
+            if config.rollback
+            else "Rollback is off"
+        )
+        way_back = (
+            f"Go on from checkpoint.resume={good[0].folder}" if good else "Start again with checkpoint.resume=never"
+        )
+        raise Failure(f"{problem} {why}. {way_back}, with a lower optimizer.lr; in fp16, try bf16.")
+
+    # The cause tends to come some steps before the first symptom.
+    first = max(diverged.onset - config.patience, diverged.settled_at + 1)
+    was_saved_before = any(event["step"] < first for event in read_events(run_dir, "save"))
+    if good and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
+        first = max(first, good[-1].step + 1)
+    skipped = setup.plan.order.batch_of(first), setup.plan.order.batch_of(diverged.step)
+    message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
+    warn(message)
+    with writing_to(run_dir):
+        for checkpoint in checkpoints:
+            if checkpoint.step >= first:
+                move_step_aside(run_dir, checkpoint.step)
+    note_event(run_dir, "rollback", diverged.step, onset=diverged.onset, skipped=skipped, message=message)
+
+    if setup.config.checkpoint.resume not in ("auto", "never"):
+        return setup.config.checkpoint.resume
+    return origin["folder"] if origin and all(checkpoint.step >= first for checkpoint in checkpoints) else "auto"

@@ -1,0 +1,110 @@
+"""What a step trained on, worked out from the run's record and its data."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from llmtrain.checkpoint.load import checkpoints_in
+from llmtrain.config.compose import Job
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import parse_config
+from llmtrain.console import counted, warn
+from llmtrain.data.batches import Collator
+from llmtrain.data.binidx import place_among
+from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.order import Order, Phase
+from llmtrain.data.sidecar import Sidecar
+from llmtrain.data.stream import Excerpt
+from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.errors import InputError
+from llmtrain.monitor.events import Event, lineage, read_events, read_lines, working_folder_of
+from llmtrain.monitor.metrics import METRICS_FILE
+from llmtrain.training.blueprint import Blueprint
+
+_ANY_ID = 1 << 62  # A bad id is what some traces are for.
+
+
+@dataclass(frozen=True)
+class Trace:
+    batch: int
+    """The step's number, plus the batches that were skipped before it."""
+    samples: list[dict[str, Any]]
+    tokenizer: Tokenizer | None
+
+
+def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[str] | None) -> Trace:
+    """With `abandoned`, the step as it was before the rollback of that number."""
+    run_dir = run_dir.resolve()
+    start, latest = _start_of(run_dir, step, abandoned)
+    config = parse_config(start["config"])
+    order = Order(config.run.seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
+    phase = order.phases[-1]
+    with nullcontext() if data_path else working_folder_of(latest):
+        moved = {key: latest["config"]["data"][key] for key in ("path", "val_path", "cache_dir", "tokenizer")}
+        moved["path"] = data_path or moved["path"]
+        config = replace(config, data=replace(config.data, **moved))
+        try:
+            files = CorpusFiles.find(config.data)
+        except InputError as error:
+            raise InputError(f"{error} If the run's data has moved, say where with --data.") from None
+        tokenizer = _tokenizer(run_dir, config, files)
+        corpus = Corpus(config.data, files, tokenizer)
+        if [share.identity for share in corpus.shares] != [share.identity for share in phase.shares]:
+            names = ", ".join(share.name for share in phase.shares)
+            raise InputError(
+                f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."
+            )
+
+        collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []
+        prepared = cache(Sidecar.of)
+        for row in range(phase.batch_size):
+            source, number = order.sample(step, row)
+            drawn = corpus.training[source]
+            batch = collator.batch([(drawn, number)], rows=1)
+            excerpts = [excerpt for span in drawn.spans(number) for excerpt in drawn.stream.excerpts(*span)]
+            is_text = files.training[source].is_text
+            sources = [_place(one, None if is_text else prepared(one.shard)) for one in excerpts]
+            samples.append(
+                {"tokens": batch.tokens[0].tolist(), "weights": batch.weights[0].tolist(), "sources": sources}
+            )
+    return Trace(order.batch_of(step), samples, tokenizer)
+
+
+def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, Event]:
+    """The start that ran the step, and the latest one on the same data, which knows where that is now."""
+    events = read_events(run_dir)
+    rollbacks = [number for number, event in enumerate(events) if event["event"] == "rollback"]
+    if abandoned and abandoned > len(rollbacks):
+        raise InputError(f"--abandoned {abandoned}: {run_dir} has had {counted(len(rollbacks), 'rollback')}.")
+    starts = lineage(events[: rollbacks[abandoned - 1]] if abandoned else events)
+    if not starts:
+        raise InputError(f"{run_dir} has no record of a start in events.jsonl, so what it read is not known.")
+    if step <= starts[0]["step"]:
+        parent = Path((starts[0]["origin"] or {}).get("folder", run_dir / "itself")).parent
+        if parent == run_dir or not parent.is_dir():
+            raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name the run before it.")
+        return _start_of(parent, step, None)
+    if step > starts[-1]["steps"]:
+        raise InputError(f"--step {step} is past the run's last step, {starts[-1]['steps']}.")
+    if not abandoned and all(line["step"] < step for line in read_lines(run_dir / METRICS_FILE)):
+        warn(f"The run has not logged step {step} yet. This is what it is due to read then.")
+    start = [start for start in starts if start["step"] < step][-1]
+    alike = (event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"])
+    return start, next(alike)
+
+
+def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
+    if checkpoints := checkpoints_in(run_dir)[0]:
+        return tokenizer_in(checkpoints[0].folder)
+    return Blueprint(Job(config, []), None, verify=False).tokenizer(files)
+
+
+def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:
+    file, document = excerpt.shard.origin_of(excerpt.document)
+    place: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
+    if sidecar:
+        file, document = place_among([(source.file, source.documents) for source in sidecar.sources], document)
+        place["prepared_from"] = {"file": file, "document": document}
+    return place

@@ -1,0 +1,67 @@
+"""Ending a job that hangs, with each rank's stack."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from llmtrain.console import write
+
+_TICK_SECONDS = 0.5
+_SECONDS_FOR_SLOW_WORK = 3600.0
+
+
+class Watchdog:
+    """It counts its own ticks rather than the clock's, so a job that was suspended has not hung."""
+
+    def __init__(self, minutes: float, run_dir: Path, rank: int) -> None:
+        self._least, self._run_dir, self._rank = 60 * minutes, run_dir, rank
+        self._limit = self._least + _SECONDS_FOR_SLOW_WORK  # Loading and the first step, which compiles.
+        self._extra = self._waited = 0.0
+        self._closed = threading.Event()
+        if minutes:
+            threading.Thread(target=self._watch, name="llmtrain-watchdog", daemon=True).start()
+
+    def note_progress(self) -> None:
+        self._waited = 0.0
+
+    def note_step(self) -> None:
+        self._limit, self._waited = max(self._least, 10 * self._waited), 0.0
+
+    @contextmanager
+    def allowing_slow_work(self, expected_seconds: float = 0.0) -> Iterator[None]:
+        self._extra = _SECONDS_FOR_SLOW_WORK + 10 * expected_seconds
+        try:
+            yield
+        finally:
+            self._extra = self._waited = 0.0
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            self._waited += _TICK_SECONDS
+            if self._waited > self._limit + self._extra:
+                self._end_the_job()
+
+    def _end_the_job(self) -> None:
+        path = self._run_dir / f"hang.rank-{self._rank}.txt"
+        with suppress(OSError), TemporaryFile("w+") as stacks:
+            faulthandler.dump_traceback(stacks)
+            stacks.seek(0)
+            text = stacks.read()
+            write(
+                f"Error: Rank {self._rank} has made no progress for {self._waited:.0f} seconds (run.hang_minutes), so "
+                f"the job ends. The same command resumes it. The rank's stacks, also in {path}:\n{text}",
+                sys.stderr,
+            )
+            # In a thread, since the file system may be what hangs.
+            threading.Thread(target=path.write_text, args=[text], daemon=True).start()
+        time.sleep(min(2 + self._limit / 10, 60))  # Our exit ends the other ranks, which have yet to show theirs.
+        os._exit(1)

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 @contextmanager
 def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Outside the main thread, where Python allows no handlers, this does nothing."""
-    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
     try:
         yield

@@ -235,7 +235,7 @@ class DivergenceConfig:
     max_rollbacks: Count = 5
     """A divergence after this many ends the run."""
     patience: Positive = 10
-    """A divergence is this many more bad steps than good ones; the skip also starts this many steps before them."""
+    """A divergence is this many more bad steps than good ones; the skip reaches as far again on each side."""
     spike: Real = 0.5
     """A step is bad if its loss is this far above the recent median, and far outside the noise; 0 ignores spikes."""
 

@@ -17,7 +17,7 @@ from llmtrain.launch.handover import JOB_FILE, read_outcome
 from llmtrain.machine import usable_cores
 from llmtrain.placement import Placement, rendezvous
 from llmtrain.result import TrainResult
-from llmtrain.signals import handling_stop_signals
+from llmtrain.signals import STOP_SIGNALS, handling_stop_signals
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 # Once a rank has failed, the others learn of it and leave by themselves; this is for one that cannot.
@@ -35,10 +35,7 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
 
     ranks: list[subprocess.Popen] = []
 
-    passed_on: set[int] = set()
-
     def pass_on(number: int) -> None:
-        passed_on.add(number)
         for rank in ranks:
             rank.send_signal(number)
 
@@ -56,8 +53,8 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
                 rank.wait()
         outcomes = [read_outcome(Path(folder), place.local_rank) for place in places]
 
-    if any(-rank.returncode in passed_on for rank in ranks):
-        raise Interrupted("Stopped by a signal before training began. Run the same command again.")
+    if any(-rank.returncode in STOP_SIGNALS for rank in ranks):
+        raise Interrupted("Stopped by a signal outside training. Run the same command again.")
     # A rank that died without a word is the cause of whatever the others report.
     for number in ended:
         if outcomes[number] is None:

@@ -1,6 +1,5 @@
 """wandb and TensorBoard. Neither can stall or end a run."""
 
-import atexit
 import math
 import os
 import threading
@@ -31,7 +30,7 @@ class Wandb:
     """Every call into wandb is made by a thread of our own, which is left behind if it is stuck."""
 
     def __init__(self, config: Config, run_id: str) -> None:
-        self._config, self._run_id = config, run_id
+        self._config, self._run_id, self._had_outage = config, run_id, False
         self._lines: SimpleQueue[dict[str, float] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._send_all, name="llmtrain-wandb", daemon=True)
         self._thread.start()
@@ -45,7 +44,8 @@ class Wandb:
         self._thread.join(_SECONDS_AT_THE_END)
         if self._thread.is_alive():
             warn("wandb does not answer, and is left behind. metrics.jsonl has every line.")
-            atexit.register(_disown_service)
+        if self._thread.is_alive() or self._had_outage:
+            _disown_service()
 
     def _send_all(self) -> None:
         try:
@@ -89,8 +89,10 @@ class Wandb:
                 raise PermissionError("there is no key: run `wandb login`, or set WANDB_API_KEY")
             run = start("online")
         except Exception as error:  # An outage has many error types.
+            self._had_outage = True
             folder = Path(config.run.dir, "wandb")
             warn(f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`.")
+            wandb.teardown()  # Its service holds on to the id of a run that failed to start.
             return start("offline")
         say(f"wandb: {run.url}")
         return run
@@ -98,10 +100,10 @@ class Wandb:
 
 def _disown_service() -> None:
     """wandb's own exit hook would wait for its service, which ends by itself once we are gone."""
-    from wandb.sdk import wandb_setup
+    with suppress(ImportError, AttributeError):
+        from wandb.sdk import wandb_setup
 
-    with suppress(AttributeError):
-        wandb_setup.singleton()._connection._torn_down = True
+        wandb_setup.singleton()._connection._cleanup()
 
 
 class TensorBoard:

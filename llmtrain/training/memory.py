@@ -146,7 +146,7 @@ def largest_micro_batch(model: LanguageModel, config: Config, devices: Devices) 
 
 
 def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -> list[str] | None:
-    """The cheapest stage that fits, with its largest micro-batch. Sharding comes before recomputing, offloading last."""
+    """The cheapest stage that fits, with its largest micro-batch. Sharding is tried first, offloading last."""
     frugal = replace(config, train=replace(config.train, gradient_checkpointing=True))
     for offloads in (False, True):
         for candidate, recomputes in ((config, []), (frugal, ["train.gradient_checkpointing=true"])):

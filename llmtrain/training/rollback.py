@@ -34,12 +34,12 @@ def roll_back(setup: Setup, diverged: Diverged) -> str:
         )
         raise Failure(f"{problem} {why}. {way_back}, with a lower optimizer.lr; in fp16, try bf16.")
 
-    # The cause tends to come some steps before the first symptom.
+    # The cause tends to come some steps before the first symptom, and may outlast the last that was seen.
     first = max(diverged.onset - config.patience, diverged.settled_at + 1)
     was_saved_before = any(event["step"] < first for event in read_events(run_dir, "save"))
     if good and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
         first = max(first, good[-1].step + 1)
-    skipped = setup.plan.order.batch_of(first), setup.plan.order.batch_of(diverged.step)
+    skipped = setup.plan.order.batch_of(first), setup.plan.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
     warn(message)
     with writing_to(run_dir):

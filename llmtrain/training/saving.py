@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Reason
@@ -12,7 +13,7 @@ from llmtrain.checkpoint.save import Saver
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.schema import Config
 from llmtrain.console import warn
-from llmtrain.errors import first_line
+from llmtrain.errors import Failure, first_line
 from llmtrain.hardware import host_memory
 from llmtrain.monitor.events import note_event, read_events
 from llmtrain.ranks import Ranks
@@ -71,7 +72,8 @@ class Saves:
                 self._seconds += [seconds] * with_optimizer
                 held = copied_at - start if in_background else seconds
                 details = {"reason": reason, "optimizer": with_optimizer, "seconds": seconds, "held_seconds": held}
-                note_event(self._run_dir, "save", state.step, **details)
+                with suppress(Failure):  # The checkpoint stands, and a full disk will soon be heard of.
+                    note_event(self._run_dir, "save", state.step, **details)
 
         if in_background:
             self._then(finish)

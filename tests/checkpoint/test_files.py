@@ -22,7 +22,7 @@ def test_layout_is_the_documented_one():
     folder += [f"demo-STEP.{ending}" for ending in ("pt", "data", "data.json", "success")]
     expected = {f"job_7_ckpt_{step}/{name.replace('STEP', str(step))}" for step in (5, 10) for name in folder}
     found = {str(path.relative_to("run")) for path in Path("run").rglob("*") if path.is_file()}
-    assert found == expected | {"config.yaml", "metrics.jsonl", "demo-5.rank-0.opt"}
+    assert found == expected | {"config.yaml", "metrics.jsonl", "events.jsonl", "demo-5.rank-0.opt"}
     assert yaml.safe_load(Path("run/config.yaml").read_text())["model"]["vocab_size"] == 257
 
 

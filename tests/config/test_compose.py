@@ -35,6 +35,7 @@ def test_llama2_recipe_is_the_published_one():
         "betas": (0.9, 0.95),
         "eps": 1e-5,
         "weight_decay": 0.1,
+        "momentum": 0.95,
     }
     assert (config.scheduler.name, config.scheduler.warmup_steps, config.scheduler.min_lr) == ("cosine", 2000, 3e-5)
     assert config.run.dir == "runs/llama2_7b"

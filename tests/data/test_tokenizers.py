@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from llmtrain import InputError, open_binidx
 from llmtrain.config.schema import DataConfig
@@ -52,7 +54,7 @@ def test_bytes_are_their_own_ids():
 
 def test_world_tokenises_as_rwkvs_own_converter():
     source = find_source(str(BINIDX / "rwkv_make_data.source.jsonl"), "jsonl", "data.path")
-    (ours,) = TokenCache("cache", TextEncoder(DataConfig(), load_tokenizer("rwkv_world"))).shards(source)
+    ((ours, _),) = TokenCache(TextEncoder(DataConfig(cache_dir="cache"), load_tokenizer("rwkv_world"))).shards(source)
     assert [ids.tolist() for ids in ours] == [ids.tolist() for ids in open_binidx(BINIDX / "rwkv_make_data")]
 
 
@@ -106,3 +108,23 @@ def test_file_that_is_no_tokenizer_is_named(name):
     Path(name).write_text("{not one")
     with pytest.raises(InputError, match=name):
         load_tokenizer(name)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 5000), st.sampled_from([b"", b"'", b"\\", b" ", b"\n"]) | st.binary(max_size=3)),
+        max_size=3,
+    )
+)
+def test_a_mangled_vocabulary_is_refused_cleanly_or_still_encodes_everything(edits):
+    content = bytearray(small_world(b"ferry", b"\xe6\xb8", b"it's").replace("b'ferry'", "'ferry'").encode())
+    for place, replacement in edits:
+        content[-place % len(content) : -place % len(content) + 1] = replacement
+    Path("vocab.txt").write_bytes(content)
+    try:
+        tokenizer = load_tokenizer("vocab.txt")
+    except InputError as error:
+        assert "vocab.txt" in str(error)
+    else:
+        assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT

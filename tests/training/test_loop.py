@@ -10,7 +10,17 @@ from llmtrain.data.order import shuffled
 from llmtrain.engine.plain import gradient_norm
 from llmtrain.errors import Failure
 from llmtrain.models.head import Head
-from tests.helpers import GOLDEN, assert_same_curve, curve, final_weights, metrics, random_binidx, run_cli, train
+from tests.helpers import (
+    GOLDEN,
+    TIMINGS,
+    assert_same_curve,
+    curve,
+    final_weights,
+    metrics,
+    random_binidx,
+    run_cli,
+    train,
+)
 
 
 def reference_loop(case, ids, steps, batch_size, seq_len):
@@ -123,8 +133,8 @@ def test_step_without_a_finite_gradient_is_skipped_and_logged_as_null(poison, ze
 @pytest.mark.parametrize("setting", ["log.every=1", "log.every=50 checkpoint.every=12"])
 def test_run_that_stays_non_finite_stops_with_advice(poison, setting):
     poison(range(3, 1000))
-    with pytest.raises(Failure, match="diverged: at step 12"):
-        train("run", "train.steps=50", *setting.split())
+    with pytest.raises(Failure, match="diverged: steps 3 to 12"):
+        train("run", "train.steps=50", "divergence.rollback=false", *setting.split())
     assert not list(Path("run").glob("job_*"))
 
 
@@ -172,7 +182,7 @@ def test_first_limit_reached_ends_the_run(limits, steps, key, capsys):
 def test_log_has_the_documented_keys_and_always_the_last_step(capsys):
     result = train("run", "log.every=4")
     assert [line["step"] for line in metrics("run")] == [4, 8, 10]
-    assert set(metrics("run")[0]) == {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s"}
+    assert set(metrics("run")[0]) == {"step", "loss", "lr", "grad_norm", "tokens", *TIMINGS}
     assert result.loss == curve("run")[-1]
     output = capsys.readouterr().out
     assert "\r" not in output

@@ -159,10 +159,19 @@ def test_longer_run_goes_on_from_the_newest_optimizer_state(saving, redone, caps
     assert 10 in saved_steps("run")
 
 
-@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"cut")], ids=["gone", "damaged"])
-def test_lost_optimizer_state_neither_resets_adam_nor_restarts_the_run(lose):
+def test_with_no_whole_checkpoint_left_the_run_says_so_and_is_redone(capsys):
+    train("whole")
     train("run", "train.stop_at=4")
-    lose(next(Path("run").glob("*.opt")))
+    next(Path("run").glob("*.opt")).write_bytes(b"cut")
+    train("run")
+    assert "goes on from step 0" in capsys.readouterr().out
+    assert list(Path("run").glob("job_0_ckpt_4_bak_*"))
+    assert_identical_runs("run", "whole")
+
+
+def test_missing_optimizer_state_neither_resets_adam_nor_restarts_the_run():
+    train("run", "train.stop_at=4")
+    next(Path("run").glob("*.opt")).unlink()
     with pytest.raises(InputError, match="optimizer state"):
         train("run")
     assert saved_steps("run") == [4]

@@ -60,8 +60,10 @@ class Tokenizer(ABC):
 
     @cached_property
     def _markers(self) -> tuple[re.Pattern[str], dict[str, int]]:
-        markers = self.special_ids or {self.token_strings()[self.eod_id]: self.eod_id}
-        return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})"), markers
+        """The special tokens that encoding does not find by itself."""
+        special = self.special_ids | {self.token_strings()[self.eod_id]: self.eod_id}
+        markers = {token: number for token, number in special.items() if number not in self.encode(token)}
+        return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})"), markers
 
     def encode_as_text(self, text: str) -> list[int]:
         """Some vocabularies match chat markers in any text, whatever they are told; spell those out again."""

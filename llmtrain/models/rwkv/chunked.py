@@ -4,7 +4,6 @@ The arguments are those of `recurrent.py`. Time is padded at its end, where it c
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,36 +11,14 @@ from torch import Tensor
 
 from llmtrain.models.base import visibility
 from llmtrain.models.rwkv.recurrent import LOG_ZERO
-
-
-class _Sums(NamedTuple):
-    """Version 4's numerator and denominator, each over e^exponent."""
-
-    numerator: Tensor
-    denominator: Tensor
-    exponent: Tensor
-
-    def then(self, later: "_Sums", decay: Tensor | float) -> "_Sums":
-        """These, decayed, and `later`."""
-        aged = self.exponent + decay
-        top = torch.maximum(aged, later.exponent).detach()
-        old, new = (aged - top).exp(), (later.exponent - top).exp()
-        return _Sums(
-            old * self.numerator + new * later.numerator, old * self.denominator + new * later.denominator, top
-        )
-
-
-def _scan(items: _Sums, decays: Tensor, axis: int) -> tuple[_Sums, _Sums]:
-    """Along `axis`: the sums before each item, and those after the last."""
-    zero = torch.zeros_like(items.numerator.select(axis, 0))
-    sums = [_Sums(zero, zero, zero + LOG_ZERO)]
-    for *item, decay in zip(*(part.unbind(axis) for part in (*items, decays)), strict=True):
-        sums.append(sums[-1].then(_Sums(*item), decay))
-    return _Sums(*(torch.stack(parts, axis) for parts in zip(*sums[:-1], strict=True))), sums[-1]
+from llmtrain.models.rwkv.scan import maxima_before, states_before
 
 
 def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
-    """A scan. Each channel has a decay and a largest key of its own, so no matrix product is safe."""
+    """A scan. Each channel has a decay and a largest key of its own, so no matrix product is safe.
+
+    The sums are kept over e^top, where `top` is the largest exponent in them. It cancels, so it needs no gradient.
+    """
     length = k.shape[1]
     size = math.isqrt(length - 1) + 1
     stored_k, g = k, g.expand(1, length, -1)
@@ -49,13 +26,24 @@ def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = Non
         ends = _ends(starts)[:, :, None]
         stored_k, g = k.masked_fill(ends, LOG_ZERO), g.masked_fill(ends, LOG_ZERO)
     k, stored_k, v, g = (_split_time(x, size) for x in (k, stored_k, v, g))
-    one = v.new_ones(()).expand_as(v)
+    terms = torch.stack([v, torch.ones_like(v)], -2)  # Of the numerator and of the denominator.
 
-    within, of_chunks = _scan(_Sums(v, one, stored_k), g, axis=2)
-    entering, _ = _scan(of_chunks, g.sum(2), axis=1)
-    past = _Sums(*(part[:, :, None] for part in entering)).then(within, _sum_before(g))
-    total = past.then(_Sums(v, one, u + k), 0.0)
-    return (total.numerator / total.denominator).flatten(1, 2)[:, :length]
+    top, within, last_top, of_chunks = _decayed_sums(stored_k, terms, g)
+    entering_top, entering, _, _ = _decayed_sums(last_top[:, None], of_chunks[:, None], g.sum(2)[:, None])
+    aged, own = entering_top[:, 0, :, None] + _sum_before(g), u + k
+    highest = torch.maximum(torch.maximum(aged, top), own).detach()
+    earlier, recent, present = ((exponent - highest).exp()[..., None, :] for exponent in (aged, top, own))
+    numerator, denominator = (earlier * entering[:, 0, :, None] + recent * within + present * terms).unbind(-2)
+    return (numerator / denominator).flatten(1, 2)[:, :length]
+
+
+def _decayed_sums(exponents: Tensor, terms: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Along axis 2, a decaying sum of e^exponent times term: `top` and the sum before each item, and at the end."""
+    top = maxima_before(exponents.detach(), g.detach())
+    next_top = torch.maximum(top + g, exponents).detach()
+    kept, added = (top + g - next_top).exp()[..., None, :], (exponents - next_top).exp()[..., None, :] * terms
+    sums = states_before(kept, added, is_matrix=False)
+    return top, sums, next_top[:, :, -1], kept[:, :, -1] * sums[:, :, -1] + added[:, :, -1]
 
 
 def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -71,10 +59,7 @@ def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor |
     r, k, v, g = (_by_head_and_chunk(x, size) for x in (r, k, v, g))
 
     written = (k * _sum_after(g).exp()).mT @ v
-    states = [torch.zeros_like(written[:, :, 0])]
-    for kept, added in zip(g.sum(-2).exp().unbind(2)[:-1], written.unbind(2), strict=False):
-        states.append(torch.addcmul(added, kept[..., None], states[-1]))
-    y = (r * _sum_before(g).exp()) @ torch.stack(states, 2)
+    y = (r * _sum_before(g).exp()) @ states_before(g.sum(-2).exp()[..., None], written, is_matrix=False)
 
     for half in (1 << level for level in range(size.bit_length() - 1)):
         (_, r_right), (k_left, _), (v_left, _), (g_left, g_right) = (
@@ -106,10 +91,7 @@ def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, start
     to_end = (decayed[..., -1:, :] - decayed).exp() * sees[..., -1, :, None]
     kept = torch.diag_embed(decayed[..., -1, :].exp() * sees_state[..., -1, :]) + read_of_state.mT @ (b * to_end)
     written = read_in_chunk.mT @ (b * to_end) + v.mT @ (k * to_end)
-    states = [torch.zeros_like(written[:, :, 0])]
-    for transition, added in zip(kept.unbind(2)[:-1], written.unbind(2), strict=False):
-        states.append(states[-1] @ transition + added)
-    entering = torch.stack(states, 2).mT
+    entering = states_before(kept, written, is_matrix=True).mT
 
     read = read_of_state @ entering + read_in_chunk
     y = (r * sees_state) @ entering + ((r @ grown_b) * sees) @ read + ((r @ grown_k) * sees) @ v

@@ -51,14 +51,14 @@ class Wkv:
     def __init__(self, version: int) -> None:
         self._version = version
         self._recurrent, self._chunked, self._kernel = _FORMS[version]
+        self._uncompiled_kernel: Any = None
         self._kernel_dtype: torch.dtype | None = None
 
-    @torch.compiler.disable  # Its loops would be unrolled, for minutes.
     def __call__(self, *inputs: Tensor, starts: Tensor | None, memory: dict[str, Tensor] | None) -> Tensor:
         """With `memory`, go on from the state in it and leave the new one there."""
         with torch.autocast(inputs[0].device.type, enabled=False):
             if self._kernel_dtype and starts is None and memory is None:
-                return self._kernel(self._kernel_dtype, *inputs)
+                return self._uncompiled_kernel(self._kernel_dtype, *inputs)
             exact = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs]
             if memory is None:
                 return self._chunked(*exact, starts)
@@ -86,7 +86,7 @@ class Wkv:
         ).max()
         if not worst < _TOLERANCE:
             return f"fla-core differs from the reference by {worst:.1%}"
-        self._kernel_dtype = dtype
+        self._kernel_dtype, self._uncompiled_kernel = dtype, torch.compiler.disable(self._kernel)
         return None
 
 

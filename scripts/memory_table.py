@@ -1,0 +1,82 @@
+"""`llmtrain plan`'s peak memory beside the measured one, across families, stages, LoRA and gradient checkpointing.
+
+    .venv/bin/python scripts/memory_table.py [--rows 0 3]
+
+Each run trains three steps and saves, with its optimizer. The measure is the first rank's: on a CPU the peak resident
+memory of the whole process, and on a GPU what torch reserved, with 1 GiB added for CUDA's context.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from llmtrain.monitor.events import read_lines
+
+# Mostly parameters, and mostly activations.
+WIDE = "model.vocab_size=16000 model.hidden_size=1024 model.num_layers=8 data.seq_len=64 train.global_batch_size=2"
+LONG = "model.vocab_size=8192 model.hidden_size=384 model.num_layers=8 data.seq_len=512 train.global_batch_size=6"
+ROWS = [
+    ("wide", "model=llama2_tiny"),
+    ("wide", "model=llama2_tiny run.devices=2"),
+    ("wide", "model=llama2_tiny run.devices=2 zero=stage1"),
+    ("wide", "model=llama2_tiny run.devices=2 zero=stage2"),
+    ("wide", "model=llama2_tiny run.devices=2 zero=stage3"),
+    ("wide", "model=llama2_tiny run.devices=2 zero=stage2 train.precision=bf16"),
+    ("wide", "model=llama2_tiny lora.rank=8"),
+    ("wide", "model=telechat_tiny optimizer=muon"),
+    ("wide", "model=rwkv7_tiny zero=stage3 lora.rank=8 run.devices=2"),
+    ("long", "model=llama2_tiny"),
+    ("long", "model=llama2_tiny train.gradient_checkpointing=true"),
+    ("long", "model=llama2_tiny train.gradient_checkpointing=2"),
+    ("long", "model=telechat_tiny lora.rank=8"),
+    ("long", "model=rwkv4_tiny"),
+    ("long", "model=rwkv6_tiny"),
+    ("long", "model=rwkv7_tiny"),
+    ("long", "model=rwkv7_tiny train.gradient_checkpointing=true"),
+    ("long", "model=hf"),
+]
+
+
+def peak_of(command: list[str]) -> int:
+    """Of the largest process."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError, IndexError):
+                for member in (process, *process.children()):
+                    peak = max(peak, int(Path(f"/proc/{member.pid}/status").read_text().split("VmHWM:")[1].split()[0]))
+            time.sleep(0.1)
+    assert process.returncode == 0, command
+    return 1024 * peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(ROWS)))
+    print("| Shape | Run | Planned, MiB | Measured, MiB | Error |\n|---|---|--:|--:|--:|")
+    for shape, settings in (ROWS[number] for number in parser.parse_args().rows):
+        with tempfile.TemporaryDirectory() as folder:
+            rest = f"train.steps=3 eval.every=0 checkpoint.final_optimizer=true data.tokenizer=bytes run.dir={folder}"
+            llmtrain, overrides = (
+                [sys.executable, "-m", "llmtrain"],
+                f"{settings} {WIDE if shape == 'wide' else LONG} {rest}".split(),
+            )
+            plan = json.loads(subprocess.run([*llmtrain, "plan", *overrides, "--json"], stdout=subprocess.PIPE).stdout)
+            planned, measured = plan["peak_bytes_per_device"], peak_of([*llmtrain, *overrides])
+            if plan["device"] == "cuda":
+                measured = [*read_lines(Path(folder, "metrics.jsonl"))][-1]["memory_bytes"] + (1 << 30)
+        print(
+            f"| {shape} | `{settings}` | {planned >> 20:,} | {measured >> 20:,} | {planned / measured - 1:+.0%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlparse
+
+import pytest
+
+from llmtrain import InputError, open_binidx
+from llmtrain.cli import main
+from tests.helpers import assert_identical_runs, run_cli, train
+
+pytestmark = pytest.mark.slow
+
+SPLITS = {"train": [f"the ferry number {n} leaves at dawn" for n in range(99)], "validation": ["2024-02-29"] * 9}
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def repository():
+    """As on the hub. It returns the files' contents by name."""
+    import datasets
+
+    Path("repo/data").mkdir(parents=True)
+    for split, texts in SPLITS.items():
+        datasets.Dataset.from_dict({"text": texts}).to_parquet(f"repo/data/{split}-00000-of-00001.parquet")
+        Path(f"{split}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    datasets.DatasetDict({split: datasets.Dataset.from_dict({"text": t}) for split, t in SPLITS.items()}).save_to_disk(
+        "saved"
+    )
+    return {str(file.relative_to("repo")): file.read_bytes() for file in Path("repo").rglob("*.parquet")}
+
+
+@pytest.mark.parametrize("path", ["repo", "saved"])
+def test_a_dataset_trains_as_its_jsonl_does(repository, path):
+    train("jsonl", "data.path=train.jsonl", "data.val_path=validation.jsonl", "train.steps=2")
+    train("run", "data=hf", f"data.path={path}", "data.val_split=validation", "train.steps=2")
+    assert_identical_runs("run", "jsonl")
+    with pytest.raises(InputError, match="has no split dev. Choose with data.split: train, validation"):
+        train("other", "data=hf", f"data.path={path}", "data.split=dev")
+    assert main(["prepare", path, "--split=validation", "--tokenizer=bytes", "--output=out"]) == 0
+    assert [bytes(ids[:-1].tolist()).decode() for ids in open_binidx("out")] == SPLITS["validation"]
+
+
+@pytest.fixture
+def hub(repository):
+    """As much of the hub's protocol as its client uses for one dataset, `me/ferries`."""
+    entries = [{"type": "directory", "path": "data", "oid": "0"}]
+    entries += [
+        {"type": "file", "path": name, "oid": "0", "size": len(content)} for name, content in repository.items()
+    ]
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            address = urlparse(self.path)
+            path, status = unquote(address.path), 200
+            if "/resolve/" in path:
+                body = repository.get(path.partition("/resolve/")[2].partition("/")[2])
+                if body and (wanted := self.headers.get("Range")):
+                    first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                    body, status = body[first : last + 1], 206
+            elif "/tree/" in path:
+                folder = path.partition("/tree/")[2].partition("/")[2]
+                deep = parse_qs(address.query).get("recursive", [""])[0].lower() == "true"
+                body = [
+                    e
+                    for e in entries
+                    if (e["path"].startswith(folder) if deep else e["path"].rpartition("/")[0] == folder)
+                ]
+            elif "/paths-info/" in path:
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                body = [entry for entry in entries if entry["path"] in asked]
+            else:
+                siblings = [{"rfilename": name} for name in repository]
+                body = {"id": "me/ferries", "sha": COMMIT, "siblings": siblings} if "/me/ferries" in path else None
+            content = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(404 if body is None else status)
+            headers = {"Content-Length": len(content), "X-Repo-Commit": COMMIT, "ETag": '"0"'}
+            for name, value in (headers | ({"X-Error-Code": "EntryNotFound"} if body is None else {})).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content * (self.command != "HEAD"))
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_dataset_on_the_hub_is_streamed(hub, tmp_path):
+    environment = {
+        "HF_ENDPOINT": hub,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    }
+    result = run_cli("prepare", "me/ferries", "--tokenizer=bytes", "--output=out", env=environment)
+    assert result.returncode == 0, result.stderr
+    assert [bytes(ids[:-1].tolist()).decode() for ids in open_binidx("out")] == SPLITS["train"]

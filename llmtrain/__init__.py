@@ -7,14 +7,18 @@ from llmtrain.errors import InputError
 
 if TYPE_CHECKING:
     from llmtrain.commands.train import train
+    from llmtrain.config.model import ModelConfig
     from llmtrain.data.binidx import open_binidx
     from llmtrain.inference.pretrained import load_model
+    from llmtrain.models.base import LanguageModel
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "load_model", "open_binidx", "train"]
+__all__ = ["InputError", "LanguageModel", "ModelConfig", "load_model", "open_binidx", "train"]
 
 # Imported on first use, so that the command line can answer before torch is loaded.
 _HOMES = {
+    "LanguageModel": "llmtrain.models.base",
+    "ModelConfig": "llmtrain.config.model",
     "load_model": "llmtrain.inference.pretrained",
     "open_binidx": "llmtrain.data.binidx",
     "train": "llmtrain.commands.train",

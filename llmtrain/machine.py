@@ -1,10 +1,13 @@
 """What this process may use of its machine. No torch."""
 
+import ctypes
 import math
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores() -> int:
@@ -18,3 +21,16 @@ def usable_cores() -> int:
 
 def shared_memory_bytes() -> float:
     return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else math.inf
+
+
+def keep_freed_memory() -> None:
+    """Each step frees what the next allocates, and handing it back to the kernel costs a page fault for every 4 KiB.
+
+    For a process of our own, before torch is imported. The user's own settings win.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large blocks.
+    if not any(name.startswith("MALLOC_") for name in os.environ):
+        with suppress(OSError, AttributeError):  # Not glibc.
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+            mallopt(_M_TRIM_THRESHOLD, 1 << 30)

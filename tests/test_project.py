@@ -25,7 +25,14 @@ LAYERS = [
     "optim",
     "config",
 ]
-OWNERS = {"deepspeed": "engine", "hydra": "config", "omegaconf": "config", "peft": "models"}
+OWNERS = {
+    "deepspeed": "engine",
+    "hydra": "config",
+    "omegaconf": "config",
+    "peft": "models",
+    "wandb": "monitor",
+    "datasets": "data",
+}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

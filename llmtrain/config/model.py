@@ -10,6 +10,10 @@ from llmtrain.errors import InputError
 
 @dataclass
 class ModelConfig:
+    """The `model` section. A family adds its own keys in a subclass."""
+
+    # The `LanguageModel`, by name, so that a config can be checked without torch.
+    MODEL: ClassVar[str]
     # These change how a model trains, not what its weights mean.
     TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
     CHAT_TEMPLATE: ClassVar[Template] = "plain"
@@ -54,6 +58,7 @@ class ModelConfig:
 
 @dataclass
 class DecoderConfig(ModelConfig):
+    MODEL = "llmtrain.models.decoder:Decoder"
     TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
     CHAT_TEMPLATE: ClassVar[Template] = "llama2"
     FUSES_KEY_AND_VALUE: ClassVar[bool] = False
@@ -132,6 +137,7 @@ class TelechatConfig(DecoderConfig):
 
 @dataclass
 class RwkvConfig(ModelConfig):
+    MODEL = "llmtrain.models.rwkv.model:Rwkv"
     TRAINING_KEYS = ("init_from", "l2wrap", "embedding_init", "context_length")
 
     family: str = "rwkv"
@@ -193,6 +199,7 @@ class RwkvConfig(ModelConfig):
 class HfConfig(ModelConfig):
     """Sizes that are 0 are those of the transformers config. Completing this needs transformers: see models/hf.py."""
 
+    MODEL = "llmtrain.models.hf:HfModel"
     TRAINING_KEYS = ("init_from", "config")
 
     family: str = "hf"

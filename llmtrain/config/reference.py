@@ -21,7 +21,9 @@ class Key:
 def describe(section_name: str, section: object) -> list[Key]:
     # A family that only changes a key's default keeps its description.
     texts = {name: text for kind in reversed(type(section).__mro__[:-1]) for name, text in _field_docs(kind).items()}
-    return [Key(f"{section_name}.{name}", _spell(value), texts[name]) for name, value in to_plain(section).items()]
+    return [
+        Key(f"{section_name}.{name}", _spell(value), texts.get(name, "")) for name, value in to_plain(section).items()
+    ]
 
 
 def describe_all(config: Config) -> list[Key]:

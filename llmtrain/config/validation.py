@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from llmtrain import plugins
 from llmtrain.config.model import MODEL_CONFIGS, ModelConfig
 from llmtrain.config.schema import Config, DataConfig, listed
 from llmtrain.errors import InputError, did_you_mean
@@ -96,9 +97,17 @@ def check_data(data: DataConfig) -> None:
 
 
 def _model_class(family: Any) -> type[ModelConfig]:
-    if not isinstance(family, str) or family not in MODEL_CONFIGS:
-        raise InputError(f"model.family={family} is unknown. The families are {', '.join(MODEL_CONFIGS)}.")
-    return MODEL_CONFIGS[family]
+    if isinstance(family, str) and family in MODEL_CONFIGS:
+        return MODEL_CONFIGS[family]
+    if not isinstance(family, str) or family not in plugins.families():
+        known = ", ".join([*MODEL_CONFIGS, *plugins.families()])
+        raise InputError(f"model.family={family} is unknown. The families are {known}; a plug-in's must be installed.")
+    kind = plugins.load(plugins.families()[family])
+    if not (isinstance(kind, type) and issubclass(kind, ModelConfig) and kind.family == family):
+        raise InputError(
+            f"The plug-in {family} should be a dataclass under ModelConfig, with family: str = {family!r}."
+        )
+    return kind
 
 
 def _unknown_key(key: str, known: dict[str, Any]) -> InputError:

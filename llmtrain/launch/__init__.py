@@ -8,6 +8,7 @@ from llmtrain.console import counted, write
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
+from llmtrain.machine import keep_freed_memory
 from llmtrain.placement import Placement, started_as_rank
 from llmtrain.result import TrainResult
 from llmtrain.signals import handling_stop_signals
@@ -15,6 +16,8 @@ from llmtrain.signals import handling_stop_signals
 
 def run(job: Job, *, owns_process: bool) -> TrainResult:
     """`owns_process` lets us end the process when another rank fails; a library's caller keeps that decision."""
+    if owns_process:
+        keep_freed_memory()
     # Once training has begun, it puts its own handlers over these. A rank among many could be stuck in a collective.
     is_alone = owns_process and Placement.from_environment().world_size == 1
     with handling_stop_signals(_leave_before_training) if is_alone else nullcontext():

@@ -5,16 +5,8 @@ from pkgutil import resolve_name
 from llmtrain.config.model import ModelConfig
 from llmtrain.models.base import LanguageModel
 
-# By name, so that a run imports only its own family.
-_FAMILIES = {
-    "llama": "llmtrain.models.decoder:Decoder",
-    "telechat": "llmtrain.models.decoder:Decoder",
-    "rwkv": "llmtrain.models.rwkv.model:Rwkv",
-    "hf": "llmtrain.models.hf:HfModel",
-}
-
 
 def build_model(config: ModelConfig) -> LanguageModel:
     """The model on the meta device: every name and shape, and no memory. Its `config` has nothing left to derive."""
     assert config.vocab_size > 0, "the vocabulary is resolved before any weight exists"
-    return resolve_name(_FAMILIES[config.family]).on_meta_device(config.completed())
+    return resolve_name(config.MODEL).on_meta_device(config.completed())

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
+from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES
-from llmtrain.models.head import Head, chunk_rows
+from llmtrain.models.head import Head, chunk_rows, whole_loss
 from llmtrain.models.linear import Linear, quicker_product
 from llmtrain.optim.parameters import ParameterSpec
 
@@ -23,11 +24,12 @@ _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
 
 class LanguageModel(nn.Module, ABC):
-    """`model(input_ids)` gives logits of shape [batch, time, vocabulary]."""
+    """`model(input_ids)` gives logits of shape [batch, time, vocabulary]. A family need write no more than that."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self._recomputed: Container[nn.Module] = ()
 
     @classmethod
     def on_meta_device(cls, config: ModelConfig) -> Self:
@@ -35,45 +37,74 @@ class LanguageModel(nn.Module, ABC):
             return cls(config)
 
     @abstractmethod
+    def forward(self, input_ids: Tensor) -> Tensor: ...
+
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         """The weighted sum of the cross-entropies of `tokens[:, 1:]`, each given those before it.
 
         `segments` numbers each input's document, rising along a row; an input then sees only its own.
         """
+        return whole_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
 
-    @abstractmethod
-    def head_module(self) -> nn.Module: ...
+    def head_module(self) -> nn.Module:
+        return [module for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)][-1]
 
-    @abstractmethod
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """The units of compilation and of gradient checkpointing."""
+        return []
+
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""
+        return []
 
-    @abstractmethod
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         """The logits after `input_ids`, which follow the ids that the cache has seen."""
+        cache.append(input_ids)
+        return self.forward(torch.cat(cache, 1))[:, -1]
 
-    @abstractmethod
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """One parameter's initial weights, in fp32 on the CPU."""
+        if len(shape) < 2:
+            return torch.full(shape, float(name.endswith("weight")))
+        return torch.empty(shape).normal_(std=0.02, generator=generator)
 
-    @abstractmethod
     def flops_per_token(self, seq_len: int) -> float:
         """Of a forward and a backward pass."""
+        parameters = sum(parameter.numel() for parameter in self.parameters())
+        return 6 * (parameters + self.config.num_layers * self.config.hidden_size * seq_len)
 
-    @abstractmethod
     def block_activation_bytes(self, itemsize: int) -> int:
         """What one block keeps for the backward pass, for each token, when it computes in numbers of that size."""
+        width = self.config.hidden_size
+        return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
-    @abstractmethod
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         """The most that the loss holds at once."""
+        return 12 * tokens * self.config.vocab_size
 
-    @abstractmethod
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
         """Apply gradient checkpointing and compilation, and choose kernels. Returns what the user should know."""
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.product = quicker_product(DTYPES[config.train.precision], device)
+        for block in self.repeated_blocks() if config.train.compile else []:
+            block.compile(dynamic=False)  # The blocks share one graph, so the wait does not grow with depth.
+        self._recomputed = set(recomputed(self.repeated_blocks(), config))
+        return None
+
+    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
+        """Call one of `repeated_blocks`."""
+        if block in self._recomputed and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
 
     def check_run(self, config: Config) -> None:
         """Refuse, before step 1, a run that this model cannot do."""
+        if config.data.needs_segments and type(self).loss is LanguageModel.loss:
+            raise InputError(
+                f"model.family={self.config.family} cannot mask packed texts. "
+                "Set data.pack=false for data=sft, else data.mask_documents=false."
+            )
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         """As checkpoints know them: a tied parameter once, and with no trace of peft's wrappers."""
@@ -124,18 +155,12 @@ class LanguageModel(nn.Module, ABC):
 class BlockModel(LanguageModel):
     """Our own families: a stack of like blocks under a `Head`."""
 
-    _recomputed: Container[nn.Module] = ()
-
     @abstractmethod
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
         """What the head sees."""
 
     @abstractmethod
     def head_module(self) -> Head: ...
-
-    @abstractmethod
-    def repeated_blocks(self) -> Sequence[nn.Module]:
-        """The units of compilation and of gradient checkpointing."""
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.head_module()(self.hidden_states(input_ids))
@@ -152,20 +177,9 @@ class BlockModel(LanguageModel):
         return vocab_size * (chunk + 4 * self.config.hidden_size)
 
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
-        self._recomputed = set(recomputed(self.repeated_blocks(), config))
-        for module in self.modules():
-            if isinstance(module, Linear):
-                module.product = quicker_product(DTYPES[config.train.precision], device)
-        if config.train.compile:  # The blocks share one compiled graph, so the wait does not grow with depth.
-            for block in self.repeated_blocks():
-                block.compile(dynamic=False)
+        if config.train.compile:
             self.head_module().compile_softmax()
-        return None
-
-    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        if block in self._recomputed and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)
+        return super().set_up_training(config, device)
 
 
 def recomputed(blocks: Sequence[Block], config: Config) -> Sequence[Block]:

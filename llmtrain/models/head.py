@@ -11,7 +11,7 @@ from llmtrain.models.linear import Product, compute_dtype, quicker_product
 
 # Logits held at once. A GPU needs large products to be busy; a CPU is best where malloc can reuse the block.
 _CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 23}
-_FEWEST_CHUNK_ROWS = 256
+_FEWEST_CHUNK_ROWS = 512
 
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -24,7 +24,9 @@ class Head(nn.Linear):
         self._softmax: Softmax = _softmax
 
     def compile_softmax(self) -> None:
-        self._softmax = torch.compile(_softmax, dynamic=False)
+        compiled = torch.compile(_softmax, dynamic=False)
+        # In fp32 on a CPU the softmax is one kernel already, and a quicker one than the compiler makes.
+        self._softmax = lambda x, targets: (_softmax if x.is_cpu and x.dtype == torch.float32 else compiled)(x, targets)
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """The logits or, given targets, the weighted sum of their cross-entropies.
@@ -57,10 +59,11 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
 
 def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The probabilities, in the logits' own type, and each target's log-probability in fp32."""
-    if logits.dtype == torch.float32 and not torch.compiler.is_compiling():
-        log_probs = torch.log_softmax(logits, -1, out=logits)
-    else:
-        log_probs = torch.log_softmax(logits, -1, dtype=torch.float32)
+    if logits.dtype == torch.float32 and logits.is_cpu:  # In place, and with one exponential a logit.
+        below_peak = logits.gather(1, targets) - logits.amax(1, keepdim=True)
+        probabilities = torch.softmax(logits, -1, out=logits)
+        return probabilities, below_peak + probabilities.amax(1, keepdim=True).log()
+    log_probs = torch.log_softmax(logits, -1, dtype=torch.float32)
     of_targets = log_probs.gather(1, targets)
     return log_probs.exp_().to(logits.dtype), of_targets
 

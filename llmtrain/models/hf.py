@@ -1,8 +1,7 @@
 """`model=hf`: any causal language model of transformers, run by transformers' own code."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import signature
 from typing import Any, Self
@@ -18,7 +17,6 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.files import read_json_object
 from llmtrain.models.base import LanguageModel, recomputed
-from llmtrain.models.head import whole_loss
 
 # Our keys, and what architectures call them. transformers maps most spellings to the first.
 _SIZES = {
@@ -34,7 +32,7 @@ _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dt
 
 @dataclass
 class _Cache:
-    ids: Tensor | None = None
+    ids: list[Tensor] = field(default_factory=list)
     past: Any = None
 
 
@@ -69,9 +67,6 @@ class HfModel(LanguageModel):
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.inner(input_ids=input_ids, use_cache=False).logits
 
-    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
-        return whole_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
-
     def head_module(self) -> nn.Module:
         return self.inner.get_output_embeddings()
 
@@ -82,8 +77,7 @@ class HfModel(LanguageModel):
 
     def next_logits(self, input_ids: Tensor, cache: _Cache) -> Tensor:
         if "past_key_values" not in signature(self.inner.forward).parameters:  # Each has a cache of its own kind.
-            cache.ids = input_ids if cache.ids is None else torch.cat([cache.ids, input_ids], 1)
-            return self.forward(cache.ids)[:, -1]
+            return super().next_logits(input_ids, cache.ids)
         output = self.inner(input_ids=input_ids, past_key_values=cache.past, use_cache=True)
         cache.past = output.past_key_values
         return output.logits[:, -1]
@@ -114,22 +108,8 @@ class HfModel(LanguageModel):
             )
         return value
 
-    def flops_per_token(self, seq_len: int) -> float:
-        parameters = sum(parameter.numel() for parameter in self.parameters())
-        return 6 * (parameters + self.config.num_layers * self.config.hidden_size * seq_len)
-
-    def block_activation_bytes(self, itemsize: int) -> int:
-        width = self.config.hidden_size
-        return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
-
-    def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
-        return 12 * tokens * self.config.vocab_size
-
     def check_run(self, config: Config) -> None:
-        if config.data.needs_segments:
-            raise InputError(
-                "model=hf cannot mask packed texts. Set data.pack=false for data=sft, else data.mask_documents=false."
-            )
+        super().check_run(config)
         if config.data.seq_len > (limit := self._position_limit() or config.data.seq_len):
             raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
         if config.train.gradient_checkpointing and not self.inner.supports_gradient_checkpointing:
@@ -138,15 +118,13 @@ class HfModel(LanguageModel):
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
         if config.train.gradient_checkpointing:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
-            blocks = list(self._blocks())
+            blocks = self.repeated_blocks()
             for block in set(blocks) - set(recomputed(blocks, config)):
                 block.gradient_checkpointing = False  # type: ignore[assignment]
-        for block in self._blocks() if config.train.compile else []:
-            block.compile(dynamic=False)
-        return None
+        return super().set_up_training(config, device)
 
-    def _blocks(self) -> Iterator[nn.Module]:
-        return (module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ()))
+    def repeated_blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]
 
     def _position_limit(self) -> int | None:
         """Rotary positions go on for ever; a table of learnt ones ends."""

@@ -129,8 +129,9 @@ def test_a_signal_before_training_begins_also_exits_143():
 
 
 @pytest.mark.slow
-def test_ranks_that_lose_their_launcher_save_and_stop():
-    with started([*LLMTRAIN, *TINY, "run.dir=run", "run.devices=2", "train.steps=100000"]) as process:
+@pytest.mark.parametrize("launcher", ["ours", "deepspeed"])
+def test_ranks_that_lose_their_launcher_save_and_stop(launcher):
+    with started([*two_ranks(launcher), *TINY, "run.dir=run", "train.steps=100000"]) as process:
         wait_for(lambda: Path("run/metrics.jsonl").exists(), process)
         ranks = descendants(process)
         process.kill()

@@ -49,9 +49,14 @@ def read_published(path: Path, family: str | None = None) -> Weights:
         raise InputError(f"{path / 'config.json'} lacks {error}, which a {kind} config needs.") from None
 
 
+def _as_they_are(weights: Weights) -> Published:
+    """For a plug-in's family."""
+    return Published("safetensors", weights.tensors, weights.config.architecture())
+
+
 def to_published(weights: Weights, wanted: str | None) -> Published:
     """In the format `wanted`, or the family's own. What was read in that format is given back exactly as it was."""
-    writers = _WRITERS[weights.config.family]
+    writers = _WRITERS.get(weights.config.family, {"safetensors": _as_they_are})
     own = next(iter(writers))
     name = own if wanted is None or (wanted == "hf" and own != "pth") else wanted
     if name not in writers:

@@ -1,0 +1,90 @@
+"""Each quicker route gives what the plain one does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from llmtrain.config.compose import Composer
+from llmtrain.models import attention, base, linear
+from llmtrain.training import tuning
+from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    "more",
+    ["lora.rank=2 lora.also_train=biases", "train.gradient_checkpointing=true"]
+    + [pytest.param(more, marks=pytest.mark.slow) for more in ("zero=stage3", "train.compile=true")],
+)
+def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch, more):
+    settings = [*FAMILIES["telechat"], *more.split(), "train.steps=5"]
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: False)
+    train("plain", *settings, "train.compile=false")
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    with torch.profiler.profile() as profile:
+        train("parts", *settings, "train.stop_at=1")
+    assert any("_linear_pointwise" in event.key for event in profile.key_averages())
+    train("parts", *settings)
+    train("whole", *settings)
+    assert_same_curve("whole", "plain")
+    assert_identical_runs("parts", "whole")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_products_made_in_fp32_are_torchs_own(dtype):
+    torch.manual_seed(0)
+    layer, x, results = linear.Linear(24, 16, bias=False), torch.randn(2, 5, 24, requires_grad=True), []
+    for layer.product in (None, linear._in_fp32):
+        with torch.autocast("cpu", dtype):
+            y = layer(x)
+        results.append([y, *(part.to(dtype) for part in torch.autograd.grad(y.square().sum(), (x, layer.weight)))])
+    torch.testing.assert_close(*results)
+
+
+def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_arguments():
+    torch.manual_seed(0)
+    segments = torch.tensor([[0, 0, 0, 1, 2, 2], [0, 0, 0, 0, 0, 0], [0, 1, 1, 1, 6, 6]])
+    q, (k, v) = torch.randn(3, 6, 4, 8), torch.randn(2, 3, 6, 2, 8)
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    dense = F.scaled_dot_product_attention(*by_head, base.visibility(segments)[:, None], enable_gqa=True)
+    documents = attention.Documents.of(segments)
+    torch.testing.assert_close(attention.attend(q, k, v, 0.0, documents), dense.transpose(1, 2))
+    on_meta = attention.Documents(documents.lengths, documents.edges.to("meta"))
+    assert attention._by_flash(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
+
+
+@pytest.mark.parametrize("family", ["llama", "rwkv4", "hf"])
+def test_selective_checkpointing_recomputes_every_nth_block_and_changes_nothing(family):
+    calls = {}
+    for every in ("false", "3", "true"):
+        calls[every] = 0
+
+        def count(module, _, every=every):
+            calls[every] += type(module).__name__.endswith(("FeedForward", "ChannelMix", "MLP"))
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(count):
+            settings = ["model.num_layers=4", "train.steps=2", "eval.every=0", f"train.gradient_checkpointing={every}"]
+            train(every, *FAMILIES[family], *settings)
+        assert_identical_runs(every, "false")
+    assert calls == {"false": 2 * 4, "3": 2 * (4 + 2), "true": 2 * (4 + 4)}
+
+
+@pytest.mark.slow
+def test_a_whole_rwkv_block_compiles_to_one_graph_and_gives_the_same_curve(bases):
+    settings = [f"model.init_from={bases['rwkv4']}", "train.steps=4"]
+    train("eager", *settings)
+    torch._dynamo.utils.counters.clear()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        train("compiled", *settings, "train.compile=true")
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert_same_curve("compiled", "eager")
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "settings", "chosen"),
+    [(True, "train.tokens=1e9", "bf16"), (False, "train.tokens=1e9", "fp32"), (True, "train.steps=9", "fp32")],
+)
+def test_auto_precision_on_a_cpu_follows_the_hardware_and_the_length(monkeypatch, has_bf16, settings, chosen):
+    monkeypatch.setattr(tuning, "is_fast", lambda dtype, _: has_bf16 or dtype == torch.float32)
+    (job,) = Composer().jobs(["model.hidden_size=512", settings])
+    assert tuning.with_precision_and_rate(job.config, None, torch.device("cpu")).train.precision == chosen

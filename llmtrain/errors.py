@@ -26,7 +26,7 @@ class Interrupted(Failure):
 
 def failure_with(status: int, message: str) -> Failure:
     """A failure that another process reported."""
-    return InputError(message) if status == InputError.status else Failure(message)
+    return {kind.status: kind for kind in (InputError, Interrupted)}.get(status, Failure)(message)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

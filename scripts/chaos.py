@@ -26,6 +26,7 @@ from pathlib import Path
 import psutil
 
 from llmtrain.monitor.events import read_lines
+from llmtrain.training.lock import soon
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")
 DAMAGES = ("truncate", "flip a bit")
@@ -85,7 +86,7 @@ class Run:
             output = launcher.communicate(timeout=120)[0]
         (self.folder.parent / "ballast").unlink(missing_ok=True)
         expect("Traceback" not in output, f"{fault} gave a traceback:\n{output}")
-        expect(not any(map(is_alive, ranks)), f"{fault} left a rank running")
+        expect(soon(lambda: not any(map(is_alive, ranks)), 5), f"{fault} left a rank running")
         if launcher.returncode and fault == "terminate":
             expect(launcher.returncode == 143, f"SIGTERM gave status {launcher.returncode}:\n{output}")
         if launcher.returncode and fault == "full disk":

@@ -12,31 +12,44 @@ set -u
 most_crashes=${MOST_CRASHES:-3}  # In a row, with no new checkpoint between them.
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python)}
 
+# The scheduler of a large cluster times out now and then.
+about_job() {
+  for _ in 1 2 3 4 5; do SLURM_TIME_FORMAT=standard squeue -h -j "$SLURM_JOB_ID" -o "$1" | grep . && return; sleep 3; done
+}
+
 config=$("$python" -m llmtrain "$@" --cfg job) || exit
-{ read -r run_dir; read -r resume; } < <("$python" -c '
+run_dir=$("$python" -c '
 import sys, yaml
 config = yaml.safe_load(sys.stdin)
-print(config["run"]["dir"], config["checkpoint"]["resume"], sep="\n")' <<< "$config")
-ours=()
-[ "$resume" = never ] && [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] && ours+=(checkpoint.resume=auto)
+if config["checkpoint"]["resume"] == "never":
+    sys.exit("checkpoint.resume=never would start afresh at every requeue. Choose a new run.name instead.")
+print(config["run"]["dir"])' <<< "$config") || exit 2
 
 # llmtrain saves in time for its own limit, by how long its saves take.
-if end=$(date -d "$(SLURM_TIME_FORMAT=standard squeue -h -j "$SLURM_JOB_ID" -o %e)" +%s 2>/dev/null); then
+limit=()
+if end=$(about_job %e | grep '^[0-9]') && end=$(date -d "$end" +%s); then
   seconds=$((end - $(date +%s) - 15))
-  ours+=("train.max_minutes=$(LC_ALL=C awk "BEGIN { print ($seconds > 1 ? $seconds : 1) / 60 }")")
+  limit=("train.max_minutes=$(LC_ALL=C awk "BEGIN { print ($seconds > 1 ? $seconds : 1) / 60 }")")
 fi
 
 newest_checkpoint() { find "$run_dir" -maxdepth 2 -name '*.success' -printf '%f\n' 2>/dev/null | sort -V | tail -1; }
 before=$(newest_checkpoint)
 
-# scancel and preemption both send this. Slurm requeues a preempted job itself. The trap runs once srun has ended.
-trap 'echo "Slurm has ended the job."; exit 143' TERM
-srun "$python" -m llmtrain "$@" "${ours[@]}"
+# scancel, preemption and the time limit all send this. Slurm requeues a preempted job itself.
+was_ended=false
+trap was_ended=true TERM
+srun --wait=120 "$python" -m llmtrain "$@" "${limit[@]}"
 status=$?
+state=$(about_job %T)
+[ "${state:-RUNNING}" = RUNNING ] || was_ended=true
+if $was_ended && [ -n "$end" ] && [ "$(date +%s)" -ge "$end" ]; then  # It overran the limit, which counts as a crash.
+  was_ended=false
+  [ "$status" = 0 ] || status=1
+fi
 
 crashes_file=.llmtrain-crashes-$SLURM_JOB_ID
 [ "$(newest_checkpoint)" = "$before" ] || rm -f "$crashes_file"
-if [ "$status" = 0 ] || [ "$status" = 2 ] || [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" != RUNNING ]; then
+if $was_ended || [ "$status" = 0 ] || [ "$status" = 2 ]; then
   rm -f "$crashes_file"
   exit "$status"
 fi

@@ -33,7 +33,7 @@ OWNERS = {
     "wandb": "monitor",
     "datasets": "data",
 }
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_imports_point_one_way():
@@ -57,7 +57,9 @@ def test_docs_link_to_files_and_name_keys_that_exist(page):
     text, known = page.read_text(), document_keys.PAGE.read_text().partition(document_keys.MARK)[2]
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link
-    for key in re.findall(r"(?<![\w./-])((?:run|data|train|eval|optimizer|scheduler|lora|checkpoint|log)\.\w+)=", text):
+    for key in re.findall(
+        r"(?<![\w./-])((?:run|data|train|eval|optimizer|scheduler|lora|checkpoint|divergence|log)\.\w+)=", text
+    ):
         assert f"`{key}`" in known, key
     for experiment in re.findall(r"\+experiment=(\w+_\w+)", text):
         assert experiment in Composer().groups()["experiment"]

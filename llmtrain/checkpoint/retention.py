@@ -12,20 +12,21 @@ from llmtrain.files import backup_name
 TIMED_SAVES_KEPT = 2
 
 
-def apply_retention(run_dir: Path, config: CheckpointConfig) -> None:
-    """After a save. Milestones and the newest checkpoint that can resume always stay."""
+def apply_retention(run_dir: Path, config: CheckpointConfig, doubtful_from: int | None = None) -> None:
+    """After a save. Milestones stay, and so does the newest checkpoint that can resume: of all, and before a doubt."""
     found = []
     for folder in checkpoint_folders(run_dir):
         with suppress(DamagedError):
             if checkpoint := Checkpoint.read(folder):
                 found.append(checkpoint)
-    newest_resumable = next((checkpoint for checkpoint in found if checkpoint.has_optimizer), None)
+    can_resume = [checkpoint for checkpoint in found if checkpoint.has_optimizer]
+    needed = can_resume[:1] + [checkpoint for checkpoint in can_resume if checkpoint.step < (doubtful_from or 0)][:1]
     ordinary = [c for c in found if c.manifest.reason != Reason.MILESTONE and c.step not in config.milestones]
 
     timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason == Reason.TIME]
     by_steps = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason != Reason.TIME]
     for checkpoint in timed[TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
-        if checkpoint is not newest_resumable:
+        if checkpoint not in needed:
             # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
             checkpoint.file(".success").unlink()
             shutil.rmtree(checkpoint.folder, ignore_errors=True)
@@ -33,7 +34,7 @@ def apply_retention(run_dir: Path, config: CheckpointConfig) -> None:
 
     resumable = [checkpoint for checkpoint in ordinary if checkpoint.has_optimizer]
     for checkpoint in resumable[config.keep_optimizer :]:
-        if checkpoint is not newest_resumable:
+        if checkpoint not in needed:
             _remove_optimizer(checkpoint)
 
 
@@ -60,11 +61,10 @@ def move_step_aside(run_dir: Path, step: int) -> None:
         if step_of(folder) == step:
             backup = backup_name(folder)
             mark = backup.name.removeprefix(folder.name)
-            # These go first: without their folder they would be taken for the remains of a partial save.
+            folder.rename(backup)  # First: after a kill, a folder without its `.opt` files would bar the resume.
             for path in list(run_dir.glob(f"*-{step}.rank-*.opt")):
                 if OPTIMIZER_FILE.fullmatch(path.name):
                     path.rename(path.with_name(f"{path.stem}{mark}.opt"))
-            folder.rename(backup)
             say(f"Moved {folder.name} aside, to {backup.name}.")
 
 

@@ -59,11 +59,10 @@ def _stop(number: int) -> None:
 
 def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.binidx_writer import beside
-    from llmtrain.data.conversion import SKIPPED_ENDING
     from llmtrain.data.encoders import TextEncoder
     from llmtrain.data.paths import find_source, shard_prefix
-    from llmtrain.data.preparation import prepare, share_of
-    from llmtrain.data.sidecar import warn_of_changes
+    from llmtrain.data.preparation import prepare
+    from llmtrain.data.sidecar import SKIPPED_ENDING, warn_of_changes
     from llmtrain.data.tokenizers import lasting_name, load_tokenizer
 
     given: dict[str, Any] = {
@@ -77,7 +76,7 @@ def _prepare(options: argparse.Namespace) -> None:
     whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
 
     def is_dataset(name: str) -> bool:
-        if (path := Path(name).expanduser()).exists():
+        if (path := Path(name).expanduser()).exists() or options.subset or options.split:
             return bool(options.subset or options.split)
         return hub.is_name(name) and "/" in name and not path.parent.exists()
 
@@ -88,9 +87,8 @@ def _prepare(options: argparse.Namespace) -> None:
     files = list(dict.fromkeys(file for source in sources for file in source.files))
     prefix = shard_prefix(whole, *options.shard) if options.shard else whole
     encoder = TextEncoder(config, load_tokenizer(options.tokenizer, options.eod_token))
-    mine = share_of(files, *options.shard) if options.shard else files
     name = options.inputs[0] + " and others" * (len(options.inputs) > 1)
-    sidecar, has_worked = prepare(encoder, name, mine, prefix, overwrite=options.overwrite, may_be_empty=mine != files)
+    sidecar, has_worked = prepare(encoder, name, files, prefix, options.shard, overwrite=options.overwrite)
     warn_of_changes([sidecar], [beside(prefix, SKIPPED_ENDING)])
 
     if options.json:
@@ -99,6 +97,6 @@ def _prepare(options: argparse.Namespace) -> None:
         return
     say(
         f"{'Wrote' if has_worked else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
-        f"in {counted(sidecar.documents, 'document')} from {counted(len(mine), 'file')}.\n"
+        f"in {counted(sidecar.documents, 'document')} from {counted(len(sidecar.sources), 'file')}.\n"
         f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"
     )

@@ -29,8 +29,8 @@ def main(arguments: list[str]) -> int:
     output = (options.output or original.with_name(f"{original.name}-repeat")).expanduser().resolve()
     if not (starts := lineage(read_events(original))):
         raise InputError(f"{options.run} has no record of a start in events.jsonl, so it cannot be repeated.")
-    if output == original:
-        raise InputError("--output is the run itself. Choose a new folder.")
+    if output == original or any(start["repeats"] != starts[0]["run_id"] for start in read_events(output, "start")):
+        raise InputError(f"{output} holds a run that is no repeat of this one. Choose a new folder with --output.")
 
     stages = list(_stages(starts, output, options.devices))
     for number, ((start, config), following) in enumerate(zip_longest(stages, stages[1:])):

@@ -37,12 +37,22 @@ def pair_of(prefix: str | Path) -> tuple[Path, Path]:
     return Path(f"{stem}.bin").expanduser(), Path(f"{stem}.idx").expanduser()
 
 
-def place_among(parts: Sequence[tuple[str, int]], number: int) -> tuple[str, int]:
-    """The file and the number there of a document, where files with these counts of documents were joined."""
-    for name, documents in parts:
-        if number < documents:
-            return name, number
-        number -= documents
+class Part(NamedTuple):
+    """One of the text files that a pair was made from."""
+
+    file: str
+    documents: int
+    left_out: Sequence[int]
+
+
+def place_among(parts: Sequence[Part], number: int) -> tuple[str, int]:
+    """A document's file, and the number of its record there."""
+    for part in parts:
+        if number < part.documents:
+            for left_out in part.left_out:
+                number += left_out <= number
+            return part.file, number
+        number -= part.documents
     raise IndexError(number)
 
 
@@ -63,8 +73,8 @@ def _mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
 class BinIdx(Sequence[np.ndarray]):
     """One pair of files. Opening checks what takes constant time; `check_index` checks the rest."""
 
-    def __init__(self, prefix: str | Path, parts: Sequence[tuple[str, int]] = ()) -> None:
-        """For cached text, `parts` are the text files and how many documents each gave."""
+    def __init__(self, prefix: str | Path, parts: Sequence[Part] = ()) -> None:
+        """For cached text, `parts` are its files."""
         self.bin_path, self.idx_path = pair_of(prefix)
         self._parts = parts
         try:

@@ -33,6 +33,7 @@ def reopened(path: Path, size: int) -> BinaryIO:
     """To append after its first `size` bytes."""
     file = path.open("ab")
     file.truncate(size)
+    file.seek(size)
     return file
 
 

@@ -10,13 +10,13 @@ from filelock import FileLock
 
 from llmtrain.console import format_bytes
 from llmtrain.data import embedded
-from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx import BinIdx, Part
 from llmtrain.data.binidx_writer import beside
-from llmtrain.data.conversion import SKIPPED_ENDING, Converter, job_checksum, refuse_without_room, text_bytes
+from llmtrain.data.conversion import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
 from llmtrain.data.encoders import Encoder
 from llmtrain.data.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
 from llmtrain.data.paths import SourceFiles
-from llmtrain.data.sidecar import Sidecar, warn_of_changes
+from llmtrain.data.sidecar import SKIPPED_ENDING, Sidecar, warn_of_changes
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import checksum, file_checksum
 from llmtrain.placement import Placement
@@ -36,9 +36,14 @@ class TokenCache:
         try:
             (self._folder / "checksums").mkdir(parents=True, exist_ok=True)
             groups = list(_grouped(source.files))
-            # Hashing a huge input takes long too, so first go by the checksums that are known.
-            self._refuse_too_much(source, self._missing(groups, may_hash=False))
-            with closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
+            # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
+            unknown = self._missing(groups, may_hash=False)
+            if token_bytes(self._encoder, unknown) > 4 * sum(
+                file.stat().st_size for file in self._folder.glob("*.bin")
+            ):
+                self._refuse_too_much(source, unknown)
+            self._refuse_too_much(source, missing := self._missing(groups))
+            with closing(Converter(self._encoder, source.name, missing)) as converter:
                 shards = [self._shard(group, converter) for group in groups or [[]]]
         except OSError as error:
             raise InputError(
@@ -65,9 +70,11 @@ class TokenCache:
 
     def _prepare_command(self, source: SourceFiles) -> str:
         config = self._encoder.config
-        words = ["llmtrain", "prepare", source.name, "--tokenizer", config.tokenizer or "bytes"]
+        kind = self._encoder.tokenizer.kind
+        tokenizer = config.tokenizer or (kind if kind in ("bytes", "rwkv_world") else "THE_MODELS_FOLDER")
+        words = ["llmtrain", "prepare", source.name, "--tokenizer", tokenizer]
         for key in ("eod_token", "subset", "split", *self._encoder.options):
-            if (value := getattr(config, key)) != getattr(type(config), key):
+            if (value := getattr(config, key)) != getattr(type(config), key) or (key, config.format) == ("split", "hf"):
                 words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
         return shlex.join([*words, "--output", "prepared/data"])
 
@@ -78,7 +85,9 @@ class TokenCache:
             with FileLock(beside(prefix, ".lock")):
                 sidecar = _cached(prefix) or converter.convert(files or [None], prefix, prefix.name)
         names = list(map(str, files)) or [embedded.NAME]
-        parts = [(name, source.documents) for name, source in zip(names, sidecar.sources, strict=True)]
+        parts = [
+            Part(name, source.documents, source.left_out) for name, source in zip(names, sidecar.sources, strict=True)
+        ]
         return BinIdx(prefix, parts), sidecar
 
     def _prefix(self, files: list[InputFile], *, may_hash: bool = True) -> Path:

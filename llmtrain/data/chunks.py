@@ -8,6 +8,7 @@ from typing import Any
 
 from llmtrain import plugins
 from llmtrain.config.schema import DataConfig
+from llmtrain.console import warn
 from llmtrain.data import json_records
 from llmtrain.data.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
 from llmtrain.data.documents import Document, text_field_among
@@ -52,6 +53,7 @@ def read_chunks(file: InputFile, config: DataConfig, advance: Advance = int) -> 
         return gathered(name, "row", _rows(file, config, advance))
     start, pieces = _opened(file, config, advance)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
+        _check_that_it_is_text(name, start[:_SNIFFED])
         return gathered(name, "line", _plain_documents(name, pieces, config.text_split))
     if start.startswith("["):
         return gathered(name, "line", array_records(name, pieces))
@@ -85,6 +87,13 @@ def _opened(file: InputFile, config: DataConfig, advance: Advance) -> tuple[str,
         if length > json_records.LONGEST_RECORD:
             raise too_long(str(file), 1)
     return "".join(start).lstrip(BLANK), chain(start, pieces)
+
+
+def _check_that_it_is_text(name: str, start: str) -> None:
+    if start.count("\0") > 16:
+        raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
+    if re.search(r'^\{.*"(text|content)": ?"', start, re.MULTILINE | re.IGNORECASE):
+        warn(f"{name} is read as plain text, but looks like jsonl. If it is that, give it the ending .jsonl.")
 
 
 def _whole_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, str]]:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import zstandard
 
+from llmtrain.console import warn
 from llmtrain.data.inputs import InputFile, unreadable
 from llmtrain.errors import InputError, first_line
 
@@ -39,10 +40,18 @@ def read_text(
     blocks = _read_blocks(path, advance)
     block = next(blocks, b"")
     mark, encoding = next(((m, name) for m, name in _MARKS if block.startswith(m)), (b"", encoding or "utf-8"))
-    decoder = codecs.getincrementaldecoder(encoding)("llmtrain.mark" if marks_bad_bytes else "strict")
+    errors = "llmtrain.mark" if marks_bad_bytes else "strict"
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    # An encoding is named for a whole folder, whose other files may well be UTF-8.
+    may_be_utf8 = not codecs.lookup(encoding).name.startswith("utf")
     line, held_back, is_last = 1, "", not block
     block = block.removeprefix(mark)
     while True:
+        if may_be_utf8 and not block.isascii():
+            may_be_utf8 = False
+            if _is_surely_utf8(block):
+                warn(f"{path} is UTF-8, and is read as that rather than as {encoding}.")
+                encoding, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")(errors)
         try:
             text = held_back + decoder.decode(block, final=is_last)
         except UnicodeError as error:
@@ -64,6 +73,15 @@ def read_text(
             return
         block = next(blocks, b"")
         is_last = not block
+
+
+def _is_surely_utf8(block: bytes) -> bool:
+    """A few characters of another encoding can pass for it by chance."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(block)
+    except UnicodeError:
+        return False
+    return len(text) - len(text.encode("ascii", errors="ignore")) >= 4
 
 
 @contextmanager

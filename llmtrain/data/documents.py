@@ -35,6 +35,8 @@ class Notes:
     firsts: dict[str, str] = field(default_factory=dict)
     """Where each thing that is counted was first met."""
     skipped: list[str] = field(default_factory=list)
+    left_out: list[int] = field(default_factory=list)
+    """The records, counted from 0, that gave no document."""
 
     def count(self, what: str, where: str) -> None:
         self.counts[what] += 1
@@ -50,13 +52,14 @@ class Notes:
         return text
 
     def read_each(
-        self, records: Iterable[tuple[str, Any]], read: Callable[[Any, str], Item], *, skip_bad: bool
+        self, records: Iterable[tuple[str, Any]], read: Callable[[Any, str], Item | None], *, skip_bad: bool
     ) -> Iterator[Item]:
-        for where, record in records:
+        for number, (where, record) in enumerate(records):
+            item = None
             try:
                 if isinstance(record, Broken):
                     raise InputError(f"{where}: {record.reason}")
-                yield read(record, where)
+                item = read(record, where)
             except AmbiguousError:
                 raise
             except InputError as error:
@@ -64,6 +67,10 @@ class Notes:
                     raise InputError(f"{error} To leave out such records, set data.skip_bad=true.") from None
                 self.count("skipped", str(error))
                 self.skipped.append(str(error))
+            if item is None:
+                self.left_out.append(number)
+            else:
+                yield item
 
 
 def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str:

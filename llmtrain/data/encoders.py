@@ -79,24 +79,23 @@ class ExampleEncoder(Encoder):
         self.id_limit = 2 * tokenizer.vocab_size
 
     def __call__(self, chunk: Chunk) -> Encoded:
-        config, notes, examples = self.config, Notes(), []
-        room = config.seq_len + 1
+        config, notes, room = self.config, Notes(), self.config.seq_len + 1
 
-        def read(record: Any, where: str) -> tuple[list[int], list[Role]]:
+        def read(record: Any, where: str) -> np.ndarray | None:
             messages = [Message(role, notes.mended(text, where)) for role, text in messages_of(record, where)]
             try:
-                return self._template.encode(messages)
+                ids, roles = self._template.encode(messages)
             except InputError as error:
                 raise InputError(f"{where}: {error} Mend or remove that line.") from None
-
-        for ids, roles in notes.read_each(chunk.records(), read, skip_bad=config.skip_bad):
             notes.counts["examples"] += 1
             if len(ids) < 2 or (config.loss_mask and Role.ANSWER not in roles[1:room]):
                 notes.counts["no answer"] += 1
-                continue
+                return None
             notes.counts["cut"] += len(ids) > room
             scored = np.array(roles[:room]) != Role.PROMPT if config.loss_mask else 1
-            examples.append(2 * np.array(ids[:room]) + scored)
+            return 2 * np.array(ids[:room]) + scored
+
+        examples = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
         return self._joined(examples, list(map(len, examples)), notes)
 
     def embedded_records(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,14 @@ from llmtrain.console import counted, warn
 from llmtrain.data import sidecar
 from llmtrain.data.binidx import BinIdx, pair_of
 from llmtrain.data.chunks import JSON_ENDINGS, TEXT_ENDINGS
-from llmtrain.data.conversion import SKIPPED_ENDING
 from llmtrain.data.hub_datasets import dataset_files, is_saved_dataset
-from llmtrain.data.inputs import InputFile, ending
+from llmtrain.data.inputs import InputFile, ending, unreadable
+from llmtrain.data.sidecar import SKIPPED_ENDING
 from llmtrain.data.tables import TABLE_ENDINGS
 from llmtrain.errors import InputError, did_you_mean
 
 _BINIDX_ENDINGS = (".bin", ".idx")
-_UNREADABLE_ENDINGS = (".csv", ".tsv", ".zip", ".tar", ".bz2", ".xz", ".npy")
+_UNREADABLE_ENDINGS = (".csv", ".tsv", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".npy")
 _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 
 
@@ -36,7 +37,17 @@ class SourceFiles:
     @cached_property
     def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
         """Those that the shards were prepared with, each with one such shard."""
-        return {found.tokenizer: shard.bin_path for shard in self.shards if (found := sidecar.Sidecar.of(shard))}
+        found = [(shard.bin_path, one) for shard in self.shards if (one := sidecar.Sidecar.of(shard))]
+        first_of_set: dict[Path, tuple[Path, str]] = {}
+        for path, one in found:
+            if one.whole and (named := _SHARD.fullmatch(path.name)):
+                other, whole = first_of_set.setdefault(path.with_name(named["prefix"]), (path, one.whole))
+                if whole != one.whole:
+                    raise InputError(
+                        f"{other} and {path} were prepared from different lists of files or with different options, so "
+                        "documents may be missing or doubled. Run every --shard again, with --overwrite."
+                    )
+        return {one.tokenizer: path for path, one in found}
 
 
 def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
@@ -58,6 +69,8 @@ def find_source(name: str, data_format: str, key: str, subset: str | None = None
     if not (texts if is_text else pairs):
         found, remedy = ("text", "data=jsonl") if texts else ("binidx", "data=binidx")
         raise InputError(f"{key}={name} is {found}, which data={data_format} does not read. Use {remedy}.")
+    if not is_text and not glob.has_magic(name):
+        _refuse_missing_shards(pairs)
     return _text_source(name, [*texts]) if is_text else SourceFiles(name, [*pairs], is_text=False)
 
 
@@ -72,12 +85,15 @@ def _expand(name: str, data_format: str, key: str) -> list[Path]:
     path = Path(name).expanduser()
     # A prefix may share its name with the text or the folder that it was made from.
     if data_format == "binidx" or not path.exists():
+        shards = sorted(path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????.bin"))
         # Megatron, NeoX and json2binidx append to the prefix that they are given.
         for prefix in (path, f"{path}_text_document"):
             if any(file.is_file() for file in pair_of(prefix)):
+                if shards:
+                    raise InputError(f"{key}={name} could be {prefix}.bin or shards such as {shards[0]}. Remove one.")
                 return [pair_of(prefix)[0]]
-        if shards := sorted(path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????.bin")):
-            return _with_every_shard(shards)
+        if shards:
+            return shards
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
         siblings = [str(other) for other in path.parent.glob("*")]
@@ -95,7 +111,7 @@ def _describes_a_pair(file: Path) -> bool:
     return any(file.with_name(f"{file.name.removesuffix(end)}.bin").exists() for end in endings)
 
 
-def _with_every_shard(files: list[Path]) -> list[Path]:
+def _refuse_missing_shards(files: list[Path]) -> None:
     """A task of a job array that failed must not go unnoticed."""
     there = set(files)
     sets = {(file.with_name(m["prefix"]), int(m["tasks"])) for file in files if (m := _SHARD.fullmatch(file.name))}
@@ -108,17 +124,27 @@ def _with_every_shard(files: list[Path]) -> list[Path]:
                 f"{prefix} lacks {len(missing)} of its {tasks} shards. Run prepare with --shard {missing[0]}/{tasks} "
                 "again, or name the shards that you want with a glob."
             )
-    return files
+
+
+def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, but not round in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    for entry in entries:
+        yield from _visible_files(entry, above | {real}) if entry.is_dir() and entry.name != "lost+found" else [entry]
 
 
 def _data_files_in(folder: Path) -> list[Path]:
-    visible = (file for file in folder.rglob("*") if not any(p.startswith(".") for p in file.relative_to(folder).parts))
     endings = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *_BINIDX_ENDINGS, *plugins.formats())
     files: list[Path] = []
     others: list[Path] = []
-    for file in sorted(file for file in visible if not file.is_dir() and not _describes_a_pair(file)):
+    for file in sorted(file for file in _visible_files(folder) if not _describes_a_pair(file)):
         is_notes = file.name.upper().startswith(("README", "LICENSE", "LICENCE"))
         (files if ending(file) in endings and not is_notes else others).append(file)
     if files and others:
         warn(f"Left out {counted(len(others), 'file')} in {folder}, such as {others[0].name}. A glob takes any file.")
-    return _with_every_shard(files)
+    return files

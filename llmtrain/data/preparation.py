@@ -12,12 +12,13 @@ from llmtrain.data.binidx_writer import beside
 from llmtrain.data.conversion import Converter, job_checksum, refuse_without_room
 from llmtrain.data.encoders import Encoder
 from llmtrain.data.inputs import InputFile, size_of, stamp_of
+from llmtrain.data.partial import note_of
 from llmtrain.data.sidecar import ENDING, Sidecar
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.files import temporary_name
 
 
-def share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
+def _share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
     """A run of files with about an equal part of the bytes. The tasks' outputs, end to end, are the whole's."""
     sizes = [size_of(file) + 1 for file in files]
     total = sum(sizes)
@@ -26,11 +27,21 @@ def share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFil
 
 
 def prepare(
-    encoder: Encoder, name: str, files: Sequence[InputFile], prefix: Path, *, overwrite: bool, may_be_empty: bool
+    encoder: Encoder,
+    name: str,
+    files: Sequence[InputFile],
+    prefix: Path,
+    shard: tuple[int, int] | None,
+    *,
+    overwrite: bool,
 ) -> tuple[Sidecar, bool]:
     """The pair's sidecar, and whether there was anything to do."""
+    whole = None
+    if shard:
+        whole = job_checksum(encoder, [(file.name, size_of(file)) for file in files])
+        files = _share_of(files, *shard)
     stamps = [stamp_of(file) for file in files]
-    job, lock = job_checksum(encoder, stamps), temporary_name(beside(prefix, ".lock"))
+    job, lock = job_checksum(encoder, [stamps, whole]), temporary_name(beside(prefix, ".lock"))
     with ExitStack() as stack:
         try:
             prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -46,19 +57,25 @@ def prepare(
             earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
         if earlier and earlier.job == job and not overwrite:
             return earlier, False
-        is_begun = temporary_name(beside(prefix, ".progress")).exists()
-        is_rebuild = earlier and {source.file for source in earlier.sources} <= {stamp[0] for stamp in stamps}
+        is_begun = note_of(prefix).exists()
+        is_rebuild = earlier is not None and _is_outdated_form_of(earlier, encoder, {name for name, *_ in stamps})
         in_the_way = [path for ending in (".bin", ".idx", ENDING) if (path := beside(prefix, ending)).exists()]
         if in_the_way and not (overwrite or is_rebuild or (is_begun and not beside(prefix, ENDING).exists())):
             raise InputError(
-                f"{in_the_way[0]} exists, and was not made from these inputs. Use another --output, or add --overwrite."
+                f"{in_the_way[0]} exists, and has other inputs or options. Use another --output, or --overwrite."
             )
         if not is_begun:
             refuse_without_room(encoder, files, prefix.parent, "choose an --output on a larger disk")
         try:
             converter = stack.enter_context(closing(Converter(encoder, name, files)))
-            return converter.convert(files, prefix, job, may_be_empty=may_be_empty), True
+            return converter.convert(files, prefix, job, whole, may_be_empty=bool(shard)), True
         except OSError as error:
             raise Failure(
                 f"Cannot write {prefix}.bin: {first_line(error)}. The same command goes on where this stopped."
             ) from None
+
+
+def _is_outdated_form_of(earlier: Sidecar, encoder: Encoder, names: set[str]) -> bool:
+    tokenizer = encoder.tokenizer
+    has_same_ids = earlier.tokenizer.agrees_with(tokenizer) and earlier.tokenizer.eod_id == tokenizer.eod_id
+    return has_same_ids and earlier.options == encoder.options and {source.file for source in earlier.sources} <= names

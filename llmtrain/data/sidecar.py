@@ -15,7 +15,7 @@ from llmtrain.errors import InputError
 from llmtrain.files import checksum, json_bytes, read_json_object
 
 FORMAT_VERSION = 1
-ENDING = ".meta.json"
+ENDING, SKIPPED_ENDING = ".meta.json", ".skipped.log"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class SourceRecord:
     file: str
     documents: int = 0
     tokens: int = 0
+    left_out: list[int] = field(default_factory=list)
+    """The records, counted from 0, that gave no document."""
 
 
 @dataclass
@@ -55,13 +57,15 @@ class Sidecar:
     """A checksum of all that decides the ids."""
     tokenizer: TokenizerRecord
     options: dict[str, Any]
+    whole: str | None = None
+    """For one task's shard, a checksum that all the tasks share."""
     documents: int = 0
     tokens: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     firsts: dict[str, str] = field(default_factory=dict)
     sources: list[SourceRecord] = field(default_factory=list)
 
-    def to_bytes(self, **more: int) -> bytes:
+    def to_bytes(self, **more: object) -> bytes:
         return json_bytes({"format_version": FORMAT_VERSION} | asdict(self) | more)
 
     @staticmethod

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Label = TypeVar("Label")
 
-_ITEMS_AHEAD = 3
+_ITEMS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 
 
@@ -77,21 +77,26 @@ class Workers(Generic[Item, Result]):
         if not self._count:
             yield from ((label, self._function(item)) for label, item in items)
             return
-        pending: deque[tuple[Label, _Worker]] = deque()
+        pending: deque[tuple[Label, _Worker, int]] = deque()
+
+        def has_room() -> bool:
+            return len(pending) < _ITEMS_AHEAD * self._count and sum(size for *_, size in pending) < _BYTES_AHEAD
+
         numbered, failure = enumerate(items), None
         while True:
             try:
-                while not failure and len(pending) < _ITEMS_AHEAD * self._count and (entry := next(numbered, None)):
+                while not failure and has_room() and (entry := next(numbered, None)):
                     number, (label, item) = entry
                     if len(self._started) <= number % self._count:
                         self._started.append(_Worker(pickle.dumps(self._function)))
-                    pending.append((label, worker := self._started[number % self._count]))
-                    worker.send(pickle.dumps(item))
+                    worker = self._started[number % self._count]
+                    worker.send(message := pickle.dumps(item))
+                    pending.append((label, worker, len(message)))
             except Failure as error:
                 failure = error
             if not pending:
                 break
-            label, worker = pending.popleft()
+            label, worker, _ = pending.popleft()
             yield label, worker.receive()
         if failure:
             raise failure

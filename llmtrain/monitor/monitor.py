@@ -29,14 +29,18 @@ class Monitor:
     def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float) -> None:
         """`peak_tokens_per_s` is what the devices would do if they only multiplied matrices, at their best rate."""
         self._sinks, self._peak = sinks, peak_tokens_per_s
-        self._tokens, self._time = tokens_done, time.perf_counter()
+        self._logged = self._reached = tokens_done, time.perf_counter()
+        self._speed = 0.0
+
+    def note_progress(self, tokens: int) -> None:
+        """The devices have just done that many. The steps that are recorded next share the speed up to here."""
+        self._reached = tokens, time.perf_counter()
+        self._speed = (tokens - self._logged[0]) / (self._reached[1] - self._logged[1])
 
     def record_step(self, step: int, metrics: StepMetrics) -> None:
-        now = time.perf_counter()
-        speed = (metrics.tokens - self._tokens) / (now - self._time)
-        self._tokens, self._time = metrics.tokens, now
+        self._logged = self._reached
         figures = {key: value for key, value in vars(metrics).items() if value is not None}
-        self._write({"step": step, **figures, "tokens_per_s": speed, "mfu": speed / self._peak})
+        self._write({"step": step, **figures, "tokens_per_s": self._speed, "mfu": self._speed / self._peak})
 
     def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
         parts = by_source if len(by_source) > 1 else {}

@@ -110,7 +110,11 @@ class TensorBoard:
     def __init__(self, run_dir: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer: SummaryWriter | None = SummaryWriter(run_dir / "tensorboard", purge_step=steps_done + 1)
+        self._writer = None
+        try:
+            self._writer = SummaryWriter(run_dir / "tensorboard", purge_step=steps_done + 1)
+        except OSError as error:
+            warn(f"TensorBoard's log cannot be written: {first_line(error)}.")
 
     def write(self, line: dict[str, float]) -> None:
         try:

@@ -21,7 +21,6 @@ from llmtrain.monitor.monitor import Monitor, Sink
 from llmtrain.monitor.progress import Progress
 from llmtrain.monitor.trackers import TensorBoard, Wandb
 from llmtrain.ranks import Ranks
-from llmtrain.signals import handling_stop_signals
 from llmtrain.training import changes, record, run_dir, seeds
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
@@ -29,36 +28,34 @@ from llmtrain.training.lock import FolderLock
 from llmtrain.training.run import Run
 from llmtrain.training.saving import Saves
 from llmtrain.training.setup import Setup
-from llmtrain.training.stopping import Interruptions
+from llmtrain.training.stopping import Interruptions, Signals
 from llmtrain.training.watchdog import Watchdog
 
 
 @contextmanager
-def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None) -> Iterator[Run]:
+def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None, signals: Signals) -> Iterator[Run]:
     config, train, folder = setup.config, setup.config.train, Path(setup.config.run.dir)
     with ExitStack() as stack:
         stack.enter_context(seeds.own_randomness(ranks.device, deterministic=train.deterministic))
         stack.enter_context(using_tf32(train.precision != "fp32" if train.tf32 == "auto" else train.tf32, ranks.device))
-        watchdog = Watchdog(config.run.hang_minutes, folder, ranks.rank)
-        with closing(watchdog):
-            batches = stack.enter_context(_batches(setup, ranks))
-            engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, ranks)))
-            _put_weights_in_place(setup, engine, ranks)
-            if note := setup.model.set_up_training(config, ranks.device):
-                say(note)
-            loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
-            detector = _detector(setup)
+        watchdog = stack.enter_context(closing(Watchdog(config.run.hang_minutes, folder, ranks.rank)))
+        batches = stack.enter_context(_batches(setup, ranks))
+        engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, ranks)))
+        _put_weights_in_place(setup, engine, ranks)
+        if note := setup.model.set_up_training(config, ranks.device):
+            say(note)
+        loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
+        detector = _detector(setup)
 
-            interruptions = Interruptions(config, job.started_at, reads_stop_file=ranks.is_first)
-            stack.enter_context(handling_stop_signals(interruptions.on_signal))
-            ranks.from_first(lambda: _begin_in_run_dir(job, setup, ranks))
-            metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
-            monitor = _monitor(setup, ranks, metrics, stack)
-            saver = _saver(setup, engine, ranks, metrics, lock)
-            with Saves(config, ranks, saver, CheckpointSize.of(setup.model, config), detector) as saves:
-                yield Run(
-                    setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock
-                )
+        interruptions = Interruptions(config, job.started_at, signals, reads_stop_file=ranks.is_first)
+        signals.listen()
+        ranks.from_first(lambda: _begin_in_run_dir(job, setup, ranks))
+        metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
+        monitor = _monitor(setup, ranks, metrics, stack)
+        saver = _saver(setup, engine, ranks, metrics, lock)
+        saves = Saves(config, ranks, saver, CheckpointSize.of(setup.model, config), detector, watchdog)
+        stack.enter_context(saves)
+        yield Run(setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock)
 
 
 @contextmanager
@@ -88,7 +85,7 @@ def _detector(setup: Setup) -> Detector:
     saved = setup.start.state if setup.start else None
     detector = Detector(setup.config.divergence, saved.divergence if saved else None)
     has_new_phase = saved is not None and len(setup.plan.order.phases) > len(saved.phases)
-    if saved and (has_new_phase or changes.announcements(saved, setup.config)):
+    if saved and (has_new_phase or setup.history.origin or changes.announcements(saved, setup.config)):
         detector.note_change(saved.step, of_data=has_new_phase)
     return detector
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +33,8 @@ class _State:
     strikes: int = 0
     """A bad step adds one, and a good one takes one away."""
     onset: int = 0
+    unmended_since: int | None = None
+    """The onset of the first spike that the run did not roll back from."""
 
 
 class Detector:
@@ -46,11 +48,17 @@ class Detector:
 
     def note_change(self, steps_done: int, *, of_data: bool) -> None:
         """Other data or another batch size has a loss and a noise of its own."""
-        self._state = _State(steps_done, [] if of_data else self._state.healthy)
+        self._state = replace(
+            self._state, settled_at=steps_done, strikes=0, healthy=[] if of_data else self._state.healthy
+        )
 
     @property
     def is_calm(self) -> bool:
         return self._state.strikes == 0
+
+    @property
+    def unmended_since(self) -> int | None:
+        return self._state.unmended_since
 
     @property
     def is_behind(self) -> bool:
@@ -84,7 +92,7 @@ class Detector:
         if self._config.rollback:
             raise Diverged(step, state.onset, symptom, state.settled_at)
         warn(f"The loss has been high since step {state.onset}: {symptom}. divergence.rollback is off.")
-        self._state = _State(state.settled_at)
+        self._state = _State(state.settled_at, unmended_since=state.unmended_since or state.onset)
 
     def _highest_healthy_loss(self) -> float:
         healthy = self._state.healthy

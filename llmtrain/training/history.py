@@ -47,10 +47,20 @@ class History:
             return History(ranks, [], run_id=new_id)
         own, damaged = ranks.from_first(lambda: checkpoints_in(run_dir))
         history = History(ranks, own, {step_of(folder) or 0 for folder in damaged})
-        history.run_id, history.skipped_by_rollbacks = ranks.from_first(lambda: _recorded(run_dir, new_id))
+        history.run_id, origin, history.skipped_by_rollbacks = ranks.from_first(lambda: _recorded(run_dir, new_id))
         history.newest = history._newest_whole(with_optimizer=False)
+        path = Path(resume).expanduser().resolve()
+        if origin and not history.newest and (resume == "auto" or origin["path"] == str(path)):
+            # A fork with no checkpoint of its own goes back to where it began, wherever the other run is by now.
+            history._candidates = ranks.from_first(
+                lambda: _still_there(Path(origin["folder"]), origin, run_dir.resolve())
+            )
+            history.newest = history._newest_whole(with_optimizer=False)
+            if history.newest:
+                history.origin = origin
+                return history
         if resume != "auto":
-            history._start_from(Path(resume).expanduser().resolve(), run_dir.resolve())
+            history._start_from(path, run_dir.resolve())
         return history
 
     def resume_point(self) -> Saved | None:
@@ -110,10 +120,11 @@ class History:
         self.newest = self._newest_whole(with_optimizer=False)
 
 
-def _recorded(run_dir: Path, new_id: str) -> tuple[str, list[Span]]:
+def _recorded(run_dir: Path, new_id: str) -> tuple[str, dict[str, str] | None, list[Span]]:
+    """The run's id, its origin, and what its rollbacks skip."""
     events = read_events(run_dir)
-    run_id = next((event["run_id"] for event in events if event["event"] == "start"), new_id)
-    return run_id, [event["skipped"] for event in events if event["event"] == "rollback"]
+    start = next((event for event in reversed(events) if event["event"] == "start"), {})
+    return start.get("run_id", new_id), start.get("origin"), [e["skipped"] for e in events if e["event"] == "rollback"]
 
 
 def _resumable_at(path: Path) -> Checkpoint:

@@ -59,7 +59,9 @@ def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
 
 def log_and_judge(run: Run) -> None:
     """The one wait for the device, for all the steps since the last."""
-    for step, loss, grad_norm in run.detector.read():
+    steps = run.detector.read()
+    run.monitor.note_progress(run.setup.plan.tokens_through(steps[-1][0]))
+    for step, loss, grad_norm in steps:
         if is_skipped := not math.isfinite(grad_norm):
             warn(f"Step {step} was skipped: its gradient is not finite.")
         if is_skipped or run.setup.plan.logs_at(step):

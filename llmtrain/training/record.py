@@ -31,6 +31,7 @@ def start_record(job: Job, setup: Setup, ranks: Ranks) -> dict[str, Any]:
     device, corpus = ranks.device, setup.corpus
     return {
         "run_id": setup.history.run_id,
+        "repeats": job.repeats["run_id"] if job.repeats else None,
         "steps": setup.plan.steps,
         "command": ["llmtrain", *job.arguments],
         "folder": str(Path.cwd()),

@@ -15,12 +15,12 @@ from llmtrain.training.run_dir import writing_to
 from llmtrain.training.setup import Setup
 
 
-def roll_back(setup: Setup, diverged: Diverged) -> str:
-    """On the first rank. Returns the `checkpoint.resume` to go on with, or fails if the run may not roll back."""
-    config, run_dir, origin = setup.config.divergence, Path(setup.config.run.dir), setup.origin
+def roll_back(setup: Setup, diverged: Diverged) -> None:
+    """On the first rank. Fails if the run may not roll back."""
+    config, run_dir = setup.config.divergence, Path(setup.config.run.dir)
     checkpoints = checkpoints_in(run_dir)[0]
-    # A bad loss shows what the update before it did.
-    good = [one for one in checkpoints if one.has_optimizer and diverged.settled_at <= one.step <= diverged.onset - 2]
+    before = [one for one in checkpoints if one.has_optimizer and diverged.settled_at <= one.step < diverged.onset]
+    good = [one for one in before if one.step < diverged.onset - 1]  # A bad loss shows what the update before it did.
     problem = f"The run has diverged: steps {diverged.onset} to {diverged.step} had {diverged.symptom}."
     done = len(read_events(run_dir, "rollback"))
     if not config.rollback or done >= config.max_rollbacks:
@@ -37,8 +37,8 @@ def roll_back(setup: Setup, diverged: Diverged) -> str:
     # The cause tends to come some steps before the first symptom, and may outlast the last that was seen.
     first = max(diverged.onset - config.patience, diverged.settled_at + 1)
     was_saved_before = any(event["step"] < first for event in read_events(run_dir, "save"))
-    if good and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
-        first = max(first, good[-1].step + 1)
+    if before and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
+        first = max(first, before[-1].step + 1)
     skipped = setup.plan.order.batch_of(first), setup.plan.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
     warn(message)
@@ -47,7 +47,3 @@ def roll_back(setup: Setup, diverged: Diverged) -> str:
             if checkpoint.step >= first:
                 move_step_aside(run_dir, checkpoint.step)
     note_event(run_dir, "rollback", diverged.step, onset=diverged.onset, skipped=skipped, message=message)
-
-    if setup.config.checkpoint.resume not in ("auto", "never"):
-        return setup.config.checkpoint.resume
-    return origin["folder"] if origin and all(checkpoint.step >= first for checkpoint in checkpoints) else "auto"

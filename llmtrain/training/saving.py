@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Reason
@@ -20,14 +21,17 @@ from llmtrain.ranks import Ranks
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
 from llmtrain.training.memory import may_save_in_background, snapshot_bytes
+from llmtrain.training.watchdog import Watchdog
 
 _SLOW_DISK_BYTES_A_SECOND = 1e8
 
 
 class Saves:
-    def __init__(self, config: Config, ranks: Ranks, saver: Saver, size: CheckpointSize, detector: Detector) -> None:
+    def __init__(
+        self, config: Config, ranks: Ranks, saver: Saver, size: CheckpointSize, detector: Detector, watchdog: Watchdog
+    ) -> None:
         self._config, self._ranks, self._saver, self._size, self._detector = config, ranks, saver, size, detector
-        self._run_dir = Path(config.run.dir)
+        self._run_dir, self._watchdog = Path(config.run.dir), watchdog
         self._job: Future[None] = Future()
         self._job.set_result(None)
         self._in_background: bool | None = None
@@ -80,8 +84,8 @@ class Saves:
         else:
             finish()
         self._unproven = state.step
-        if is_last:
-            self._let_older_go()
+        if is_last:  # No later step vouches for it. An interruption, which nobody chose, keeps the one before too.
+            self._let_older_go(doubtful_from=state.step if reason == Reason.TIME else None)
             self.wait()
         self._held += time.perf_counter() - asked_at
         return self._saver.folder(state.step)
@@ -94,16 +98,17 @@ class Saves:
         """Raises the failure of a save in the background, on every rank."""
         self._job.result()
 
-    def _let_older_go(self) -> None:
+    def _let_older_go(self, doubtful_from: int | None = None) -> None:
         """A state that may have diverged never displaces a good checkpoint."""
         if self._unproven and self._detector.is_calm:
             self._unproven = None
             if self._ranks.is_first:
-                self._then(self._apply_retention)
+                spike = self._detector.unmended_since
+                self._then(partial(self._apply_retention, spike - 1 if spike else doubtful_from))
 
-    def _apply_retention(self) -> None:
+    def _apply_retention(self, doubtful_from: int | None) -> None:
         try:
-            apply_retention(self._run_dir, self._config.checkpoint)
+            apply_retention(self._run_dir, self._config.checkpoint, doubtful_from)
         except OSError as error:
             warn(f"Could not remove the old {error.filename}: {first_line(error)}.")
 
@@ -138,5 +143,6 @@ class Saves:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A save under way is let finish, and its failure is not lost behind another."""
-        if not isinstance(error, KeyboardInterrupt) and self._job.exception() not in (None, error):
-            warn(str(self._job.exception()))
+        with self._watchdog.allowing_slow_work(self.expected_seconds):
+            if not isinstance(error, KeyboardInterrupt) and self._job.exception() not in (None, error):
+                warn(str(self._job.exception()))

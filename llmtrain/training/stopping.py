@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import psutil
 
 from llmtrain.config.schema import Config
 from llmtrain.placement import started_as_rank
+from llmtrain.signals import handling_stop_signals
 
 STOP_FILES = ("STOP", "stop")
 # One Ctrl-C can reach a rank twice, from the terminal and from its launcher.
@@ -42,22 +43,42 @@ def _launcher_is_lost() -> bool:
         return True
 
 
+class Signals:
+    """From the first step to the job's end, so that none is lost in a rollback."""
+
+    def __init__(self) -> None:
+        self._handlers = ExitStack()
+        self.first_at: float | None = None
+
+    def listen(self) -> None:
+        self._handlers.enter_context(handling_stop_signals(self._on_signal))
+
+    def close(self) -> None:
+        self._handlers.close()
+
+    def _on_signal(self, number: int) -> None:
+        if self.first_at is None:
+            self.first_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.first_at > _SECONDS_TO_INSIST:
+            raise KeyboardInterrupt
+
+
 class Interruptions:
-    def __init__(self, config: Config, started_at: float, *, reads_stop_file: bool) -> None:
+    def __init__(self, config: Config, started_at: float, signals: Signals, *, reads_stop_file: bool) -> None:
         self._interval = 60 * config.checkpoint.every_minutes
         self._deadline = started_at + 60 * (config.train.max_minutes or math.inf)
         self._stop_files = [Path(config.run.dir, name) for name in STOP_FILES if reads_stop_file]
         self._last_save = time.monotonic()
         self._last_step: float | None = None
         self._longest_step = 0.0
-        self._signalled_at: float | None = None
+        self._signals = signals
 
     def must_pause(self, save_seconds: float) -> bool:
         """Asked once a step. Before the time limit there must be room for a save under way, a step and a last save."""
         now = time.time()
         self._longest_step, self._last_step = max(self._longest_step, now - (self._last_step or now)), now
         is_late = now + self._longest_step + 2 * save_seconds + _SECONDS_TO_EXIT > self._deadline
-        return is_late or self._signalled_at is not None or _launcher_is_lost()
+        return is_late or self._signals.first_at is not None or _launcher_is_lost()
 
     @property
     def has_stop_file(self) -> bool:
@@ -74,9 +95,3 @@ class Interruptions:
 
     def note_save(self) -> None:
         self._last_save = time.monotonic()
-
-    def on_signal(self, number: int) -> None:
-        if self._signalled_at is None:
-            self._signalled_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _SECONDS_TO_INSIST:
-            raise KeyboardInterrupt

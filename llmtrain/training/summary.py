@@ -3,10 +3,12 @@
 import torch
 
 from llmtrain.config.compose import Job
+from llmtrain.config.schema import Config
 from llmtrain.console import counted, format_bytes, say, warn
 from llmtrain.hardware import device_name
 from llmtrain.machine import shared_memory_bytes
 from llmtrain.ranks import Ranks
+from llmtrain.result import TrainResult
 from llmtrain.training import changes, memory
 from llmtrain.training.setup import NothingToDo, Setup
 
@@ -96,6 +98,12 @@ def _announce_resume(setup: Setup) -> None:
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
     if start and len(setup.plan.order.phases) > len(start.state.phases):
         say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
+        earlier = {share.fingerprint for phase in start.state.phases for share in phase.shares}
+        for share in setup.plan.order.phases[-1].shares:
+            if share.fingerprint in earlier and all(
+                share.identity != one.identity for p in start.state.phases for one in p.shares
+            ):
+                warn(f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen.")
     if skipped := setup.plan.order.skipped:
         say(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
     if setup.config.checkpoint.resume == "never":
@@ -135,3 +143,12 @@ def announce_nothing_to_do(outcome: NothingToDo) -> None:
         say(f"This run already stands at train.stop_at={step}, in {folder}. Raise or remove that key to go on.")
     if outcome.changes:
         warn(f"No step is left to apply these changes to: {'; '.join(outcome.changes)}")
+
+
+def announce_result(result: TrainResult, config: Config, *, starts_afresh: bool) -> None:
+    if result.finished:
+        say(f"Finished at step {result.step}. The model is in {result.checkpoint}")
+        return
+    in_the_way = ["train.stop_at"] * (result.step == config.train.stop_at) + ["checkpoint.resume=never"] * starts_afresh
+    without = f" without {' and '.join(in_the_way)}" if in_the_way else ""
+    say(f"Stopped at step {result.step}, saved in {result.checkpoint}. To go on, run the same command{without}.")

@@ -1,6 +1,5 @@
 """What a step trained on, worked out from the run's record and its data."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from llmtrain.config.schema import Config
 from llmtrain.config.validation import parse_config
 from llmtrain.console import counted, warn
 from llmtrain.data.batches import Collator
-from llmtrain.data.binidx import place_among
+from llmtrain.data.binidx import Part, place_among
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.sidecar import Sidecar
@@ -41,9 +40,12 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
     config = parse_config(start["config"])
     order = Order(config.run.seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
     phase = order.phases[-1]
-    with nullcontext() if data_path else working_folder_of(latest):
-        moved = {key: latest["config"]["data"][key] for key in ("path", "val_path", "cache_dir", "tokenizer")}
-        moved["path"] = data_path or moved["path"]
+    given = [str(Path(path).expanduser().absolute()) for path in data_path or []]
+    with working_folder_of(latest):
+        moved = {key: latest["config"]["data"][key] for key in ("path", "cache_dir", "tokenizer")}
+        moved["path"] = given or moved["path"]
+        if config.data.val_path or config.data.val_split:  # Nothing was held out, and those files need not be there.
+            moved.update(val_path=None, val_split=None, val_fraction=0.0)
         config = replace(config, data=replace(config.data, **moved))
         try:
             files = CorpusFiles.find(config.data)
@@ -85,7 +87,11 @@ def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, E
         parent = Path((starts[0]["origin"] or {}).get("folder", run_dir / "itself")).parent
         if parent == run_dir or not parent.is_dir():
             raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name the run before it.")
-        return _start_of(parent, step, None)
+        # The other run may have gone another way since, so the order is the one that this run brought along.
+        theirs, latest = _start_of(parent, step, None)
+        phases = [phase for phase in starts[0]["phases"] if phase["first_step"] <= step]
+        config = theirs["config"] | {"run": starts[0]["config"]["run"]}
+        return theirs | {"config": config, "phases": phases, "skipped": starts[0]["skipped"]}, latest
     if step > starts[-1]["steps"]:
         raise InputError(f"--step {step} is past the run's last step, {starts[-1]['steps']}.")
     if not abandoned and all(line["step"] < step for line in read_lines(run_dir / METRICS_FILE)):
@@ -105,6 +111,6 @@ def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:
     file, document = excerpt.shard.origin_of(excerpt.document)
     place: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
     if sidecar:
-        file, document = place_among([(source.file, source.documents) for source in sidecar.sources], document)
+        file, document = place_among([Part(one.file, one.documents, one.left_out) for one in sidecar.sources], document)
         place["prepared_from"] = {"file": file, "document": document}
     return place

@@ -1,14 +1,13 @@
 """Ending a job that hangs, with each rank's stack."""
 
-import faulthandler
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from llmtrain.console import write
 
@@ -52,16 +51,18 @@ class Watchdog:
 
     def _end_the_job(self) -> None:
         path = self._run_dir / f"hang.rank-{self._rank}.txt"
-        with suppress(OSError), TemporaryFile("w+") as stacks:
-            faulthandler.dump_traceback(stacks)
-            stacks.seek(0)
-            text = stacks.read()
-            write(
-                f"Error: Rank {self._rank} has made no progress for {self._waited:.0f} seconds (run.hang_minutes), so "
-                f"the job ends. The same command resumes it. The rank's stacks, also in {path}:\n{text}",
-                sys.stderr,
-            )
-            # In a thread, since the file system may be what hangs.
-            threading.Thread(target=path.write_text, args=[text], daemon=True).start()
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = "".join(
+            f"\nThread {names.get(thread, thread)}:\n{''.join(traceback.format_stack(frame))}"
+            for thread, frame in sys._current_frames().items()
+            if thread != threading.get_ident()
+        )
+        write(
+            f"Error: Rank {self._rank} has made no progress for {self._waited:.0f} seconds (run.hang_minutes), so the "
+            f"job ends. The same command resumes it. The rank's stacks, also in {path}:{stacks}",
+            sys.stderr,
+        )
+        # In a thread, since the file system may be what hangs.
+        threading.Thread(target=path.write_text, args=[stacks], daemon=True).start()
         time.sleep(min(2 + self._limit / 10, 60))  # Our exit ends the other ranks, which have yet to show theirs.
         os._exit(1)

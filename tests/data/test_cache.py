@@ -64,12 +64,12 @@ def test_unwritable_cache_names_its_key(work):
         tokens(cache_dir="a.jsonl/cache")
 
 
-def test_many_small_files_share_a_shard_and_keep_their_names(work):
+def test_many_small_files_share_a_shard_and_keep_their_names_and_their_records_numbers(work):
     Path("b.jsonl").write_text("")
-    Path("c.jsonl").write_text('{"text": "x"}\n{"text": "y"}\n')
-    encoder = TextEncoder(DataConfig(cache_dir="cache"), load_tokenizer("bytes"))
+    Path("c.jsonl").write_text('bad\n{"text": "x"}\nbad\nbad\n{"text": "y"}\n')
+    encoder = TextEncoder(DataConfig(cache_dir="cache", skip_bad=True), load_tokenizer("bytes"))
     ((shard, _),) = cache.TokenCache(encoder).shards(find_source("*.jsonl", "auto", "data.path"))
-    assert [shard.origin_of(number) for number in range(3)] == [("a.jsonl", 0), ("c.jsonl", 0), ("c.jsonl", 1)]
+    assert [shard.origin_of(number) for number in range(3)] == [("a.jsonl", 0), ("c.jsonl", 1), ("c.jsonl", 4)]
 
 
 def test_what_was_skipped_or_mended_is_said_at_every_start(work, capsys):

@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import re
+import shutil
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import zstandard
 import llmtrain
 from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
-from llmtrain.data import chunks, conversion, decoding, embedded
+from llmtrain.data import chunks, decoding, embedded, partial
 from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.data.encoders import TextEncoder
 from llmtrain.data.tokenizers import load_tokenizer, long_texts, tokenizer_in
@@ -130,7 +131,7 @@ def test_interrupted_work_is_not_redone(corpus, monkeypatch, fails_at):
     with Path(corpus, "a.jsonl").open("a") as file:
         file.write("broken\n")
     real, calls = TextEncoder.__call__, []
-    monkeypatch.setattr(conversion, "time", SimpleNamespace(monotonic=lambda: 100.0 * len(calls)))
+    monkeypatch.setattr(partial, "time", SimpleNamespace(monotonic=lambda: 100.0 * len(calls)))
 
     def counted(encoder, chunk):
         if len(calls) == next(iter(failing), None):
@@ -151,6 +152,34 @@ def test_interrupted_work_is_not_redone(corpus, monkeypatch, fails_at):
     assert contents("out") == contents("whole")
     assert Path("out.skipped.log").read_text().startswith(f"{corpus}/a.jsonl, line 201: not valid JSON")
     assert Path("out.skipped.log").read_text() == Path("whole.skipped.log").read_text()
+
+
+@pytest.mark.parametrize("remedy", ["skip", "mend"])
+def test_a_bad_record_late_in_the_corpus_costs_no_finished_file(corpus, monkeypatch, capsys, remedy):
+    real = partial.PartialOutput.append
+    Path(corpus, "z.jsonl").write_bytes(jsonl(TEXTS[:50]) + b"broken\n")
+    monkeypatch.setattr(partial.PartialOutput, "append", lambda self, *a: (real(self, *a), self.note_progress()))
+    prepare(corpus, status=2)
+    if remedy == "mend":
+        Path(corpus, "z.jsonl").write_bytes(jsonl(TEXTS[50:100]))
+    options = ["--skip-bad"] * (remedy == "skip")
+    prepare(corpus, *options)
+    assert int(re.search(r"Going on after the (\d+)", capsys.readouterr().err)[1]) >= 600
+    prepare(corpus, *options, output="whole")
+    assert contents("out") == contents("whole")
+
+
+def test_folder_with_links_mixed_encodings_and_its_own_output(capsys):
+    for folder in ("d", "elsewhere"):
+        Path(folder).mkdir()
+    Path("d/gbk.txt").write_text("你好世界", encoding="gbk")
+    Path("elsewhere/utf8.txt").write_text("你好世界", encoding="utf-8")
+    Path("d/more").symlink_to("../elsewhere")
+    Path("elsewhere/round").symlink_to("../d")
+    for task in range(2):
+        prepare("d", "--encoding=gb18030", f"--shard={task}/2", output="d/out")
+    assert [texts_in(file) for file in sorted(Path("d").glob("*.bin"))] == [["你好世界"]] * 2
+    assert "utf8.txt is UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -178,6 +207,11 @@ def test_tasks_of_a_job_array_make_the_whole_and_a_missing_one_is_named(corpus):
             train("run", f"data.path={path}")
     prepare(corpus, "--shard", "5/7", output="parts/web")
     assert [text for file in sorted(Path("parts").glob("*.bin")) for text in texts_in(file)] == TEXTS
+    prepare(corpus, "--text-split=lines", "--shard=5/7", output="other/web")
+    shutil.copytree("parts", "mixed")
+    shutil.copytree("other", "mixed", dirs_exist_ok=True)
+    with pytest.raises(InputError, match="different lists of files or with different options"):
+        train("run", "data.path=mixed/web")
     train("prepared", "data.path=parts/web", "train.steps=2")
     train("text", f"data.path={corpus}", "train.steps=2")
     assert_identical_runs("prepared", "text")
@@ -191,6 +225,7 @@ def test_output_is_kept_when_done_rebuilt_when_stale_and_never_lost(corpus, caps
     Path(corpus, "f.txt").write_text("more")
     prepare(corpus)
     assert texts_in("out") == [*TEXTS, "more"]
+    prepare(corpus, "--text-split=lines", status=2)
     write_binidx(Path("theirs"), [[1, 2]], 10)
     for output in ("out", "theirs"):
         prepare(f"{corpus}/f.txt", output=output, status=2)

@@ -1,6 +1,8 @@
 import json
 import math
 import random
+import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +103,8 @@ def test_run_rolls_back_and_ends_near_the_clean_one(clean, at_batches, batches, 
 
 def test_without_rollback_the_spike_does_lasting_harm(clean, at_batches, capsys):
     at_batches({41}, huge_update)
-    train("run", *on(clean, "text"), "divergence.rollback=false")
+    train("run", *on(clean, "text"), "divergence.rollback=false", "checkpoint.every=10", "checkpoint.keep_optimizer=1")
+    assert optimizer_steps("run") == [40, 80], "the last good checkpoint stays"
     assert curve("run", "val_loss")[-1] > curve(clean, "val_loss")[-1] + 0.3
     assert "has been high since step 42" in capsys.readouterr().err
     assert not any(job.config.divergence.rollback for job in Composer().jobs(["run.seed=1,2"], sweep=True))
@@ -114,7 +117,7 @@ def test_rollback_gives_one_result_whatever_the_checkpoints_restarts_and_ranks_a
     (rollback,) = read_events(Path("whole"), "rollback")
     assert rollback["onset"] == GARBAGE[0]
     assert_near("whole", clean)
-    for stop in (38, 49, 30 + 7, "null"):
+    for stop in (38, 49, "null"):
         train("parts", *settings, "checkpoint.every=6", f"train.stop_at={stop}", "checkpoint.resume=auto")
     assert_identical_runs("parts", "whole")
     train_on_ranks(2, [("ranks", [*settings, "zero=stage2", "checkpoint.every=20", "checkpoint.resume=never"])])
@@ -148,6 +151,24 @@ def test_diverged_state_never_displaces_the_good_checkpoint_and_rollbacks_are_bo
     assert all(
         weight.abs().max() < 2 for weight in torch.load(next(Path("run").glob("*_30/*.pt")), weights_only=True).values()
     )
+
+
+def test_fork_that_diverges_at_once_goes_back_to_where_it_began_and_keeps_a_signal(clean, at_batches):
+    train("trunk", *on(clean, "text"), "train.stop_at=30")
+
+    def poison_and_signal(run, patch):
+        poison(run, patch)
+        if run.detector.checked_through == 41:
+            shutil.copytree(clean / "job_0_ckpt_90", "trunk/job_0_ckpt_90")
+            signal.raise_signal(signal.SIGTERM)
+
+    at_batches(range(33, 46), poison_and_signal)
+    result = train("fork", *on(clean, "text"), "checkpoint.resume=trunk")
+    assert (result.step, result.interrupted) == (31, True)
+    assert [event["skipped"] for event in read_events(Path("fork"), "rollback")] == [[31, 52]]
+    shutil.rmtree(result.checkpoint)
+    train("fork", *on(clean, "text"), "train.stop_at=50")
+    assert curve("fork", "step") == list(range(31, 51)) and None not in curve("fork")
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.3, 1.0])

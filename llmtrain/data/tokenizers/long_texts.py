@@ -30,7 +30,9 @@ def _in_pieces(text: str, encode: Callable[[str], Ids]) -> Iterator[np.ndarray]:
 
     start = lead = 0  # The present piece is encoded from `start`, and its first `lead` ids belong to the one before.
     earliest_cut = _PIECE
-    while (found := _WORD_END.search(text, earliest_cut)) and (cut := found.start()) + _OVERLAP < len(text):
+    while earliest_cut + 2 * _OVERLAP < len(text):
+        word_end = _WORD_END.search(text, earliest_cut, earliest_cut + _OVERLAP)
+        cut = word_end.start() if word_end else earliest_cut
         before, around = ids_of(cut - _OVERLAP, cut), ids_of(cut - _OVERLAP, cut + _OVERLAP)
         after = around[len(before) :]
         if not (len(after) and np.array_equal(around[: len(before)], before)):  # A token lies across the cut.

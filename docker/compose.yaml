@@ -18,7 +18,6 @@ services:
 
   cuda:
     <<: *llmtrain
-    profiles: [cuda]
     image: llmtrain:cuda
     build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
     deploy:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmtrain.cli import main
+from llmtrain.cli import COMMANDS, main
 from llmtrain.config.compose import Composer
 from llmtrain.data import stream
 from llmtrain.data.binidx_writer import write_binidx
@@ -78,7 +78,11 @@ def test_bad_id_in_data_too_large_to_scan_is_named_when_met_and_the_steps_before
     assert saved_steps("run") == [len(curve("run"))]
 
 
-@pytest.mark.parametrize("arguments", ["--help", "generate --help", "--cfg job", "+trian.steps=5", "trian"])
+@pytest.mark.parametrize(
+    "arguments",
+    ["--help", "--cfg job", "+trian.steps=5", "trian", "check trian=1", "plan trian=1"]
+    + [pytest.param(f"{command} --help", marks=pytest.mark.slow) for command in COMMANDS],
+)
 def test_help_and_config_errors_come_without_torch(arguments):
     result = run_cli(*arguments.split(), command=[sys.executable, "-X", "importtime", "-m", "llmtrain"])
     assert result.returncode == (2 if "trian" in arguments else 0)
@@ -88,7 +92,22 @@ def test_help_and_config_errors_come_without_torch(arguments):
 
 
 def test_cfg_prints_the_composed_config_with_overrides_on_both_sides(capsys):
-    assert main(["--local_rank=0", "train", "train.steps=7", "--cfg", "job", "model=llama2_70b", "--resolve"]) == 0
+    assert (
+        main(
+            [
+                "--local_rank=0",
+                "--local-rank",
+                "0",
+                "train",
+                "train.steps=7",
+                "--cfg",
+                "job",
+                "model=llama2_70b",
+                "--resolve",
+            ]
+        )
+        == 0
+    )
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["train"]["steps"], config["model"]["num_kv_heads"], config["run"]["dir"]) == (
         7,

@@ -75,7 +75,7 @@ def test_a_step_never_waits_for_the_device(monkeypatch):
 def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():
     with pytest.raises(llmtrain.InputError, match="68,976,648,192 parameters need about .* of GPU memory"):
         llmtrain.train(["model=llama2_70b"])
-    with pytest.raises(Failure, match="out of memory.*train.micro_batch_size"):
+    with pytest.raises(Failure, match="out of memory.*zero=stage3"):
         llmtrain.train(["model=llama2_70b", "train.memory_check=false"])
 
 
@@ -106,3 +106,26 @@ def test_lora_on_packed_examples_tracks_fp32_and_resumes_bit_for_bit(family, lay
     train("fp32", *settings, "train.precision=fp32")
     resume_and_compare(*settings, *layout.split())
     assert curve("whole") == pytest.approx(curve("fp32"), abs=5e-2)
+
+
+@pytest.mark.parametrize("zero", ["none", "stage2", "stage3_offload"])
+def test_muon_with_saves_in_the_background_gives_the_cpus_curve_and_resumes_bit_for_bit(zero):
+    settings = [*SETTINGS, "optimizer=muon", "checkpoint.every=3"]
+    run_cli(*TINY, *settings, "run.dir=cpu", env={"CUDA_VISIBLE_DEVICES": ""})
+    resume_and_compare(*settings, f"zero={zero}")
+    assert curve("whole") == pytest.approx(curve("cpu"), abs=TOLERANCES["bf16"])
+
+
+def test_packed_documents_run_in_the_flash_kernel(capsys):
+    settings = [*SETTINGS, "data=sft", "data.seq_len=100"]
+    train("fp32", *settings, "train.precision=fp32")
+    train("flash", *settings)
+    assert "one by one" not in capsys.readouterr().err
+    assert curve("flash") == pytest.approx(curve("fp32"), abs=TOLERANCES["bf16"])
+
+
+def test_tf32_is_used_on_request(on_cpu):
+    train("exact", *SETTINGS, "train.precision=fp32")
+    train("tf32", *SETTINGS, "train.precision=fp32", "train.tf32=true")
+    assert curve("exact") != curve("tf32") == pytest.approx(curve(on_cpu), abs=TOLERANCES["fp16"])
+    assert not torch.backends.cuda.matmul.allow_tf32

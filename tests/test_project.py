@@ -1,10 +1,13 @@
 import ast
+import os
 import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
+import yaml
 
 from llmtrain.config.compose import CONF, Composer
 from scripts import document_keys
@@ -71,6 +74,19 @@ def test_wheel_holds_the_config_and_trains_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall()
     assert len(list(tmp_path.glob("llmtrain/conf/**/*.yaml"))) == len(list(CONF.rglob("*.yaml")))
+    assert (tmp_path / "llmtrain/py.typed").exists()
     script = "import llmtrain; assert llmtrain.train(['+debug=tiny']).finished; print(llmtrain.__file__)"
     done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
     assert done.stdout.endswith(f"{tmp_path}/llmtrain/__init__.py\n")
+
+
+def test_every_shipped_container_has_shared_memory_an_init_and_time_to_save():
+    for service in yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"].values():
+        assert (service["shm_size"], service["init"], service["stop_grace_period"]) == ("8gb", True, "10m")
+    assert "extends" in yaml.safe_load((ROOT / "docker/compose.two-nodes.yaml").read_text())["services"]["node"]
+    Path("docker").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    Path("docker").chmod(0o755)
+    environment = os.environ | {"PATH": f".:{os.environ['PATH']}"}
+    words = subprocess.check_output([ROOT / "docker/run", "data.path=a b"], env=environment, text=True).splitlines()
+    assert {"--shm-size=8g", "--init", "--stop-timeout", "--user"} < set(words)
+    assert words[-1] == "data.path=a b"

@@ -121,6 +121,13 @@ def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
 
 
 @pytest.mark.slow
+def test_two_jobs_run_side_by_side():
+    statuses, outputs = run_together({"command": [*two_ranks("ours"), *TINY, f"run.dir={name}"]} for name in "ab")
+    assert statuses == [0, 0], outputs
+    assert_identical_runs("a", "b")
+
+
+@pytest.mark.slow
 def test_a_signal_before_training_begins_also_exits_143():
     with started([*LLMTRAIN, *TINY, "run.devices=2"]) as process:
         wait_for(lambda: len(descendants(process)) == 2, process)

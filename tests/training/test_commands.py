@@ -21,6 +21,7 @@ def verdicts(output):
 ALL_PASS = [("pass", title) for title in ("Set-up", "Steps", "Save", "Resume", "Compare", "Disk")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_done", [0, 3, 10])
 def test_check_passes_and_touches_nothing(steps_done, capsys):
     if steps_done:
@@ -33,6 +34,7 @@ def test_check_passes_and_touches_nothing(steps_done, capsys):
     assert (snapshot("."), sorted(Path().rglob("*"))) == (before, names)
 
 
+@pytest.mark.slow
 def test_check_fails_a_resume_that_loses_state_a_small_disk_and_a_bad_setting(monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(load, "load_optimizer", lambda *_: None)
@@ -56,13 +58,14 @@ def test_check_under_a_launcher():
 def plan(capsys):
     def planned(*arguments):
         assert main(["plan", *arguments]) == 0
-        assert "Parameters" in capsys.readouterr().out
+        assert "Left out" in capsys.readouterr().out
         assert main(["plan", *arguments, "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
     return planned
 
 
+@pytest.mark.slow
 def test_plan_of_70b_on_a_described_cluster_and_its_suggestion_is_the_limit(plan):
     run = ["+experiment=llama2_7b", "model=llama2_70b", "data.path=/elsewhere", "--devices=512", "--gpu-memory=80"]
     figures = plan(*run)

@@ -21,6 +21,8 @@ from llmtrain.training import loop
 from llmtrain.training.divergence import Detector
 from tests.helpers import assert_identical_runs, curve, optimizer_steps, train, train_on_ranks
 
+pytestmark = pytest.mark.slow
+
 RUN = [
     "train.steps=90",
     "data.val_path=../held-out",
@@ -110,7 +112,6 @@ def test_without_rollback_the_spike_does_lasting_harm(clean, at_batches, capsys)
     assert not any(job.config.divergence.rollback for job in Composer().jobs(["run.seed=1,2"], sweep=True))
 
 
-@pytest.mark.slow
 def test_rollback_gives_one_result_whatever_the_checkpoints_restarts_and_ranks_and_trace_follows(clean, capsys):
     settings = on(clean, "noisy")
     train("whole", *settings)
@@ -180,7 +181,6 @@ def test_a_long_noisy_healthy_curve_never_diverges(noise):
     assert len(detector.state()["healthy"]) == 50
 
 
-@pytest.mark.slow
 def test_a_real_noisy_run_and_a_phase_on_harder_data_never_roll_back(clean):
     settings = [
         *on(clean, "text"),

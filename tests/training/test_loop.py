@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import llmtrain
+from llmtrain.data.batches import Batches
 from llmtrain.data.order import shuffled
+from llmtrain.engine import plain
 from llmtrain.engine.plain import gradient_norm
 from llmtrain.errors import Failure
 from llmtrain.models.head import Head
@@ -136,6 +138,23 @@ def test_run_that_stays_non_finite_stops_with_advice(poison, setting):
     with pytest.raises(Failure, match="diverged: steps 3 to 12"):
         train("run", "train.steps=50", "divergence.rollback=false", *setting.split())
     assert not list(Path("run").glob("job_*"))
+
+
+def test_fp16_that_overflows_at_every_scale_stops_with_the_step_and_advice(monkeypatch):
+    monkeypatch.setattr(plain, "gradient_norm", lambda _: torch.tensor(torch.inf))
+    with pytest.raises(Failure, match="steps 1 to 2 had no finite gradient.*in fp16, try bf16"):
+        train("run", "train.precision=fp16", "divergence.patience=2", "divergence.max_rollbacks=0")
+    assert [(line["grad_norm"], line["loss_scale"]) for line in metrics("run")] == [(None, 65536)] * 2
+
+
+def test_step_with_nothing_to_predict_is_logged_and_harms_nothing(monkeypatch, capsys):
+    real = Batches.training
+    masked = lambda self, step: [b._replace(weights=b.weights * (step != 3)) for b in real(self, step)]  # noqa: E731
+    monkeypatch.setattr(Batches, "training", masked)
+    train("run")
+    assert [loss is None for loss in curve("run")] == [step == 3 for step in range(1, 11)]
+    assert "Step 3 was skipped" in capsys.readouterr().err
+    assert all(weight.isfinite().all() for weight in final_weights("run").values())
 
 
 def test_data_with_nothing_to_predict_is_refused():

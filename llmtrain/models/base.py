@@ -26,6 +26,11 @@ _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 class LanguageModel(nn.Module, ABC):
     """`model(input_ids)` gives logits of shape [batch, time, vocabulary]. A family need write no more than that."""
 
+    COPIES_WHILE_DRAWING = 1
+    """The memory that `initial_value` takes, in tensors of the size that it returns."""
+    heap_gaps = 0.25
+    """What glibc leaves unused between a CPU's activations, as a share of them. Measured."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -174,7 +179,7 @@ class BlockModel(LanguageModel):
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size
         chunk = min(tokens, chunk_rows(vocab_size, device)) * (4 if itemsize == 4 else 8)
-        return vocab_size * (chunk + 4 * self.config.hidden_size)
+        return vocab_size * (chunk + 4 * self.config.hidden_size * self.head_module().weight.requires_grad)
 
     def set_up_training(self, config: Config, device: torch.device) -> str | None:
         if config.train.compile:

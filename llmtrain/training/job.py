@@ -25,29 +25,33 @@ from llmtrain.training.stopping import Signals
 def run_job(job: Job, ranks: Ranks) -> TrainResult:
     with run_dir.claimed(Path(job.config.run.dir), ranks) as lock, closing(Signals()) as signals:
         attempt = job
-        while (
-            result := _attempt(attempt, ranks, lock, signals, starts_afresh=job.config.checkpoint.resume == "never")
-        ) is None:
-            resume = "auto" if job.config.checkpoint.resume == "never" else job.config.checkpoint.resume
-            going_on = replace(job.config.checkpoint, resume=resume, new_data=True)
-            attempt = replace(job, config=replace(job.config, checkpoint=going_on))
+        while (outcome := _attempt(attempt, ranks, lock, signals)) is None:
+            attempt = _going_on(job)
             gc.collect()  # An engine's hooks form cycles, and the next one needs the memory.
-    return result
+    if isinstance(outcome, NothingToDo):
+        summary.announce_nothing_to_do(outcome)
+        state, folder = outcome.saved.state, outcome.saved.checkpoint.folder
+        return TrainResult(state.step, math.nan if state.loss is None else state.loss, folder, outcome.is_finished)
+    summary.announce_result(outcome, job.config)
+    return outcome
 
 
-def _attempt(
-    job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals, *, starts_afresh: bool
-) -> TrainResult | None:
+def _going_on(job: Job) -> Job:
+    """After a rollback, which may go back to the very start of a phase."""
+    checkpoint = job.config.checkpoint
+    resume = "auto" if checkpoint.resume == "never" else checkpoint.resume
+    return replace(job, config=replace(job.config, checkpoint=replace(checkpoint, resume=resume, new_data=True)))
+
+
+def _attempt(job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals) -> TrainResult | NothingToDo | None:
     """None after a rollback."""
     setup = set_up(job, ranks)
     if isinstance(setup, NothingToDo):
-        summary.announce_nothing_to_do(setup)
-        state, folder = setup.saved.state, setup.saved.checkpoint.folder
-        return TrainResult(state.step, math.nan if state.loss is None else state.loss, folder, setup.is_finished)
+        return setup
     summary.announce(job, setup, ranks)
     try:
         with assembled(job, setup, ranks, lock, signals) as run:
-            result = loop.train(run)
+            return loop.train(run)
     except Diverged as diverged:
         ranks.from_first(partial(roll_back, setup, diverged))
         return None
@@ -57,6 +61,3 @@ def _attempt(
         gist = ". ".join(first_line(error).rpartition("Allocator: ")[2].split(". ")[:2])
         advice = memory.advice_after_running_out(setup.model, setup.config, setup.layout, setup.devices)
         raise Failure(f"The run is out of memory ({gist}). {advice}") from None
-
-    summary.announce_result(result, setup.config, starts_afresh=starts_afresh)
-    return result

@@ -62,10 +62,12 @@ class Need:
     activations: int
     offloaded: int = 0
     """In host memory, beside the rest on the device."""
+    passing: int = 0
+    """What the start needs for a moment beyond the rest, and the gaps that the allocator leaves."""
 
     @property
     def on_device(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
+        return self.weights + self.gradients + self.optimizer + self.activations + self.passing
 
     def on(self, device: torch.device) -> int:
         return self.on_device + (self.offloaded if device.type == "cpu" else 0)
@@ -73,6 +75,19 @@ class Need:
 
 def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
     """`model` is on the meta device. The process's libraries are left out."""
+    need, zero = _in_a_step(model, config, layout, device), config.zero
+    # DistributedDataParallel regroups its buckets once, and then has them twice.
+    at_the_start = 2 * need.gradients if zero.stage is None and layout.world_size > 1 else 0
+    gaps = 0
+    if device.type == "cpu":
+        largest = 4 * max(spec.size for spec in model.specs.values())
+        at_the_start = max(at_the_start, 0 if config.model.init_from else model.COPIES_WHILE_DRAWING * largest)
+        # ZeRO frees and allocates much of its state at every step.
+        gaps = int(model.heap_gaps * need.activations) + (need.on(device) // 16 if zero.stage else 0)
+    return replace(need, passing=max(at_the_start - need.gradients - need.activations, gaps))
+
+
+def _in_a_step(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
     specs, zero = model.specs.values(), config.zero
     whole, trained = sum(spec.size for spec in specs), sum(spec.size for spec in specs if spec.trains)
     state = sum(4 * spec.size * len(state_slots(spec, config.optimizer)) for spec in specs if spec.trains)
@@ -86,7 +101,8 @@ def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: 
     accumulator = 4 if accumulates_in_fp32(config, layout) else width
     own_weights = width * whole // (layout.world_size if zero.stage == 3 else 1)
     gathered = 2 * width * max(spec.size for spec in specs) if zero.stage == 3 else 0
-    in_flight = 2 * width * bucket_size(model.config) + (width * trained if zero.stage == 1 else 0)
+    unreduced = trained if zero.stage == 1 else 2 * max(spec.size for spec in specs if spec.trains)
+    in_flight = width * (2 * bucket_size(model.config) + unreduced)
     if zero.offload_optimizer:
         moved = own_weights if zero.offload_parameters else 0
         offloaded = masters_and_state + (4 + accumulator) * shard + moved
@@ -112,9 +128,8 @@ def library_bytes(config: Config, device: torch.device) -> int:
     if device.type == "cuda":
         return 1024 * _MIB
     uses_transformers = bool(config.lora.rank) or config.model.family == "hf"
-    return _MIB * (
-        380 + 100 * (config.zero.stage is not None) + 100 * uses_transformers + 120 * (config.train.compile is True)
-    )
+    more = 100 * (config.zero.stage is not None) + 60 * uses_transformers + 120 * (config.train.compile is True)
+    return _MIB * (430 + more)
 
 
 def may_save_in_background(config: Config, device: torch.device) -> bool:

@@ -145,10 +145,11 @@ def announce_nothing_to_do(outcome: NothingToDo) -> None:
         warn(f"No step is left to apply these changes to: {'; '.join(outcome.changes)}")
 
 
-def announce_result(result: TrainResult, config: Config, *, starts_afresh: bool) -> None:
+def announce_result(result: TrainResult, config: Config) -> None:
     if result.finished:
         say(f"Finished at step {result.step}. The model is in {result.checkpoint}")
         return
-    in_the_way = ["train.stop_at"] * (result.step == config.train.stop_at) + ["checkpoint.resume=never"] * starts_afresh
+    in_the_way = ["train.stop_at"] * (result.step == config.train.stop_at)
+    in_the_way += ["checkpoint.resume=never"] * (config.checkpoint.resume == "never")
     without = f" without {' and '.join(in_the_way)}" if in_the_way else ""
     say(f"Stopped at step {result.step}, saved in {result.checkpoint}. To go on, run the same command{without}.")

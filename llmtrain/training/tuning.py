@@ -30,7 +30,7 @@ def with_precision_and_rate(config: Config, saved: LoopState | None, device: tor
     if not is_fast(DTYPES[precision], device):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
-        warn(f"This CPU emulates {precision}, which is slower; train.precision=fp32 is faster here.")
+        warn(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
     rate = config.optimizer.lr
     if rate is None and config.lora.rank:
         rate = 3e-4

@@ -21,7 +21,8 @@ from llmtrain.optim.parameters import ParameterSpec
 
 _RATE_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
-_KEPT = {4: (12, 22), 5: (14, 38), 6: (24, 42), 7: (28, 38)}
+_KEPT = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
+_HEAP_GAPS = {4: 0.05, 5: 0.25, 6: 0.25, 7: 0.35}
 
 Memory = dict[str, dict[str, Tensor]]
 
@@ -49,11 +50,13 @@ class Block(nn.Module):
 
 
 class Rwkv(BlockModel):
+    COPIES_WHILE_DRAWING = 8  # A factorisation in fp64.
+
     config: RwkvConfig
 
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config)
-        self.wkv = Wkv(config.version)
+        self.wkv, self.heap_gaps = Wkv(config.version), _HEAP_GAPS[config.version]
         self.emb = unset_embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
         self.ln_out = nn.LayerNorm(config.hidden_size)

@@ -83,6 +83,10 @@ class LanguageModel(nn.Module, ABC):
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
+    @property
+    def drops_attention(self) -> bool:
+        return False
+
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         """The most that the loss holds at once."""
         return 12 * tokens * self.config.vocab_size

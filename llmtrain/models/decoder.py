@@ -176,6 +176,10 @@ class Decoder(BlockModel):
         block = width * (2 * width + 2 * config.num_kv_heads * config.head_size + 3 * config.intermediate_size)
         return 6 * (config.num_layers * (block + width * seq_len) + config.vocab_size * width)
 
+    @property
+    def drops_attention(self) -> bool:
+        return bool(self.config.attention_dropout)
+
     def block_activation_bytes(self, itemsize: int) -> int:
         config = self.config
         kv_width = config.num_kv_heads * config.head_size

@@ -108,6 +108,10 @@ class HfModel(LanguageModel):
             )
         return value
 
+    @property
+    def drops_attention(self) -> bool:
+        return any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+
     def check_run(self, config: Config) -> None:
         super().check_run(config)
         if config.data.seq_len > (limit := self._position_limit() or config.data.seq_len):

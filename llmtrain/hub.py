@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmtrain.errors import InputError, first_line
 
+_SECONDS_FOR_AN_ANSWER = 8
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_ENDINGS = (".json", ".model", ".txt", ".pt", ".pth", ".bin", ".safetensors", ".jsonl", ".gz", ".zst", ".parquet")
 
@@ -18,6 +19,17 @@ def absolute(name: str) -> str:
     return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
 
+def unreachable(name: str, kind: str) -> str | None:
+    """Why the hub does not give that repository. Its clients would retry, or wait for an answer, for minutes."""
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi().repo_info(name, repo_type=kind, timeout=_SECONDS_FOR_AN_ANSWER)
+    except Exception as error:  # The client lets its HTTP library's errors through.
+        return first_line(error)
+    return None
+
+
 def locate(name: str, patterns: list[str], what: str) -> Path:
     """`name` itself if it is on disk, else the folder of that hub repository with the files that match `patterns`."""
     path = Path(name).expanduser()
@@ -28,11 +40,12 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+    problem = unreachable(name, "model")
+    try:  # Without the hub, an earlier download will do.
+        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=problem is not None))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise InputError(
             f"The {what} {name} is not on disk and could not be fetched from the Hugging Face hub "
-            f"({first_line(error)}). Check the name, set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror, "
+            f"({problem or first_line(error)}). Check the name, set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror, "
             "or give a local path."
         ) from None

@@ -5,6 +5,7 @@ Only finding them is left to that library. Its JSON reader guesses types, and ca
 
 from pathlib import Path
 
+from llmtrain import hub
 from llmtrain.data.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import read_json_object
@@ -22,6 +23,9 @@ def dataset_files(name: str, subset: str | None, split: str) -> list[InputFile]:
     if is_saved_dataset(folder):
         return list(_saved_files(folder, split))
 
+    if not folder.exists() and (problem := hub.unreachable(name, "dataset")):
+        raise _unopened(name, problem)
+
     import datasets
     from huggingface_hub import HfFileSystem
 
@@ -31,10 +35,7 @@ def dataset_files(name: str, subset: str | None, split: str) -> list[InputFile]:
         found = [str(address) for address in splits.get(split, [])]
         files = [HubFile(a, HfFileSystem().size(a)) if a.startswith("hf://") else Path(a) for a in found]
     except Exception as error:  # The library lets its HTTP client's errors through.
-        raise InputError(
-            f"The dataset {name} could not be opened ({' '.join(str(error).split()[:60]) or first_line(error)}). "
-            "Check the name or path and data.subset; set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror."
-        ) from None
+        raise _unopened(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
     if not files:
         raise _no_split(name, split, list(map(str, splits)))
     return list(files)
@@ -49,6 +50,13 @@ def _saved_files(folder: Path, split: str) -> list[Path]:
         return [folder / entry["filename"] for entry in read_json_object(folder / "state.json")["_data_files"]]
     except (KeyError, TypeError):
         raise InputError(f"{folder} is not as `save_to_disk` writes a dataset. Save it again.") from None
+
+
+def _unopened(name: str, problem: str) -> InputError:
+    return InputError(
+        f"The dataset {name} could not be opened ({problem}). Check the name or path and data.subset; "
+        "set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror."
+    )
 
 
 def _no_split(name: str, split: str, splits: list[str]) -> InputError:

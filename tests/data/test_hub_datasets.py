@@ -1,4 +1,5 @@
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -102,3 +103,13 @@ def test_a_dataset_on_the_hub_is_streamed(hub, tmp_path):
     result = run_cli("prepare", "me/ferries", "--tokenizer=bytes", "--output=out", env=environment)
     assert result.returncode == 0, result.stderr
     assert [bytes(ids[:-1].tolist()).decode() for ids in open_binidx("out")] == SPLITS["train"]
+
+
+@pytest.mark.parametrize("names", [("me/ferries", "bytes"), ("a.txt", "me/tokenizer")])
+def test_a_hub_that_never_answers_is_given_up_on(names, tmp_path):
+    Path("a.txt").write_text("text")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HOME": str(tmp_path / "hf")}
+        result = run_cli("prepare", names[0], "--tokenizer", names[1], "--output=out", env=environment, timeout=60)
+    assert result.returncode == 2
+    assert "HF_ENDPOINT" in result.stderr

@@ -12,6 +12,15 @@ Product = Callable[[Tensor, Tensor], Tensor]
 """`left @ right.T`, of two matrices."""
 
 
+@torch.library.custom_op("llmtrain::onednn_product", mutates_args=())
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    """An operator of our own: the compiler takes oneDNN's only with weights that never change."""
+    return onednn_product(left, right)
+
+
+_by_onednn.register_fake(lambda left, right: left.new_empty(len(left), len(right)))
+
+
 def _in_fp32(left: Tensor, right: Tensor) -> Tensor:
     """What hardware with half precision computes too: exact products, summed in fp32 and rounded once."""
     return (left.float() @ right.float().T).to(left.dtype)
@@ -21,7 +30,7 @@ def quicker_product(dtype: torch.dtype, device: torch.device) -> Product | None:
     if device.type != "cpu" or dtype == torch.float64:
         return None
     if dtype == torch.float32:
-        return onednn_product if prefers_onednn() else None
+        return _by_onednn if prefers_onednn() else None
     return None if is_fast(dtype, device) else _in_fp32
 
 

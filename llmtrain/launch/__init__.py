@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 from llmtrain.config.compose import Job
 from llmtrain.console import counted, write
@@ -38,10 +39,17 @@ def _run(job: Job, owns_process: bool) -> TrainResult:
     return run_as_rank(job, owns_process=owns_process)
 
 
-def _local_ranks(devices: int | str) -> int:
+def _visible_gpus() -> int:
+    """Without a driver's device file there are none, and a launcher need not spend seconds on importing torch."""
+    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg")):
+        return 0
     import torch
 
-    gpus = torch.cuda.device_count()
+    return torch.cuda.device_count()
+
+
+def _local_ranks(devices: int | str) -> int:
+    gpus = _visible_gpus()
     if isinstance(devices, str):
         return max(gpus, 1)
     if 0 < gpus < devices:

@@ -23,7 +23,9 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
         say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
     parameters = sum(spec.size for spec in setup.model.specs.values())
     need = memory.estimate(setup.model, config, layout, ranks.device).on(ranks.device)
-    tokenizer = config.data.tokenizer or (setup.tokenizer.kind if setup.tokenizer else "none")
+    tokenizer = config.data.tokenizer or (
+        f"{setup.tokenizer.kind}, {setup.tokenizer.vocab_size:,} tokens" if setup.tokenizer else "none"
+    )
     rows = [
         ("Run", f"{config.run.name}, in {config.run.dir}"),
         (

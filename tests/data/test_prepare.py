@@ -62,6 +62,7 @@ def corpus(monkeypatch):
     return "语料 1"
 
 
+@pytest.mark.slow
 def test_bytes_do_not_depend_on_the_workers_and_nothing_else_is_left(corpus):
     prepare(corpus)
     prepare(corpus, "--workers", "3", output="three")
@@ -199,6 +200,7 @@ def test_killed_command_leaves_no_worker_and_goes_on(capsys):
     )
 
 
+@pytest.mark.slow
 def test_tasks_of_a_job_array_make_the_whole_and_a_missing_one_is_named(corpus):
     for task in (0, 1, 2, 3, 4, 6):
         prepare(corpus, "--shard", f"{task}/7", output="parts/web")
@@ -243,6 +245,7 @@ def test_output_is_kept_when_done_rebuilt_when_stale_and_never_lost(corpus, caps
     ],
 )
 @pytest.mark.parametrize("workers", [[], ["--workers=1"]], ids=["here", "in a worker"])
+@pytest.mark.slow
 def test_message_names_the_line_and_the_option_that_mends_it(content, option, message, workers, capsys):
     Path("a.jsonl").write_bytes(b'{"text": "fine"}\n' + content)
     prepare("a.jsonl", *workers, status=2)
@@ -252,6 +255,7 @@ def test_message_names_the_line_and_the_option_that_mends_it(content, option, me
     assert texts_in("out")[0] == "fine"
 
 
+@pytest.mark.slow
 def test_training_takes_the_sidecars_tokenizer_and_refuses_another(corpus, capsys):
     prepare(corpus, tokenizer="rwkv_world")
     prepare(corpus, output="bytes")

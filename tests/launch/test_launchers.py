@@ -115,16 +115,12 @@ def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
             (process if target == "launcher" else rank_process(process, 1)).send_signal(signal.SIGUSR1)
             assert process.wait(60) == 143
         assert saved_steps("run")[-1] == len(curve("run"))
-    train("run", *settings)
-    train("whole", *settings[1:])
-    assert_identical_runs("run", "whole")
-
-
-@pytest.mark.slow
-def test_two_jobs_run_side_by_side():
-    statuses, outputs = run_together({"command": [*two_ranks("ours"), *TINY, f"run.dir={name}"]} for name in "ab")
+    # These two also show that jobs on one node do not collide.
+    statuses, outputs = run_together(
+        {"command": [*LLMTRAIN, *TINY, *settings, f"run.dir={name}"]} for name in ("run", "whole")
+    )
     assert statuses == [0, 0], outputs
-    assert_identical_runs("a", "b")
+    assert_identical_runs("run", "whole")
 
 
 @pytest.mark.slow

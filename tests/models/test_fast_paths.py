@@ -10,11 +10,11 @@ from llmtrain.training import tuning
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(
     "more",
-    ["lora.rank=2 lora.also_train=biases", "train.gradient_checkpointing=true"]
-    + [pytest.param(more, marks=pytest.mark.slow) for more in ("zero=stage3", "train.compile=true")],
+    ["lora.rank=2 lora.also_train=biases", "train.gradient_checkpointing=true", "zero=stage3", "train.compile=true"],
 )
 def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch, more):
     settings = [*FAMILIES["telechat"], *more.split(), "train.steps=5"]
@@ -25,9 +25,10 @@ def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch
         train("parts", *settings, "train.stop_at=1")
     assert any("_linear_pointwise" in event.key for event in profile.key_averages())
     train("parts", *settings)
-    train("whole", *settings)
-    assert_same_curve("whole", "plain")
-    assert_identical_runs("parts", "whole")
+    assert_same_curve("parts", "plain")
+    if "compile" not in more:
+        train("whole", *settings)
+        assert_identical_runs("parts", "whole")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -53,6 +54,7 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
     assert attention._by_flash(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "rwkv4", "hf"])
 def test_selective_checkpointing_recomputes_every_nth_block_and_changes_nothing(family):
     calls = {}

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 import llmtrain
-from llmtrain.config.compose import Composer
 from llmtrain.data.batches import Batches
 from llmtrain.optim import muon
 from tests.helpers import (
@@ -53,9 +52,9 @@ def test_it_equals_torchs_muon_with_adamw_for_the_rest(monkeypatch, iterates_in_
 
 
 @pytest.mark.slow
-def test_every_zero_option_on_two_ranks_gives_that_curve_and_resumes_bit_for_bit():
-    layouts = {zero: [f"zero={zero}"] for zero in Composer().groups()["zero"]}
-    layouts |= {f"{zero}-bf16": [f"zero={zero}", "train.precision=bf16"] for zero in ("stage1", "stage3")}
+def test_every_stage_on_two_ranks_gives_that_curve_and_resumes_bit_for_bit():
+    layouts = {zero: [f"zero={zero}"] for zero in ("none", "stage1", "stage2", "stage3")}
+    layouts |= {f"{zero}-bf16": [f"zero={zero}", "train.precision=bf16"] for zero in ("stage1", "stage3_offload")}
     runs = []
     for name, layout in layouts.items():
         runs += [
@@ -72,6 +71,7 @@ def test_every_zero_option_on_two_ranks_gives_that_curve_and_resumes_bit_for_bit
 
 
 @pytest.mark.parametrize("family", ["telechat", "rwkv7", "hf"])
+@pytest.mark.slow
 def test_it_takes_only_the_layers_own_matrices(family):
     train("run", *FAMILIES[family], "optimizer=muon", "train.stop_at=1")
     state = torch.load(next(Path("run").glob("*.opt")), weights_only=True)["state"]

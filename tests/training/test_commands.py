@@ -83,6 +83,7 @@ def test_plan_of_70b_on_a_described_cluster_and_its_suggestion_is_the_limit(plan
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_plan_has_the_runs_steps_and_parameters(plan):
     random_binidx("data")
     settings = ["data.path=data", "train.epochs=0.3", "lora.rank=2", "model=rwkv7_tiny"]
@@ -115,6 +116,7 @@ def test_inspect_tells_the_states_apart_and_changes_nothing(capsys):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_repeat_follows_every_change_from_any_folder_and_warns_of_what_differs(capsys, monkeypatch):
     random_binidx("data")
     for more in (

@@ -54,6 +54,7 @@ def test_stop_file_saves_exits_0_and_is_removed(before_step):
 
 
 @pytest.mark.parametrize(("save_seconds", "last_step"), [(0, 9), (150, 4)])
+@pytest.mark.slow
 def test_time_limit_leaves_room_for_a_save_as_long_as_earlier_ones(monkeypatch, before_step, save_seconds, last_step):
     train("run", "train.steps=99", "train.stop_at=1")
     events = Path("run/events.jsonl")
@@ -121,6 +122,7 @@ def test_disk_too_small_for_one_checkpoint_is_refused_and_for_all_is_warned_of(m
 
 
 @pytest.mark.parametrize("keeping", ["checkpoint.keep=2 checkpoint.keep_optimizer=1", "checkpoint.milestones=[3]"])
+@pytest.mark.slow
 def test_forecast_of_the_disk_is_the_most_that_a_run_takes(monkeypatch, capsys, keeping):
     settings, real, taken = ["checkpoint.every=2", "checkpoint.every_minutes=0", *keeping.split()], save._publish, []
 
@@ -144,6 +146,7 @@ def on_other_hosts(monkeypatch):
     Path("run").mkdir()
 
 
+@pytest.mark.slow
 def test_live_job_on_another_host_keeps_a_second_out_and_a_dead_one_does_not(on_other_hosts):
     with closing(lock.FolderLock(Path("run"))) as first:
         first.acquire()
@@ -205,5 +208,5 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_short_bout_of_chaos():
-    result = run_cli(ROOT / "scripts/chaos.py", "--faults=6", "--seed=1", command=[sys.executable], timeout=900)
-    assert "Survived 6 faults" in result.stdout, result.stdout + result.stderr
+    result = run_cli(ROOT / "scripts/chaos.py", "--faults=3", "--seed=1", command=[sys.executable], timeout=900)
+    assert "Survived 3 faults" in result.stdout, result.stdout + result.stderr

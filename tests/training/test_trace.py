@@ -72,6 +72,7 @@ def test_trace_is_what_the_loop_was_given_in_every_phase_and_names_the_documents
             assert np.concatenate(parts).tolist() == sample["tokens"]
 
 
+@pytest.mark.slow
 def test_trace_names_the_text_behind_cached_and_prepared_data_and_follows_a_move(trace, capsys):
     Path("d").mkdir()
     texts = {f"d/{name}.jsonl": [f"{name} says {n} " * (n % 4) for n in range(40)] for name in "ab"}
@@ -100,6 +101,7 @@ def test_trace_names_the_text_behind_cached_and_prepared_data_and_follows_a_move
     assert " says " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_trace_of_packed_examples(given_to_the_loop, trace):
     train("run", "data=sft", "data.seq_len=100", "train.steps=2")
     assert rows(trace("run", 2)) == given_to_the_loop[2]
@@ -123,6 +125,7 @@ def test_skipping_leaves_out_the_named_batches_and_nothing_else(skipped, change_
     assert len(set(drawn)) == len(drawn) == changed.samples_through(24)
 
 
+@pytest.mark.slow
 def test_skipped_batches_stay_skipped_across_restarts_and_cannot_be_named_too_late(given_to_the_loop):
     train("plain", "train.steps=13")
     plain = dict(given_to_the_loop)

@@ -46,6 +46,6 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise InputError(
             f"The {what} {name} is not on disk and could not be fetched from the Hugging Face hub "
-            f"({problem or first_line(error)}). Check the name, set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror, "
-            "or give a local path."
+            f"({problem or first_line(error)}). Check the name, set HF_TOKEN for a gated repository or "
+            "HF_ENDPOINT for a mirror, or give a local path."
         ) from None

@@ -56,6 +56,8 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
     ]
     say("\n".join(f"{title:<10} {text}" for title, text in rows))
     _announce_resume(setup)
+    if config.checkpoint.resume == "never" and not job.is_rehearsal:
+        say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
     _warn_of_waste(setup, ranks)
 
 
@@ -108,8 +110,6 @@ def _announce_resume(setup: Setup) -> None:
                 warn(f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen.")
     if skipped := setup.plan.order.skipped:
         say(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
-    if setup.config.checkpoint.resume == "never":
-        say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
     if (stop_at := setup.config.train.stop_at) and stop_at <= done:
         warn(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")
 

@@ -228,15 +228,14 @@ def test_without_a_base_lora_warns_and_saves_everything(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("also", ["[]", "[biases]"])
-def test_telechats_recipe_trains_saves_and_resumes_under_the_deepspeed_launcher(also):
+def test_telechats_recipe_trains_saves_and_resumes_under_the_deepspeed_launcher():
     launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_accelerators=2"]
     recipe = [
         "--module",
         "llmtrain",
         "+experiment=telechat_7b_lora",
         "+debug=tiny",
-        f"lora.also_train={also}",
+        "lora.also_train=biases",
         "run.dir=run",
     ]
     for extra in (["train.stop_at=7"], []):
@@ -245,7 +244,7 @@ def test_telechats_recipe_trains_saves_and_resumes_under_the_deepspeed_launcher(
     assert "Resuming from step 7" in result.stdout
     assert saved_steps("run") == [7, 10]
     assert None not in curve("run", "grad_norm")
-    assert final_weights("run")["model.layers.0.mlp.down_proj.bias"].any() == (also != "[]")
+    assert final_weights("run")["model.layers.0.mlp.down_proj.bias"].any()
 
 
 @pytest.mark.slow

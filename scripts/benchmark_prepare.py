@@ -74,9 +74,12 @@ def prepare(corpus: Path, name: str) -> tuple[float, int]:
     ]
     start, peaks = time.perf_counter(), {}
     with psutil.Popen([sys.executable, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        members: list[psutil.Process] = []
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
-                for member in (process, *process.children()):
+                if len(members) <= usable_cores():  # Finding them reads all of /proc, on the cores that are measured.
+                    members = [process, *process.children()]
+                for member in members:
                     peaks[member.pid] = int(
                         Path(f"/proc/{member.pid}/status").read_text().split("VmHWM:")[1].split()[0]
                     )
@@ -126,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokenizers", nargs="+", default=["rwkv_world", "openai-community/gpt2"])
     parser.add_argument(
-        "--seconds", type=float, default=20, help="the input is as large as the bare tokenizer does in this time"
+        "--seconds", type=float, default=40, help="the input is as large as the bare tokenizer does in this time"
     )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -75,6 +75,8 @@ class Notes:
 
 def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str:
     keys = list(keys)
+    if keys == [chosen or "text"]:
+        return keys[0]
     if chosen is not None and chosen in keys:
         return chosen
     wanted = [chosen.strip().lower()] if chosen else _TEXT_FIELDS

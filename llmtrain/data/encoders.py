@@ -1,5 +1,6 @@
 """From a chunk of records to documents of ids: as plain text, or as fine-tuning examples."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -45,7 +46,12 @@ class Encoder(ABC):
 
     def _joined(self, parts: list[Any], lengths: list[int], notes: Notes) -> Encoded:
         dtype = storage_type(self.id_limit)
-        return Encoded(np.concatenate([np.asarray(part, dtype) for part in parts or [()]]), lengths, notes)
+        # `struct` packs a list of ints several times as fast as numpy, which would cost a fast tokenizer a fifth.
+        packed = (
+            struct.pack(f"<{len(part)}{dtype.char}", *part) if isinstance(part, list) else part.astype(dtype).tobytes()
+            for part in parts
+        )
+        return Encoded(np.frombuffer(b"".join(packed), dtype), lengths, notes)
 
 
 class TextEncoder(Encoder):
@@ -61,7 +67,7 @@ class TextEncoder(Encoder):
 
         texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
         documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
-        end = np.array([self.tokenizer.eod_id], storage_type(self.id_limit))
+        end = [self.tokenizer.eod_id]
         parts = [part for ids in documents for part in (ids, end)]
         return self._joined(parts, [len(ids) + 1 for ids in documents], notes)
 

@@ -16,6 +16,7 @@ BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks alo
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Numbers are never used, and Python refuses to parse a very long one. Raw tabs in strings are common and unambiguous.
 _DECODER = json.JSONDecoder(parse_int=lambda _: 0, strict=False)
+_CONTAINERS = (dict, list)
 _TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
 
 
@@ -100,7 +101,7 @@ def _checked(record: Any, text: str) -> Any:
     # Python's own limit depends on how deep the caller is, and the same file must read the same everywhere.
     level = [record]
     for _ in range(DEEPEST_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
+        containers = [item for item in level if type(item) in _CONTAINERS]
         if not containers:
             return record
         level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]

@@ -4,6 +4,7 @@
 """
 
 import fcntl
+import gc
 import os
 import pickle
 import subprocess
@@ -111,6 +112,7 @@ def _serve() -> None:
     os.dup2(2, 1)  # Whatever a library prints must not get among the results.
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         function = pickle.load(sys.stdin.buffer)
+        gc.freeze()  # The collector need not walk the vocabulary again and again.
         while True:
             item = pickle.load(sys.stdin.buffer)
             try:

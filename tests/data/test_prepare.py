@@ -20,6 +20,8 @@ from llmtrain.data.encoders import TextEncoder
 from llmtrain.data.tokenizers import load_tokenizer, long_texts, tokenizer_in
 from tests.helpers import LLMTRAIN, assert_identical_runs, descendants, is_alive, outside_data, started, train, wait_for
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [f"Document {number}: 清晨的菜市场 " + "and so on " * (number % 17) for number in range(600)]
 REAL = ["rwkv_world", "neox_20b", "llama2", "telechat_12b"]
 
@@ -62,7 +64,6 @@ def corpus(monkeypatch):
     return "语料 1"
 
 
-@pytest.mark.slow
 def test_bytes_do_not_depend_on_the_workers_and_nothing_else_is_left(corpus):
     prepare(corpus)
     prepare(corpus, "--workers", "3", output="three")
@@ -74,7 +75,6 @@ def test_bytes_do_not_depend_on_the_workers_and_nothing_else_is_left(corpus):
     assert len(list(Path().glob("*.*"))) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("tokenizer", "dtype"), [("rwkv_world", np.uint16), ("telechat_12b", np.int32)])
 def test_megatrons_own_reader_finds_the_same_documents(corpus, tokenizer, dtype):
     with warnings.catch_warnings(action="ignore"):
@@ -88,7 +88,6 @@ def test_megatrons_own_reader_finds_the_same_documents(corpus, tokenizer, dtype)
     assert [theirs[n].tolist() for n in range(len(theirs))] == [[*ours.encode(text), ours.eod_id] for text in TEXTS]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_real_tokenizer_gives_its_authors_ids_in_a_worker_and_special_tokens_only_on_request(name):
     file, expected = real_tokenizer(name)
@@ -104,7 +103,6 @@ def test_real_tokenizer_gives_its_authors_ids_in_a_worker_and_special_tokens_onl
     assert special[-1].count(end) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_long_document_in_pieces_has_the_ids_of_the_whole(name, monkeypatch):
     tokenizer, chance = load_tokenizer(str(real_tokenizer(name)[0])), random.Random(0)
@@ -183,7 +181,6 @@ def test_folder_with_links_mixed_encodings_and_its_own_output(capsys):
     assert "utf8.txt is UTF-8" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_killed_command_leaves_no_worker_and_goes_on(capsys):
     Path("a.jsonl").write_bytes(jsonl(TEXTS) * 300)
     command = [*LLMTRAIN, "prepare", "a.jsonl", "--tokenizer=rwkv_world", "--output=out", "--workers=2"]
@@ -200,7 +197,6 @@ def test_killed_command_leaves_no_worker_and_goes_on(capsys):
     )
 
 
-@pytest.mark.slow
 def test_tasks_of_a_job_array_make_the_whole_and_a_missing_one_is_named(corpus):
     for task in (0, 1, 2, 3, 4, 6):
         prepare(corpus, "--shard", f"{task}/7", output="parts/web")
@@ -245,7 +241,6 @@ def test_output_is_kept_when_done_rebuilt_when_stale_and_never_lost(corpus, caps
     ],
 )
 @pytest.mark.parametrize("workers", [[], ["--workers=1"]], ids=["here", "in a worker"])
-@pytest.mark.slow
 def test_message_names_the_line_and_the_option_that_mends_it(content, option, message, workers, capsys):
     Path("a.jsonl").write_bytes(b'{"text": "fine"}\n' + content)
     prepare("a.jsonl", *workers, status=2)
@@ -255,7 +250,6 @@ def test_message_names_the_line_and_the_option_that_mends_it(content, option, me
     assert texts_in("out")[0] == "fine"
 
 
-@pytest.mark.slow
 def test_training_takes_the_sidecars_tokenizer_and_refuses_another(corpus, capsys):
     prepare(corpus, tokenizer="rwkv_world")
     prepare(corpus, output="bytes")
@@ -276,7 +270,6 @@ def test_vocabulary_comes_from_the_sidecar_when_its_tokenizer_is_gone(corpus, ca
     assert "is gone" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_trillion_tokens_need_little_memory_and_few_files_also_at_step_a_million():
     from scripts.trillion_tokens import first_step, make_corpus, move_to_step
 

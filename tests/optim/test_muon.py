@@ -16,6 +16,8 @@ from tests.helpers import (
     train_on_ranks,
 )
 
+pytestmark = pytest.mark.slow
+
 # No size divides by the ranks, and the gradient is clipped.
 MUON = [
     *("optimizer=muon", "model.hidden_size=44", "model.intermediate_size=61", "train.grad_clip=0.5", "train.steps=8"),
@@ -51,7 +53,6 @@ def test_it_equals_torchs_muon_with_adamw_for_the_rest(monkeypatch, iterates_in_
     assert curve("run") == pytest.approx(losses, abs=tolerance)
 
 
-@pytest.mark.slow
 def test_every_stage_on_two_ranks_gives_that_curve_and_resumes_bit_for_bit():
     layouts = {zero: [f"zero={zero}"] for zero in ("none", "stage1", "stage2", "stage3")}
     layouts |= {f"{zero}-bf16": [f"zero={zero}", "train.precision=bf16"] for zero in ("stage1", "stage3_offload")}
@@ -71,7 +72,6 @@ def test_every_stage_on_two_ranks_gives_that_curve_and_resumes_bit_for_bit():
 
 
 @pytest.mark.parametrize("family", ["telechat", "rwkv7", "hf"])
-@pytest.mark.slow
 def test_it_takes_only_the_layers_own_matrices(family):
     train("run", *FAMILIES[family], "optimizer=muon", "train.stop_at=1")
     state = torch.load(next(Path("run").glob("*.opt")), weights_only=True)["state"]

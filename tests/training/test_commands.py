@@ -13,6 +13,8 @@ from llmtrain.monitor.events import read_events
 from llmtrain.training import loop
 from tests.helpers import TINY, assert_identical_runs, random_binidx, run_cli, snapshot, torchrun, train
 
+pytestmark = pytest.mark.slow
+
 
 def verdicts(output):
     return re.findall(r"^(pass|FAIL)  (\S+)", output, re.MULTILINE)
@@ -21,7 +23,6 @@ def verdicts(output):
 ALL_PASS = [("pass", title) for title in ("Set-up", "Steps", "Save", "Resume", "Compare", "Disk")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("steps_done", [0, 3, 10])
 def test_check_passes_and_touches_nothing(steps_done, capsys):
     if steps_done:
@@ -34,7 +35,6 @@ def test_check_passes_and_touches_nothing(steps_done, capsys):
     assert (snapshot("."), sorted(Path().rglob("*"))) == (before, names)
 
 
-@pytest.mark.slow
 def test_check_fails_a_resume_that_loses_state_a_small_disk_and_a_bad_setting(monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(load, "load_optimizer", lambda *_: None)
@@ -47,7 +47,6 @@ def test_check_fails_a_resume_that_loses_state_a_small_disk_and_a_bad_setting(mo
     assert not list(Path().iterdir())
 
 
-@pytest.mark.slow
 def test_check_under_a_launcher():
     result = run_cli("-m", "llmtrain", "check", *TINY, "zero=stage2", command=torchrun(2))
     assert verdicts(result.stdout) == ALL_PASS, result.stderr
@@ -65,7 +64,6 @@ def plan(capsys):
     return planned
 
 
-@pytest.mark.slow
 def test_plan_of_70b_on_a_described_cluster_and_its_suggestion_is_the_limit(plan):
     run = ["+experiment=llama2_7b", "model=llama2_70b", "data.path=/elsewhere", "--devices=512", "--gpu-memory=80"]
     figures = plan(*run)
@@ -83,7 +81,6 @@ def test_plan_of_70b_on_a_described_cluster_and_its_suggestion_is_the_limit(plan
     assert not list(Path().iterdir())
 
 
-@pytest.mark.slow
 def test_plan_has_the_runs_steps_and_parameters(plan):
     random_binidx("data")
     settings = ["data.path=data", "train.epochs=0.3", "lora.rank=2", "model=rwkv7_tiny"]
@@ -116,7 +113,6 @@ def test_inspect_tells_the_states_apart_and_changes_nothing(capsys):
     assert snapshot("run") == before
 
 
-@pytest.mark.slow
 def test_repeat_follows_every_change_from_any_folder_and_warns_of_what_differs(capsys, monkeypatch):
     random_binidx("data")
     for more in (

@@ -33,6 +33,8 @@ from tests.helpers import (
     train_on_ranks,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def before_step(monkeypatch):
@@ -54,7 +56,6 @@ def test_stop_file_saves_exits_0_and_is_removed(before_step):
 
 
 @pytest.mark.parametrize(("save_seconds", "last_step"), [(0, 9), (150, 4)])
-@pytest.mark.slow
 def test_time_limit_leaves_room_for_a_save_as_long_as_earlier_ones(monkeypatch, before_step, save_seconds, last_step):
     train("run", "train.steps=99", "train.stop_at=1")
     events = Path("run/events.jsonl")
@@ -94,7 +95,6 @@ def test_failure_in_the_background_ends_the_run_and_leaves_earlier_checkpoints(m
     assert not list(Path("run").glob(".*"))
 
 
-@pytest.mark.slow
 def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path, monkeypatch):
     Path("sitecustomize.py").write_text(
         "import os\n"
@@ -122,7 +122,6 @@ def test_disk_too_small_for_one_checkpoint_is_refused_and_for_all_is_warned_of(m
 
 
 @pytest.mark.parametrize("keeping", ["checkpoint.keep=2 checkpoint.keep_optimizer=1", "checkpoint.milestones=[3]"])
-@pytest.mark.slow
 def test_forecast_of_the_disk_is_the_most_that_a_run_takes(monkeypatch, capsys, keeping):
     settings, real, taken = ["checkpoint.every=2", "checkpoint.every_minutes=0", *keeping.split()], save._publish, []
 
@@ -146,7 +145,6 @@ def on_other_hosts(monkeypatch):
     Path("run").mkdir()
 
 
-@pytest.mark.slow
 def test_live_job_on_another_host_keeps_a_second_out_and_a_dead_one_does_not(on_other_hosts):
     with closing(lock.FolderLock(Path("run"))) as first:
         first.acquire()
@@ -170,7 +168,6 @@ def test_job_that_was_taken_for_dead_publishes_nothing(on_other_hosts, before_st
     assert "theirs" in Path("run/.lock").read_text()
 
 
-@pytest.mark.slow
 def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_each_ranks_stack(tmp_path):
     Path("sitecustomize.py").write_text(
         "import os, time\n"
@@ -206,7 +203,6 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
         assert ("--shm-size" in capsys.readouterr().err) == (local_size == 2)
 
 
-@pytest.mark.slow
 def test_a_short_bout_of_chaos():
     result = run_cli(ROOT / "scripts/chaos.py", "--faults=3", "--seed=1", command=[sys.executable], timeout=900)
     assert "Survived 3 faults" in result.stdout, result.stdout + result.stderr

@@ -24,6 +24,8 @@ from tests.helpers import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def given_to_the_loop(monkeypatch):
@@ -72,7 +74,6 @@ def test_trace_is_what_the_loop_was_given_in_every_phase_and_names_the_documents
             assert np.concatenate(parts).tolist() == sample["tokens"]
 
 
-@pytest.mark.slow
 def test_trace_names_the_text_behind_cached_and_prepared_data_and_follows_a_move(trace, capsys):
     Path("d").mkdir()
     texts = {f"d/{name}.jsonl": [f"{name} says {n} " * (n % 4) for n in range(40)] for name in "ab"}
@@ -101,7 +102,6 @@ def test_trace_names_the_text_behind_cached_and_prepared_data_and_follows_a_move
     assert " says " in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_trace_of_packed_examples(given_to_the_loop, trace):
     train("run", "data=sft", "data.seq_len=100", "train.steps=2")
     assert rows(trace("run", 2)) == given_to_the_loop[2]
@@ -125,7 +125,6 @@ def test_skipping_leaves_out_the_named_batches_and_nothing_else(skipped, change_
     assert len(set(drawn)) == len(drawn) == changed.samples_through(24)
 
 
-@pytest.mark.slow
 def test_skipped_batches_stay_skipped_across_restarts_and_cannot_be_named_too_late(given_to_the_loop):
     train("plain", "train.steps=13")
     plain = dict(given_to_the_loop)
@@ -149,7 +148,6 @@ def test_each_source_has_its_own_validation_loss_and_a_repeated_one_is_warned_of
     assert line["val_loss"] == pytest.approx((25 * line["val_loss/noise"] + 4 * line["val_loss/bits"]) / 29)
 
 
-@pytest.mark.slow
 def test_wsd_run_forked_at_a_milestone_onto_unseen_data_and_killed_resumes_exactly():
     random_binidx("web", 9000)
     random_binidx("books", 9000, seed=1)

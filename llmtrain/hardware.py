@@ -35,8 +35,9 @@ def is_fast(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`."""
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+    """`left @ right.T`. A transposed `right` is read as it lies, with no copy."""
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right if is_dense else right.contiguous(), None, "none", [], "")
 
 
 @cache

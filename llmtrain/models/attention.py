@@ -7,8 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llmtrain.config.schema import Config
 from llmtrain.console import warn
 from llmtrain.errors import first_line
+from llmtrain.hardware import DTYPES, is_fast
+
+_TILE = 128
+_LONGEST_IN_TILES = 512
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,33 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents
         is_causal=queries == keys,
         enable_gqa=q.shape[2] != k.shape[2],
     ).transpose(1, 2)
+
+
+def is_quicker_in_tiles(config: Config, device: torch.device) -> bool:
+    """A CPU's fused kernel takes 512 keys at a time, so up to that length it computes the masked half as well."""
+    dtype = DTYPES[config.train.precision]
+    is_short = _TILE < config.data.seq_len <= _LONGEST_IN_TILES and not config.data.needs_segments
+    has_quick_softmax = config.train.compile is True or dtype != torch.float32
+    return device.type == "cpu" and is_short and has_quick_softmax and is_fast(dtype, device)
+
+
+def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """Plain products, each of a tile of queries with the keys up to its end. The probabilities are kept."""
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_for_every_head(q, k, v)))
+    places, tiles = torch.arange(q.shape[2], device=q.device), []
+    for start in range(0, len(places), _TILE):
+        tile, seen = slice(start, start + _TILE), slice(start + _TILE)
+        scores = (q[:, :, tile] @ k[:, :, seen].mT).masked_fill(places[seen] > places[tile, None], -torch.inf)
+        tiles.append((F.dropout(scores.softmax(-1), dropout) @ v[:, :, seen]).transpose(1, 2))
+    return torch.cat(tiles, 1)
+
+
+def score_bytes(config: Config, heads: int, device: torch.device, *, drops: bool, may_tile: bool = False) -> int:
+    """What one layer's attention keeps of its scores, for each token."""
+    length = config.data.seq_len
+    if may_tile and is_quicker_in_tiles(config, device):
+        return DTYPES[config.train.precision].itemsize * (3 if drops else 1) * heads * (length + _TILE) // 2
+    return 9 * heads * length if drops and device.type == "cpu" else 0  # The fused kernel has no dropout there.
 
 
 @torch.compiler.disable  # The lengths differ from batch to batch.

@@ -83,9 +83,9 @@ class LanguageModel(nn.Module, ABC):
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
-    @property
-    def drops_attention(self) -> bool:
-        return False
+    def attention_bytes(self, config: Config, device: torch.device) -> int:
+        """What it keeps beside that where its attention is not fused."""
+        return 0
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         """The most that the loss holds at once."""

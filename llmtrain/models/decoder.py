@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.model import DecoderConfig
-from llmtrain.models.attention import Documents, attend
+from llmtrain.config.schema import Config
+from llmtrain.models.attention import Documents, attend, attend_in_tiles, is_quicker_in_tiles, score_bytes
 from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.head import Head
 from llmtrain.models.linear import Linear
@@ -71,6 +72,7 @@ class Attention(nn.Module):
         self.head_size = config.head_size
         self.dropout = config.attention_dropout or 0.0
         self.is_fused = config.FUSES_KEY_AND_VALUE
+        self.trains_in_tiles = False
         self.q_proj = Linear(width, width, bias=config.qkv_bias)
         if self.is_fused:  # Each head's key rows, then its value rows.
             self.kv_proj = Linear(width, 2 * kv_width, bias=config.qkv_bias)
@@ -90,6 +92,8 @@ class Attention(nn.Module):
         q, k = rotate(q, *rotation), rotate(k, *rotation)
         if cache is not None:
             k, v = cache.extend(k, v)
+        if self.training and self.trains_in_tiles:
+            return self.o_proj(attend_in_tiles(q, k, v, self.dropout).flatten(2))
         return self.o_proj(attend(q, k, v, self.dropout if self.training else 0.0, documents).flatten(2))
 
 
@@ -176,9 +180,15 @@ class Decoder(BlockModel):
         block = width * (2 * width + 2 * config.num_kv_heads * config.head_size + 3 * config.intermediate_size)
         return 6 * (config.num_layers * (block + width * seq_len) + config.vocab_size * width)
 
-    @property
-    def drops_attention(self) -> bool:
-        return bool(self.config.attention_dropout)
+    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.trains_in_tiles = is_quicker_in_tiles(config, device)
+        return super().set_up_training(config, device)
+
+    def attention_bytes(self, config: Config, device: torch.device) -> int:
+        drops = bool(self.config.attention_dropout)
+        return score_bytes(config, self.config.num_heads, device, drops=drops, may_tile=True)
 
     def block_activation_bytes(self, itemsize: int) -> int:
         config = self.config

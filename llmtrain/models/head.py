@@ -10,8 +10,9 @@ from llmtrain.hardware import is_fast
 from llmtrain.models.linear import Product, compute_dtype, quicker_product
 
 # Logits held at once. A GPU needs large products to be busy; a CPU is best where malloc can reuse the block.
-_CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 23}
+_CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 22}
 _FEWEST_CHUNK_ROWS = 512
+_ROWS_CONVERTED = 1024
 
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -93,7 +94,6 @@ class _ChunkedLoss(torch.autograd.Function):
         rows = -(-len(hidden) // chunks)
         quicker = quicker_product(dtype, hidden.device)
         buffer = hidden.new_empty(0 if quicker else rows, len(head))
-        transposed = head.T.contiguous() if quicker else head.T
         log_probs = torch.empty_like(weights)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
@@ -106,7 +106,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if peak is not None:
                 gradient.scatter_(1, peak.indices, gradient.gather(1, peak.indices) + peak_penalty * peak.values)
             if for_hidden is not None:
-                for_hidden[chunk] = quicker(gradient, transposed) if quicker else gradient @ head
+                for_hidden[chunk] = quicker(gradient, head.T) if quicker else gradient @ head
             if wants_head:
                 for_head = _add_product(for_head, gradient.T, (states * weights[chunk]).to(dtype), quicker)
         ctx.save_for_backward(for_hidden, for_head, weights)
@@ -133,4 +133,10 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, quicker: Pro
         product = torch.mm(left, right, out_dtype=torch.float32)
     else:
         product = left @ right
-    return product.float() if total is None else total.add_(product)
+    if total is None:
+        return product.float()
+    # A CPU converts the whole of a half-precision term before it adds, so give it parts that stay in its cache.
+    rows = _ROWS_CONVERTED if product.dtype != total.dtype else len(total)
+    for part, term in zip(total.split(rows), product.split(rows), strict=True):
+        part.add_(term)
+    return total

@@ -16,6 +16,7 @@ from llmtrain.config.model import HfConfig, ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.files import read_json_object
+from llmtrain.models.attention import score_bytes
 from llmtrain.models.base import LanguageModel, recomputed
 
 # Our keys, and what architectures call them. transformers maps most spellings to the first.
@@ -108,9 +109,9 @@ class HfModel(LanguageModel):
             )
         return value
 
-    @property
-    def drops_attention(self) -> bool:
-        return any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+    def attention_bytes(self, config: Config, device: torch.device) -> int:
+        drops = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+        return score_bytes(config, self.config.num_heads, device, drops=drops)
 
     def check_run(self, config: Config) -> None:
         super().check_run(config)

@@ -12,13 +12,21 @@ Product = Callable[[Tensor, Tensor], Tensor]
 """`left @ right.T`, of two matrices."""
 
 
-@torch.library.custom_op("llmtrain::onednn_product", mutates_args=())
+# An operator of our own: the compiler takes oneDNN's only with weights that never change.
+torch.library.define("llmtrain::onednn_product", "(Tensor left, Tensor right) -> Tensor")
+torch.library.impl("llmtrain::onednn_product", "cpu", onednn_product)
+torch.library.register_fake("llmtrain::onednn_product", lambda left, right: left.new_empty(len(left), len(right)))
+
+
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
-    """An operator of our own: the compiler takes oneDNN's only with weights that never change."""
-    return onednn_product(left, right)
+    """Only its left side must lie row by row. Where neither does, as for a weight's gradient, copy the smaller."""
+    if not left.is_contiguous() and len(right) <= len(left):
+        return torch.ops.llmtrain.onednn_product(_row_by_row(right), left).T
+    return torch.ops.llmtrain.onednn_product(_row_by_row(left), right)
 
 
-_by_onednn.register_fake(lambda left, right: left.new_empty(len(left), len(right)))
+def _row_by_row(matrix: Tensor) -> Tensor:
+    return matrix[None].contiguous()[0]  # With two axes, torch would transpose on one thread.
 
 
 def _in_fp32(left: Tensor, right: Tensor) -> Tensor:

@@ -118,8 +118,7 @@ def _activations(model: LanguageModel, config: Config, tokens: int, device: torc
     # Under autocast the residual stream stays in fp32.
     residual = shape.hidden_size * (width if config.zero.stage else 4)
     block = model.block_activation_bytes(width) + 2 * (residual - shape.hidden_size * width)
-    if model.drops_attention and device.type == "cpu":  # The fused kernel has no dropout there, so every score is kept.
-        block += 9 * shape.num_heads * config.data.seq_len
+    block += model.attention_bytes(config, device)
     again = len(recomputed(range(shape.num_layers), config))
     kept = again * residual + (shape.num_layers - again) * block
     at_work = block * (2 if again else 1)  # One block's gradients, and what is recomputed for them.

@@ -1,11 +1,14 @@
 """Each quicker route gives what the plain one does."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from llmtrain.config.compose import Composer
-from llmtrain.models import attention, base, linear
+from llmtrain.models import attention, base, decoder, linear
 from llmtrain.training import tuning
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
@@ -52,6 +55,44 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
     torch.testing.assert_close(attention.attend(q, k, v, 0.0, documents), dense.transpose(1, 2))
     on_meta = attention.Documents(documents.lengths, documents.edges.to("meta"))
     assert attention._by_flash(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
+
+
+@pytest.mark.parametrize("length", [3, 128, 300])
+def test_attention_in_tiles_equals_the_fused_kernel(length):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    direction = torch.randn(2, length, 4, 8)
+    outputs = [form(*inputs, 0.0) for form in (attention.attend_in_tiles, attention.attend)]
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, inputs, direction)) for y in outputs])
+
+
+def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch):
+    settings = [*FAMILIES["telechat"], "data.seq_len=200", "train.steps=3"]
+    train("fused", *settings)
+    monkeypatch.setattr(decoder, "is_quicker_in_tiles", lambda *_: True)
+    monkeypatch.setattr(decoder, "attend_in_tiles", tiled := mock.Mock(wraps=attention.attend_in_tiles))
+    train("whole", *settings)
+    train("parts", *settings, "train.stop_at=1")
+    train("parts", *settings)
+    assert tiled.called
+    assert_same_curve("whole", "fused")
+    assert_identical_runs("parts", "whole")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("rows", [(5, 9), (9, 5), (1, 4), (4, 1)])
+def test_onednns_product_takes_matrices_however_they_lie(rows):
+    def layouts(count):
+        return (
+            torch.randn(count, 6),
+            torch.randn(6, count).T,
+            torch.randn(count, 12)[:, ::2],
+            torch.ones(6).expand(count, 6),
+        )
+
+    torch.manual_seed(0)
+    for left, right in itertools.product(*map(layouts, rows)):
+        torch.testing.assert_close(linear._by_onednn(left, right), left @ right.T)
 
 
 @pytest.mark.slow

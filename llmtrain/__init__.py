@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from llmtrain.errors import InputError
+from llmtrain.errors import Failure, InputError
+from llmtrain.result import TrainResult
 
 if TYPE_CHECKING:
     from llmtrain.commands.train import train
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from llmtrain.models.base import LanguageModel
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "LanguageModel", "ModelConfig", "load_model", "open_binidx", "train"]
+__all__ = ["Failure", "InputError", "LanguageModel", "ModelConfig", "TrainResult", "load_model", "open_binidx", "train"]
 
 # Imported on first use, so that the command line can answer before torch is loaded.
 _HOMES = {

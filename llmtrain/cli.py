@@ -9,7 +9,7 @@ from importlib import import_module
 
 from llmtrain import __version__
 from llmtrain.console import write
-from llmtrain.errors import Failure, InputError, did_you_mean
+from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
 from llmtrain.placement import Placement
 
 COMMANDS = ("train", "check", "plan", "prepare", "trace", "inspect", "report", "repeat", "eval", "generate", "export")
@@ -29,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
             time.sleep(2)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
         return failure.status
     except KeyboardInterrupt:
-        return 130
+        return Aborted.status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
         return 1

@@ -24,9 +24,18 @@ class Interrupted(Failure):
     status = 143
 
 
+class Aborted(Failure):
+    """A second Ctrl-C, which does not wait for a save."""
+
+    status = 130
+
+    def __init__(self, message: str = "Interrupted. The same command resumes from the last checkpoint.") -> None:
+        super().__init__(message)
+
+
 def failure_with(status: int, message: str) -> Failure:
     """A failure that another process reported."""
-    return {kind.status: kind for kind in (InputError, Interrupted)}.get(status, Failure)(message)
+    return {kind.status: kind for kind in (InputError, Interrupted, Aborted)}.get(status, Failure)(message)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

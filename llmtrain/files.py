@@ -73,8 +73,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    return json_object(read_bytes(path), path)
+
+
+def json_object(stored: bytes, path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_bytes(path))
+        content = json.loads(stored)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from None
     if not isinstance(content, dict):

@@ -13,4 +13,4 @@ class TrainResult:
     """The folder of that step's checkpoint."""
     finished: bool
     interrupted: bool = False
-    """A signal stopped it, rather than `train.stop_at`: start it again."""
+    """A signal or the time limit stopped it, rather than `train.stop_at`: start it again."""

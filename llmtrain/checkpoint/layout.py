@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from llmtrain.errors import InputError
-from llmtrain.files import checksum, file_checksum, json_bytes, read_json_object
+from llmtrain.files import checksum, file_checksum, json_bytes, json_object, read_bytes
 
 FORMAT_VERSION = 1
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
@@ -22,8 +22,13 @@ class Reason(StrEnum):
 
     STEPS = "steps"
     TIME = "time"
+    STOP = "stop"
     MILESTONE = "milestone"
     FINAL = "final"
+
+    @property
+    def is_unplanned(self) -> bool:
+        return self in (Reason.TIME, Reason.STOP)
 
 
 class DamagedError(InputError):
@@ -86,17 +91,21 @@ class Checkpoint:
         marker = next(folder.glob("*.success"), None)
         if marker is None:
             return None
+        stored = read_bytes(marker)  # A file that cannot be read just now is not damaged.
         try:
-            content = read_json_object(marker)
+            content = json_object(stored, marker)
         except InputError as error:
             raise DamagedError(str(error).rstrip(".")) from None
-        if content.pop("xxh3_128", None) != _own_checksum(content):
-            raise DamagedError(f"{marker} does not match its own checksum")
-        if content.get("format_version") != FORMAT_VERSION:
+        version, own = content.get("format_version"), content.pop("xxh3_128", None)
+        # A later format may be checksummed otherwise. It is none if only the version's digit is damaged.
+        is_later = isinstance(version, int) and version > FORMAT_VERSION
+        if is_later and own != _own_checksum(content | {"format_version": FORMAT_VERSION}):
             raise InputError(
-                f"{folder} has checkpoint format {content.get('format_version')}, and this version of llmtrain reads "
-                f"format {FORMAT_VERSION}. Upgrade llmtrain."
+                f"{folder} has checkpoint format {version}, and this version of llmtrain reads format "
+                f"{FORMAT_VERSION}. Upgrade llmtrain."
             )
+        if own != _own_checksum(content):
+            raise DamagedError(f"{marker} does not match its own checksum")
         return Checkpoint(folder, _MANIFEST.validate_python(content))
 
     @property

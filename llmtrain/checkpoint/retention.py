@@ -23,8 +23,8 @@ def apply_retention(run_dir: Path, config: CheckpointConfig, doubtful_from: int 
     needed = can_resume[:1] + [checkpoint for checkpoint in can_resume if checkpoint.step < (doubtful_from or 0)][:1]
     ordinary = [c for c in found if c.manifest.reason != Reason.MILESTONE and c.step not in config.milestones]
 
-    timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason == Reason.TIME]
-    by_steps = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason != Reason.TIME]
+    timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason.is_unplanned]
+    by_steps = [checkpoint for checkpoint in ordinary if not checkpoint.manifest.reason.is_unplanned]
     for checkpoint in timed[TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
         if checkpoint not in needed:
             # The manifest goes first: a kill after this leaves a partial save, which the next start clears.

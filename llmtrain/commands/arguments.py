@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
         self.add_argument("--eod-token", help="the token that ends a document, for a tokenizer that does not say")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
-        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one")
+        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one. export needs none")
         self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
 
 

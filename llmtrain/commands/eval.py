@@ -53,21 +53,22 @@ def main(arguments: list[str]) -> int:
 def _scores(options: argparse.Namespace) -> "Scores":
     from llmtrain.data.batches import Collator
     from llmtrain.data.chunks import first_record
-    from llmtrain.data.conversations import is_conversation
     from llmtrain.data.corpus import open_stream, whole_stream
+    from llmtrain.data.documents import is_example
     from llmtrain.data.paths import find_source
     from llmtrain.inference.evaluation import evaluate
+    from llmtrain.inference.habits import Habits
 
     reading = DataConfig(**{key: getattr(options, key) for key in _READING_KEYS})
     check_data(reading)
     source = find_source(options.data, options.format or "auto", "--data")
     pretrained, tokenizer = open_model(options, needs_tokenizer=source.is_text)
-    trained = pretrained.data
-    config = replace(reading, seq_len=options.seq_len or (trained.seq_len if trained else _USUAL_SEQ_LEN))
+    habits = pretrained.habits or Habits(_USUAL_SEQ_LEN, "auto", special_tokens=False)
+    config = replace(reading, seq_len=options.seq_len or habits.seq_len, special_tokens=habits.special_tokens)
     guesses = source.is_text and not options.format and not options.text_field
     if tokenizer and (
         options.format == "sft"
-        or (guesses and is_conversation(first_record(source.files[0], replace(config, format="sft"))))
+        or (guesses and is_example(first_record(source.files[0], replace(config, format="sft"))))
     ):
         config = replace(config, format="sft", pack=False, template=pretrained.template(tokenizer))
 

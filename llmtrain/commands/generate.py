@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
         prompt, end_id = template.encode(messages)[0], template.end_id()
     else:
         # Models from elsewhere were trained on texts that start with the tokenizer's start marker; ours are not.
-        start = tokenizer.start_ids() if pretrained.weights.published else []
+        start = [] if pretrained.habits else tokenizer.start_ids()
         prompt, end_id = start + tokenizer.encode(options.prompt), None
     model = pretrained.load(options.dtype or "fp32", options.device)
     sampling = options.max_new_tokens, options.temperature, options.seed

@@ -30,6 +30,8 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print only a JSON object")
     options = parser.parse_intermixed_args(arguments)
+    if options.host_memory is not None and options.gpu_memory is None:
+        parser.error("--host-memory describes other machines, so it needs --gpu-memory")
     job = job_of(options)
 
     from llmtrain.training.forecast import forecast
@@ -65,10 +67,7 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
         ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} train"),
         ("Length", f"{counted(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}"),
         ("Checkpoint", f"model {disk['model']}, optimizer {disk['optimizer']}; up to {disk['most_on_disk']} are kept"),
-        (
-            "Layout",
-            f"{devices} x {passes} x {micro_batch}, in {plan['precision']}",
-        ),
+        ("Layout", f"{devices} x {passes} x {micro_batch}, in {plan['precision']}"),
         ("Memory", f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"),
         ("", parts),
     ]

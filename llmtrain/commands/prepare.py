@@ -9,7 +9,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from llmtrain import hub
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.validation import check_data
@@ -60,7 +59,7 @@ def _stop(number: int) -> None:
 def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.binidx_writer import beside
     from llmtrain.data.encoders import TextEncoder
-    from llmtrain.data.paths import find_source, shard_prefix
+    from llmtrain.data.paths import find_source, looks_like_a_dataset, shard_prefix
     from llmtrain.data.preparation import prepare
     from llmtrain.data.sidecar import SKIPPED_ENDING, warn_of_changes
     from llmtrain.data.tokenizers import lasting_name, load_tokenizer
@@ -76,9 +75,7 @@ def _prepare(options: argparse.Namespace) -> None:
     whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
 
     def is_dataset(name: str) -> bool:
-        if (path := Path(name).expanduser()).exists() or options.subset or options.split:
-            return bool(options.subset or options.split)
-        return hub.is_name(name) and "/" in name and not path.parent.exists()
+        return bool(options.subset or options.split) or looks_like_a_dataset(name)
 
     sources = [
         find_source(name, "hf" if is_dataset(name) else "jsonl", "INPUT", config.subset, config.split)

@@ -45,6 +45,8 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
+    if (options.package or options.resolve) and not options.cfg:
+        parser.error("--package and --resolve print the config, so they need --cfg job")
     composer = Composer(options.config_dir)
     jobs = composer.jobs(options.overrides, sweep=options.multirun)
     if options.help:

@@ -51,9 +51,10 @@ class ModelConfig:
         """The keys that cannot change once there are weights."""
         return {key: value for key, value in asdict(self).items() if key not in self.TRAINING_KEYS}
 
-    def training_keys(self) -> dict[str, Any]:
-        """The keys that are set here and may differ from those that some weights were trained with."""
-        return {key: value for key in self.TRAINING_KEYS if (value := getattr(self, key)) is not None}
+    def trained_as(self, wanted: "ModelConfig") -> Self:
+        """This architecture of existing weights, with the training keys that `wanted` sets."""
+        given = {key: getattr(wanted, key) for key in wanted.TRAINING_KEYS if hasattr(self, key)}
+        return replace(self, **{key: value for key, value in given.items() if value is not None})
 
 
 @dataclass
@@ -209,6 +210,11 @@ class HfConfig(ModelConfig):
     """The architecture: a transformers model type, a hub name, a folder or a `config.json`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Keys of the transformers config to change, as in `model.settings.attn_pdrop=0`."""
+
+    def trained_as(self, wanted: ModelConfig) -> Self:
+        given = wanted.settings if isinstance(wanted, HfConfig) else {}
+        dropouts = {key: value for key, value in given.items() if "drop" in key and key in self.settings}
+        return replace(self, init_from=wanted.init_from, settings=self.settings | dropouts)
 
 
 def _checked_heads(heads: int, width: int, possible: list[int]) -> int:

@@ -57,7 +57,7 @@ class DataConfig:
     """`hf`: a split to validate on; with it, nothing is held out of the training data."""
     workers: Count = 0
     """Processes that tokenise; 0 is one a core."""
-    tokenise_limit_gb: Real = 5.0
+    tokenize_limit_gb: Real = 5.0
     """With several ranks, refuse to tokenise more text than this while they wait; 0 is no limit."""
     cache_dir: Text | None = None
     """Where tokenised text is kept; unset is `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
@@ -160,7 +160,7 @@ class SchedulerConfig:
     decay_steps: Count = 0
     """The step at which the rate reaches `min_lr` (`wsd`: the final decay's length); where not 0 it wins."""
     decay_ratio: Ratio = 1.0
-    """The same, as a share of the run."""
+    """The same, as a share of the run. With both 0, `wsd` does not decay, and the others do to the end."""
     min_lr: Real = 0.0
     """The rate at the end of the decay and after it."""
     power: PositiveReal = 1.0

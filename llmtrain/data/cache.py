@@ -59,12 +59,12 @@ class TokenCache:
 
     def _refuse_too_much(self, source: SourceFiles, missing: list[InputFile]) -> None:
         config, ranks = self._encoder.config, Placement.from_environment().world_size
-        if ranks > 1 and config.format != "sft" and 0 < config.tokenise_limit_gb * 1e9 < text_bytes(missing):
+        if ranks > 1 and config.format != "sft" and 0 < config.tokenize_limit_gb * 1e9 < text_bytes(missing):
             raise InputError(
                 f"{source.name} has {format_bytes(sum(map(size_of, missing)))} to tokenise, while {ranks} devices "
                 f"would wait. Run this on many cores, and train with data=binidx data.path=prepared/data:\n"
                 f"  {self._prepare_command(source)}\n"
-                "To tokenise here regardless, set data.tokenise_limit_gb=0."
+                "To tokenise here regardless, set data.tokenize_limit_gb=0."
             )
         refuse_without_room(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
 

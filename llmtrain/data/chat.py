@@ -13,7 +13,7 @@ from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError, first_line
 
 
-class Role(IntEnum):
+class Scoring(IntEnum):
     """What a token is to the loss."""
 
     PROMPT = 0
@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
     """Text, in which nothing is a marker, or a special token's id."""
 
     content: str | int
-    role: Role = Role.PROMPT
+    role: Scoring = Scoring.PROMPT
 
 
 def choose_template(wanted: Template, family_template: Template, tokenizer: Tokenizer) -> Template:
@@ -48,11 +48,11 @@ class ChatTemplate:
         self.key = [name, self._jinja, tokenizer.start_ids()]
         """Whatever decides the ids, beside the tokenizer's own fingerprint."""
 
-    def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[Role]]:
+    def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[Scoring]]:
         """The ids and the role of each. After a last message that is no answer, the ids end where one begins."""
         render = {"tokenizer": self._own, "llama2": self._llama2, "plain": self._plain}.get(self._name, self._telechat)
         ids: list[int] = []
-        roles: list[Role] = []
+        roles: list[Scoring] = []
         for is_text, group in groupby(render(messages), key=lambda piece: isinstance(piece.content, str)):
             pieces = list(group)
             more = (
@@ -64,13 +64,13 @@ class ChatTemplate:
     def end_id(self) -> int:
         """The token that ends an answer."""
         ids, roles = self.encode([Message(USER, "?"), Message(ASSISTANT, "!")])
-        return [token for token, role in zip(ids, roles, strict=True) if role == Role.ANSWER][-1]
+        return [token for token, role in zip(ids, roles, strict=True) if role == Scoring.ANSWER][-1]
 
-    def _encode_text(self, pieces: list[_Piece]) -> tuple[list[int], list[Role]]:
+    def _encode_text(self, pieces: list[_Piece]) -> tuple[list[int], list[Scoring]]:
         """Text between special tokens is encoded whole. A token across an edge takes the higher role."""
         texts = [str(piece.content) for piece in pieces]
         ids = self._tokenizer.encode_as_text("".join(texts))
-        roles, start = [Role.PROMPT] * len(ids), 0
+        roles, start = [Scoring.PROMPT] * len(ids), 0
         for number, piece in enumerate(pieces, start=1):
             so_far = ids if number == len(pieces) else self._tokenizer.encode_as_text("".join(texts[:number]))
             shared = _shared_length(ids, so_far)
@@ -79,12 +79,12 @@ class ChatTemplate:
             start = shared
         return ids, roles
 
-    def _marker(self, token: str, role: Role = Role.PROMPT) -> _Piece:
+    def _marker(self, token: str, role: Scoring = Scoring.PROMPT) -> _Piece:
         """A marker that the tokenizer lacks is spelt out."""
         return _Piece(self._tokenizer.special_ids.get(token, token), role)
 
     def _answer(self, message: Message, before: str = "") -> list[_Piece]:
-        return [_Piece(before + message.content, Role.ANSWER), _Piece(self._tokenizer.eod_id, Role.ANSWER)]
+        return [_Piece(before + message.content, Scoring.ANSWER), _Piece(self._tokenizer.eod_id, Scoring.ANSWER)]
 
     def _telechat(self, messages: Sequence[Message]) -> Iterator[_Piece]:
         is_second = self._name == "telechat2"
@@ -95,10 +95,10 @@ class ChatTemplate:
             if is_second and number and turns[number - 1].role == ASSISTANT:
                 yield _Piece("\n")
             if message.role == ASSISTANT:
-                yield from (self._marker("<_bot>", Role.MARKER), *self._answer(message))
+                yield from (self._marker("<_bot>", Scoring.MARKER), *self._answer(message))
             else:
                 before = f"{system}\n" if system and not is_second and not number else ""
-                yield from (self._marker("<_user>", Role.MARKER), _Piece(before + message.content))
+                yield from (self._marker("<_user>", Scoring.MARKER), _Piece(before + message.content))
         if _awaits_answer(messages):
             yield self._marker("<_bot>")
 
@@ -133,14 +133,14 @@ class ChatTemplate:
         for number, part in enumerate(re.split(f"(\ue000\\d+\ue001|{specials})", frame)):
             if part.startswith("\ue000"):
                 in_answer = messages[int(part[1:-1])].role == ASSISTANT
-                yield _Piece(contents[int(part[1:-1])], Role.ANSWER if in_answer else Role.PROMPT)
+                yield _Piece(contents[int(part[1:-1])], Scoring.ANSWER if in_answer else Scoring.PROMPT)
             elif number % 2:
-                yield self._marker(part, Role.ANSWER if in_answer else Role.PROMPT)
+                yield self._marker(part, Scoring.ANSWER if in_answer else Scoring.PROMPT)
                 in_answer = False
             elif part:
                 yield _Piece(part)
         if in_answer:
-            yield _Piece(self._tokenizer.eod_id, Role.ANSWER)
+            yield _Piece(self._tokenizer.eod_id, Scoring.ANSWER)
 
     def _render(self, messages: Sequence[Message]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template

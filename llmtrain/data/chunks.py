@@ -24,7 +24,7 @@ _CHUNK_CHARACTERS = 1 << 18
 _SNIFFED = 4096  # Characters that tell JSON from plain text.
 
 Advance = Callable[[int], object]
-Sized = tuple[int, Any, int]
+Measured = tuple[int, Any, int]
 """A record, after its line and before its length."""
 
 
@@ -64,7 +64,7 @@ def first_record(file: InputFile, config: DataConfig) -> Any:
     return next((record for chunk in read_chunks(file, config) for _, record in chunk.records()), None)
 
 
-def gathered(name: str, unit: str, records: Iterable[Sized]) -> Iterator[Chunk]:
+def gathered(name: str, unit: str, records: Iterable[Measured]) -> Iterator[Chunk]:
     parsed, characters = [], 0
     for number, record, length in records:
         parsed.append((number, record))
@@ -111,7 +111,7 @@ def _whole_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
     yield line, "".join(held)
 
 
-def _plain_documents(name: str, pieces: Iterable[str], split: str) -> Iterator[Sized]:
+def _plain_documents(name: str, pieces: Iterable[str], split: str) -> Iterator[Measured]:
     runs = _whole_lines(name, pieces)
     lines = ((number, line) for first, run in runs for number, line in enumerate(run.split("\n"), start=first))
     held: list[str] = []
@@ -129,7 +129,7 @@ def _plain_documents(name: str, pieces: Iterable[str], split: str) -> Iterator[S
                 raise too_long(name, first)
 
 
-def _rows(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Sized]:
+def _rows(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Measured]:
     def choose(columns: list[str]) -> list[str]:
         return columns if config.format == "sft" else [text_field_among(columns, config.text_field, str(file))]
 
@@ -137,7 +137,7 @@ def _rows(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Siz
         yield number, row, sum(len(str(value)) for value in row.values())
 
 
-def _by_plugin(file: InputFile, advance: Advance) -> Iterator[Sized]:
+def _by_plugin(file: InputFile, advance: Advance) -> Iterator[Measured]:
     read = plugins.load(plugins.formats()[ending(file)])
     try:
         with open_decompressed(file) as stream:

@@ -10,7 +10,7 @@ from llmtrain.data.cache import TokenCache
 from llmtrain.data.encoders import ExampleEncoder, TextEncoder
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
-from llmtrain.data.paths import SourceFiles, find_source
+from llmtrain.data.paths import SourceFiles, find_source, looks_like_a_dataset
 from llmtrain.data.samples import Samples, every_token, split
 from llmtrain.data.sidecar import TokenizerRecord
 from llmtrain.data.stream import READ_AT_START, TokenStream
@@ -38,7 +38,9 @@ class CorpusFiles:
             if validation == training:
                 raise InputError(f"data.val_split={config.val_split} gives the training files. Name a dataset's split.")
         else:
-            validation = sources(config.val_path, "sft" if config.format == "sft" else "auto", "data.val_path", "train")
+            is_on_the_hub = config.format == "hf" and any(map(looks_like_a_dataset, listed(config.val_path)))
+            kind = config.format if config.format == "sft" or is_on_the_hub else "auto"
+            validation = sources(config.val_path, kind, "data.val_path", "train")
         return CorpusFiles(training or [SourceFiles(embedded.NAME, [], is_text=True)], validation)
 
     @property
@@ -98,6 +100,7 @@ def whole_stream(stream: TokenStream, config: DataConfig) -> Samples:
 
 class Corpus:
     def __init__(self, config: DataConfig, files: CorpusFiles, tokenizer: Tokenizer | None) -> None:
+        self.files = files
         fraction = 0.0 if files.validation else config.val_fraction
         splits = [split_stream(open_stream(source, config, tokenizer), config, fraction) for source in files.training]
         given = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]

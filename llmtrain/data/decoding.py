@@ -16,9 +16,8 @@ from llmtrain.errors import InputError, first_line
 
 UNDECODABLE = "\udcff"
 """Stands for bad bytes. No decoder gives a lone surrogate otherwise."""
-WRONG_ENCODING = (
-    "the bytes are not of the file's encoding. Name it, for example data.encoding=gb18030 or data.encoding=cp1252."
-)
+_NAME_THE_ENCODING = "Name the file's encoding, for example data.encoding=gb18030 or data.encoding=cp1252."
+WRONG_ENCODING = f"some bytes cannot be decoded. {_NAME_THE_ENCODING}"
 codecs.register_error("llmtrain.mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
 _BLOCK = 1 << 18
@@ -57,8 +56,7 @@ def read_text(
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
-            problem = WRONG_ENCODING.replace("of the file's encoding. Name it", f"{encoding}. Name the file's encoding")
-            raise InputError(f"{path}, line {line}: {problem}") from None
+            raise InputError(f"{path}, line {line}: the bytes are not {encoding}. {_NAME_THE_ENCODING}") from None
         if line == 1 and "\0" in text[:4]:
             raise InputError(
                 f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le."

@@ -73,6 +73,11 @@ class Notes:
                 yield item
 
 
+def is_example(record: Any) -> bool:
+    """Whether it can be read only as a fine-tuning example."""
+    return is_conversation(record) and not any(key.strip().lower() in _TEXT_FIELDS for key in record)
+
+
 def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str:
     keys = list(keys)
     if keys == [chosen or "text"]:

@@ -10,7 +10,7 @@ import numpy as np
 from llmtrain.config.schema import DataConfig
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
-from llmtrain.data.chat import ChatTemplate, Role
+from llmtrain.data.chat import ChatTemplate, Scoring
 from llmtrain.data.chunks import Chunk, gathered
 from llmtrain.data.conversations import Message, messages_of
 from llmtrain.data.documents import Document, Notes, text_of
@@ -94,11 +94,11 @@ class ExampleEncoder(Encoder):
             except InputError as error:
                 raise InputError(f"{where}: {error} Mend or remove that line.") from None
             notes.counts["examples"] += 1
-            if len(ids) < 2 or (config.loss_mask and Role.ANSWER not in roles[1:room]):
+            if len(ids) < 2 or (config.loss_mask and Scoring.ANSWER not in roles[1:room]):
                 notes.counts["no answer"] += 1
                 return None
             notes.counts["cut"] += len(ids) > room
-            scored = np.array(roles[:room]) != Role.PROMPT if config.loss_mask else 1
+            scored = np.array(roles[:room]) != Scoring.PROMPT if config.loss_mask else 1
             return 2 * np.array(ids[:room]) + scored
 
         examples = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))

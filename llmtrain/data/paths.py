@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from llmtrain import plugins
+from llmtrain import hub, plugins
 from llmtrain.console import counted, warn
 from llmtrain.data import sidecar
 from llmtrain.data.binidx import BinIdx, pair_of
@@ -54,11 +54,16 @@ def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
     return prefix.with_name(f"{prefix.name}-{task:05}-of-{tasks:05}")
 
 
+def looks_like_a_dataset(name: str) -> bool:
+    """`owner/name`, where there is no folder `owner`."""
+    return hub.is_name(name) and "/" in name and not Path(name).parent.exists()
+
+
 def find_source(name: str, data_format: str, key: str, subset: str | None = None, split: str = "train") -> SourceFiles:
     """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it."""
     path = Path(name).expanduser()
     is_dataset = data_format == "hf" and (path.is_dir() or not (path.exists() or glob.has_magic(name)))
-    if is_dataset or is_saved_dataset(path):
+    if is_dataset or is_saved_dataset(path) or (data_format == "sft" and looks_like_a_dataset(name)):
         return _text_source(name, dataset_files(name, subset, split))
     files = _expand(name, data_format, key)
     pairs = sorted({pair_of(file)[0] for file in files if file.suffix in _BINIDX_ENDINGS})

@@ -1,16 +1,20 @@
 """Writing a model, a tensor at a time, in the form that its family's own tools read."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from llmtrain import hub
 from llmtrain.console import warn
-from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.data.tokenizers import Tokenizer, stored_files
 from llmtrain.data.tokenizers.export import transformers_files
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.files import json_bytes, sync_folder, temporary_name, write_synced
+from llmtrain.files import json_bytes, read_json_object, sync_folder, temporary_name, write_synced
+from llmtrain.inference.habits import HABITS_FILE
 from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models.formats import published_name, to_published
 from llmtrain.models.lora import DOWN
@@ -127,7 +131,7 @@ def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokeni
     config |= {"dtype": dtype, "torch_dtype": dtype}
     files = {}
     if tokenizer:
-        files = transformers_files(tokenizer, may_need_remote_code="auto_map" in config)
+        files = stored_files(tokenizer) | transformers_files(tokenizer, may_need_remote_code="auto_map" in config)
         ends = config.get("eos_token_id")
         ends = ends if isinstance(ends, list) and tokenizer.eod_id in ends else tokenizer.eod_id
         config = {"bos_token_id": next(iter(tokenizer.start_ids()), None)} | config | {"eos_token_id": ends}
@@ -135,10 +139,22 @@ def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokeni
         warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
     if (generation := pretrained.weights.path / "generation_config.json").is_file():
         files[generation.name] = generation.read_bytes()
+    if pretrained.habits:
+        files[HABITS_FILE] = pretrained.habits.to_bytes()
     if "auto_map" in config:
-        # The authors' code is theirs to license, so we have no copy. Where it came with the weights, it goes along.
-        source = Path((pretrained.state and pretrained.state.init_from) or pretrained.weights.path)
-        files |= {file.name: file.read_bytes() for file in source.glob("*.py")}
-        if not any(name.endswith(".py") for name in files):
+        code, classes = _authors_code(pretrained)
+        files, config = files | code, config | classes
+        if not code:
             warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
     return files | {"config.json": json_bytes(config)}
+
+
+def _authors_code(pretrained: Pretrained) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The files that came with the weights, and the config's keys that name them. We may not ship a copy."""
+    source = (pretrained.state and pretrained.state.init_from) or pretrained.name
+    with suppress(InputError):
+        folder = hub.locate(source, ["*.py", "config.json"], "model")
+        if code := {file.name: file.read_bytes() for file in folder.glob("*.py")}:
+            theirs = read_json_object(folder / "config.json")
+            return code, {key: theirs[key] for key in ("architectures", "auto_map") if key in theirs}
+    return {}, {}

@@ -11,12 +11,12 @@ from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError
 from llmtrain.checkpoint.load import checkpoints_in, read_architecture, read_loop_state, read_lora, read_tensors
 from llmtrain.checkpoint.state import Base, LoopState
-from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import HUB_FILES, Tokenizer, tokenizer_in
 from llmtrain.errors import InputError, first_line
 from llmtrain.hardware import DTYPES
+from llmtrain.inference.habits import HABITS_FILE, Habits
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.formats import read_published
@@ -38,22 +38,27 @@ class Lora:
 class Pretrained:
     weights: Weights
     """With any adapters merged in."""
+    name: str
+    """As it was asked for."""
     state: LoopState | None = None
     """Of the run that saved it, if it is a checkpoint."""
     lora: Lora | None = None
 
     @property
-    def data(self) -> DataConfig | None:
-        return DataConfig(**self.state.config["data"]) if self.state else None
+    def habits(self) -> Habits | None:
+        """None for a model from elsewhere."""
+        return Habits.among(self.state.config["data"]) if self.state else Habits.of_export(self.weights.path)
+
+    @property
+    def last_template(self) -> Template:
+        return self.habits.template if self.habits else "auto"
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
         return tokenizer_in(self.weights.path, eod_token)
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
-        return choose_template(
-            self.data.template if self.data else "auto", self.weights.config.CHAT_TEMPLATE, tokenizer
-        )
+        return choose_template(self.last_template, self.weights.config.CHAT_TEMPLATE, tokenizer)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
         """`device=None` is a GPU if there is one."""
@@ -92,10 +97,10 @@ def open_pretrained(
     if base and not (checkpoint and read_lora(checkpoint)[1]):
         raise InputError(f"{name} is no LoRA on a base, so it takes no --base. Leave that out.")
     if checkpoint:
-        return _open_checkpoint(checkpoint, base, verify)
+        return _open_checkpoint(checkpoint, name, base, verify)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{name} holds no model: it is not a checkpoint, a run with one, or a Hugging Face folder.")
-    return Pretrained(read_published(folder, family))
+    return Pretrained(read_published(folder, family), name)
 
 
 def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
@@ -111,11 +116,11 @@ def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
     return checkpoint
 
 
-def _open_checkpoint(checkpoint: Checkpoint, moved_base: str | None, verify: bool) -> Pretrained:
+def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, verify: bool) -> Pretrained:
     config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_loop_state(checkpoint)
     adapters, base = read_lora(checkpoint)
     if adapters is None:
-        return Pretrained(Weights(checkpoint.folder, config, stored), state)
+        return Pretrained(Weights(checkpoint.folder, config, stored), name, state)
     frozen = {}
     if base:
         base = replace(base, name=moved_base or base.name)
@@ -128,13 +133,12 @@ def _open_checkpoint(checkpoint: Checkpoint, moved_base: str | None, verify: boo
             raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
         frozen = weights.tensors
     merged = Weights(checkpoint.folder, config, adapters.merged_into(frozen | stored))
-    return Pretrained(merged, state, Lora(adapters, base, stored))
+    return Pretrained(merged, name, state, Lora(adapters, base, stored))
 
 
 def _locate(name: str) -> Path:
-    path = hub.locate(
-        name, [*HUB_FILES, "generation_config.json", "model*.safetensors", "model.safetensors.index.json"], "model"
-    )
+    small = [*HUB_FILES, HABITS_FILE, "generation_config.json"]
+    path = hub.locate(name, [*small, "model*.safetensors", "model.safetensors.index.json"], "model")
     if path.is_dir() and not any(path.glob("*.safetensors")):  # Many repositories hold both forms; fetch only one.
         path = hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"], "model")
     return path

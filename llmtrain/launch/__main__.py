@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from llmtrain.errors import Failure
+from llmtrain.errors import Aborted, Failure
 from llmtrain.launch.handover import read_job, write_outcome
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.machine import keep_freed_memory
@@ -23,8 +23,8 @@ def main(folder: Path) -> int:
         write_outcome(folder, local_rank, failure)
         return failure.status
     except KeyboardInterrupt:
-        write_outcome(folder, local_rank, Failure("Interrupted. The same command resumes from the last checkpoint."))
-        return 130
+        write_outcome(folder, local_rank, Aborted())
+        return Aborted.status
     return 0
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from llmtrain.config.compose import Job
 from llmtrain.console import write
-from llmtrain.errors import Failure, failure_with
+from llmtrain.errors import Aborted, Failure, failure_with
 from llmtrain.launch.lifeline import Hub, Lifeline, Verdict
 from llmtrain.placement import rendezvous
 from llmtrain.result import TrainResult
@@ -53,7 +53,7 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
         lifeline.close(ranks.barrier)
         raise
     except KeyboardInterrupt:
-        lifeline.fail(130, "Interrupted. The same command resumes from the last checkpoint.")
+        lifeline.fail(Aborted.status, str(Aborted()))
     except Exception:
         lifeline.fail(1, f"Rank {ranks.rank} failed first.\n{traceback.format_exc().rstrip()}")
     lifeline.close(ranks.barrier)

@@ -118,3 +118,8 @@ def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bo
         warn(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")
         return False
     return True
+
+
+def visibility(segments: Tensor) -> Tensor:
+    """[batch, time, time]: whether a token may see another, which it may if that is earlier in its own segment."""
+    return (segments[:, :, None] == segments[:, None, :]).tril()

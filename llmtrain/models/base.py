@@ -200,8 +200,3 @@ def recomputed(blocks: Sequence[Block], config: Config) -> Sequence[Block]:
 def unset_embedding(rows: int, width: int) -> nn.Embedding:
     """`nn.Embedding` would draw random weights, which takes seconds to import even on the meta device."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
-
-
-def visibility(segments: Tensor) -> Tensor:
-    """[batch, time, time]: whether a token may see another, which it may if that is earlier in its own segment."""
-    return (segments[:, :, None] == segments[:, None, :]).tril()

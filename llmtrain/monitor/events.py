@@ -74,4 +74,4 @@ def run_folder(name: str) -> Path:
 
 def working_folder_of(start: Event) -> AbstractContextManager[None]:
     """A config's paths hold from the folder that the run was started in."""
-    return chdir(start["folder"]) if Path(start["folder"]).is_dir() else nullcontext()
+    return chdir(start["cwd"]) if Path(start["cwd"]).is_dir() else nullcontext()

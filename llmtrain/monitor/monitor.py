@@ -32,7 +32,7 @@ class Monitor:
         self._logged = self._reached = tokens_done, time.perf_counter()
         self._speed = 0.0
 
-    def note_progress(self, tokens: int) -> None:
+    def note_tokens(self, tokens: int) -> None:
         """The devices have just done that many. The steps that are recorded next share the speed up to here."""
         self._reached = tokens, time.perf_counter()
         self._speed = (tokens - self._logged[0]) / (self._reached[1] - self._logged[1])

@@ -31,9 +31,9 @@ class Schedule:
         ratio = _DEFAULT_WARMUP_RATIO if is_unset else config.warmup_ratio or 0.0
         self.warmup = 0 if config.name == "constant" else config.warmup_steps or _share(ratio, steps)
 
-        decay = config.decay_steps or _share(config.decay_ratio or 1.0, steps)
+        decay = config.decay_steps or _share(config.decay_ratio, steps)
         self._decays = not config.name.startswith("constant")
-        self._decay_start, self._decay_end = self.warmup, decay
+        self._decay_start, self._decay_end = self.warmup, decay or steps
         if config.name == "wsd":
             self._decay_start, self._decay_end = max(steps - decay, self.warmup), steps
         if self._decays and config.min_lr > peak:

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from llmtrain.checkpoint.load import read_architecture, read_lora
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
+from llmtrain.config.schema import Config
 from llmtrain.config.values import Template
 from llmtrain.console import warn
 from llmtrain.data.chat import choose_template
@@ -19,13 +23,26 @@ from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.models import build_model
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.models.weights import Weights
 from llmtrain.ranks import Ranks
+from llmtrain.training import tuning
 from llmtrain.training.changes import absolute, differences, refusal
 from llmtrain.training.history import Saved
 
 # A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
+
+
+class Draft(NamedTuple):
+    config: Config
+    """With its architecture, template, precision and rate settled."""
+    model: LanguageModel
+    """On the meta device."""
+    adapters: Adapters | None
+    open_corpus: Callable[[], Corpus]
+    """Its first call may tokenise."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +90,24 @@ class Blueprint:
     def _recorded_base(self) -> Base | None:
         return read_lora(self.saved.checkpoint)[1] if self.saved else None
 
-    def template(self, tokenizer: Tokenizer) -> Template:
+    def draft(self, files: CorpusFiles, tokenizer: Tokenizer | None, device: torch.device) -> Draft:
+        config = self.job.config
+        if tokenizer and config.data.format == "sft":
+            config = replace(config, data=replace(config.data, template=self._template(tokenizer)))
+        open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
+        config = replace(config, model=self._architecture(tokenizer, files, open_corpus))
+        config = tuning.with_precision_and_rate(config, self.saved.state if self.saved else None, device)
+        model = build_model(config.model)
+        model.check_run(config)
+        return Draft(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
+
+    def _template(self, tokenizer: Tokenizer) -> Template:
         """Left open, it is the one that the weights were last fine-tuned with, if they were."""
         wanted, family = self.job.config.data.template, self.job.config.model
         if self.saved:
             earlier, family = self.saved.state.config["data"]["template"], read_architecture(self.saved.checkpoint)
         elif self.base:
-            earlier, family = self.base.data.template if self.base.data else "auto", self.base.weights.config
+            earlier, family = self.base.last_template, self.base.weights.config
         else:
             earlier = "auto"
         return choose_template(earlier if wanted == "auto" else wanted, family.CHAT_TEMPLATE, tokenizer)
@@ -118,7 +146,7 @@ class Blueprint:
                 warn(f"data.tokenizer={data.tokenizer} has other tokens than that of {config.model.init_from}.")
         return tokenizer
 
-    def architecture(
+    def _architecture(
         self, tokenizer: Tokenizer | None, files: CorpusFiles, open_corpus: Callable[[], Corpus]
     ) -> ModelConfig:
         """Complete, with a vocabulary: no parameter will have size zero."""
@@ -137,12 +165,13 @@ class Blueprint:
 
     def _adopted(self, existing: ModelConfig) -> ModelConfig:
         wanted = self.job.config.model
-        changes = differences({"model": existing.architecture()}, {"model": wanted.architecture()})
+        adopted = existing.trained_as(wanted)
+        changes = differences({"model": adopted.architecture()}, {"model": wanted.architecture()})
         for key, (theirs, typed) in changes.items():
-            if key in self.job.typed_keys and typed != 0:
+            is_left_open = typed == 0 and typed is not False and not key.startswith("model.settings.")
+            if key in self.job.typed_keys and not is_left_open:
                 warn(f"{key}={typed} has no effect: model.init_from brings its architecture, with {theirs}.")
-        kept = {key: value for key, value in wanted.training_keys().items() if hasattr(existing, key)}
-        return replace(existing, **kept)
+        return adopted
 
 
 def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:

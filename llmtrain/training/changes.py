@@ -13,7 +13,7 @@ from llmtrain.errors import InputError
 _FIXED = ("run.seed", "data.seq_len", "optimizer.name")
 _ANNOUNCED = (
     *("optimizer.", "scheduler.", "model.attention_dropout", "model.hidden_dropout", "lora.dropout"),
-    *("model.l2wrap", "data.mask_documents"),
+    *("model.l2wrap", "model.settings.", "data.mask_documents", "data.pack", "data.loss_mask"),
     *("train.steps", "train.tokens", "train.epochs", "train.global_batch_size", "train.grad_clip"),
 )
 

@@ -1,16 +1,14 @@
 """`llmtrain plan`: a run's size, length and memory, on these devices or described ones. Nothing is allocated."""
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from llmtrain.config.compose import Job
 from llmtrain.data.batches import BatchLayout
-from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.corpus import CorpusFiles
 from llmtrain.data.order import Order, Phase
+from llmtrain.engine.settings import check_settings
 from llmtrain.errors import InputError
-from llmtrain.models import build_model
-from llmtrain.models.lora import add_adapters
 from llmtrain.training import memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.disk import CheckpointSize
@@ -29,15 +27,7 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
         files = CorpusFiles([], [])
     is_needed = config.train.epochs or not (config.model.vocab_size or config.model.init_from)
     tokenizer = blueprint.tokenizer(files) if is_needed else None
-    if tokenizer and config.data.format == "sft":
-        config = replace(config, data=replace(config.data, template=blueprint.template(tokenizer)))
-    corpus = cache(lambda: Corpus(config.data, files, tokenizer))
-    config = replace(config, model=blueprint.architecture(tokenizer, files, corpus))
-    config = tuning.with_precision_and_rate(config, None, devices.kind)
-    model = build_model(config.model)
-    model.check_run(config)
-    if config.lora.rank:
-        add_adapters(model, config.lora)
+    config, model, _, corpus = blueprint.draft(files, tokenizer, devices.kind)
 
     shares = tuple(corpus().shares) if config.train.epochs else ()
     plan = Plan.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
@@ -45,6 +35,7 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     compiles = tuning.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
     config = replace(config, train=replace(config.train, compile=compiles))
     layout = tuning.batch_layout(model, config, devices)
+    check_settings(config, layout, devices.kind)
     specs, size = model.specs.values(), CheckpointSize.of(model, config)
     need = memory.estimate(model, config, layout, devices.kind)
     saves_on_the_way = 0 < config.checkpoint.every < plan.steps or config.checkpoint.milestones

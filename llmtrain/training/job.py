@@ -6,10 +6,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from llmtrain.config.compose import Job
+from llmtrain.data.corpus import Corpus
 from llmtrain.errors import Failure, first_line
 from llmtrain.ranks import Ranks
 from llmtrain.result import TrainResult
@@ -22,12 +24,16 @@ from llmtrain.training.setup import NothingToDo, set_up
 from llmtrain.training.stopping import Signals
 
 
+class _RolledBack(NamedTuple):
+    corpus: Corpus
+
+
 def run_job(job: Job, ranks: Ranks) -> TrainResult:
     with run_dir.claimed(Path(job.config.run.dir), ranks) as lock, closing(Signals()) as signals:
-        attempt = job
-        while (outcome := _attempt(attempt, ranks, lock, signals)) is None:
-            attempt = _going_on(job)
+        outcome = _attempt(job, ranks, lock, signals)
+        while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next one needs the memory.
+            outcome = _attempt(_going_on(job), ranks, lock, signals, outcome.corpus)
     if isinstance(outcome, NothingToDo):
         summary.announce_nothing_to_do(outcome)
         state, folder = outcome.saved.state, outcome.saved.checkpoint.folder
@@ -43,9 +49,10 @@ def _going_on(job: Job) -> Job:
     return replace(job, config=replace(job.config, checkpoint=replace(checkpoint, resume=resume, new_data=True)))
 
 
-def _attempt(job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals) -> TrainResult | NothingToDo | None:
-    """None after a rollback."""
-    setup = set_up(job, ranks)
+def _attempt(
+    job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals, corpus: Corpus | None = None
+) -> TrainResult | NothingToDo | _RolledBack:
+    setup = set_up(job, ranks, corpus)
     if isinstance(setup, NothingToDo):
         return setup
     summary.announce(job, setup, ranks)
@@ -54,7 +61,7 @@ def _attempt(job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals) 
             return loop.train(run)
     except Diverged as diverged:
         ranks.from_first(partial(roll_back, setup, diverged))
-        return None
+        return _RolledBack(setup.corpus)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise

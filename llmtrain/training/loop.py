@@ -6,7 +6,6 @@ import math
 import torch
 from torch import Tensor
 
-from llmtrain.checkpoint.layout import Reason
 from llmtrain.console import say, warn
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
@@ -24,7 +23,7 @@ def train(run: Run) -> TrainResult:
 
         asked = run.agree_on_requests(step)
         is_last = plan.stops_at(step) or asked.ends_the_run
-        reason = plan.reason_to_save(step) or (Reason.TIME if is_last or asked.save_is_due else None)
+        reason = plan.reason_to_save(step) or asked.reason_to_save
         if plan.logs_at(step) or plan.evaluates_at(step) or reason or run.detector.is_behind:
             log_and_judge(run)
         if plan.evaluates_at(step) and run.setup.corpus.validation:
@@ -38,8 +37,7 @@ def train(run: Run) -> TrainResult:
         run.interruptions.remove_stop_file()
     elif asked.has_bad_data:
         say(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
-        with run.ranks.together():
-            run.batches.training(step + 1)
+        run.raise_bad_data(step + 1)
     is_interrupted = not (plan.stops_at(step) or asked.has_stop_file)
     return TrainResult(step, loss.item(), checkpoint, step == plan.steps, is_interrupted)
 
@@ -60,7 +58,7 @@ def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
 def log_and_judge(run: Run) -> None:
     """The one wait for the device, for all the steps since the last."""
     steps = run.detector.read()
-    run.monitor.note_progress(run.setup.plan.tokens_through(steps[-1][0]))
+    run.monitor.note_tokens(run.setup.plan.tokens_through(steps[-1][0]))
     for step, loss, grad_norm in steps:
         if is_skipped := not math.isfinite(grad_norm):
             warn(f"Step {step} was skipped: its gradient is not finite.")

@@ -34,7 +34,7 @@ def start_record(job: Job, setup: Setup, ranks: Ranks) -> dict[str, Any]:
         "repeats": job.repeats["run_id"] if job.repeats else None,
         "steps": setup.plan.steps,
         "command": ["llmtrain", *job.arguments],
-        "folder": str(Path.cwd()),
+        "cwd": str(Path.cwd()),
         "config": to_plain(setup.config),
         "origin": setup.origin,
         "phases": [to_plain(phase) for phase in setup.plan.order.phases],

@@ -35,6 +35,10 @@ class Requests(NamedTuple):
     def ends_the_run(self) -> bool:
         return self.must_pause or self.has_stop_file or self.has_bad_data
 
+    @property
+    def reason_to_save(self) -> Reason | None:
+        return Reason.STOP if self.ends_the_run else Reason.TIME if self.save_is_due else None
+
 
 @dataclass(frozen=True)
 class Run:
@@ -67,6 +71,11 @@ class Run:
         if save_has_failed:
             self.saves.wait()
         return Requests(*agreed)
+
+    def raise_bad_data(self, step: int) -> None:
+        """On every rank, whichever has met it."""
+        with self.ranks.together():
+            self.batches.training(step)
 
     def log_step(self, step: int, loss: float, grad_norm: float) -> None:
         metrics = StepMetrics(

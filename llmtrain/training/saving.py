@@ -85,7 +85,7 @@ class Saves:
             finish()
         self._unproven = state.step
         if is_last:  # No later step vouches for it. An interruption, which nobody chose, keeps the one before too.
-            self._let_older_go(doubtful_from=state.step if reason == Reason.TIME else None)
+            self._let_older_go(doubtful_from=state.step if reason.is_unplanned else None)
             self.wait()
         self._held += time.perf_counter() - asked_at
         return self._saver.folder(state.step)

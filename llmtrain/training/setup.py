@@ -1,7 +1,6 @@
 """Everything that can be known before step 1, checked. Nothing here allocates the model or changes `run.dir`."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
 
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
@@ -12,9 +11,8 @@ from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.engine.settings import check_settings
 from llmtrain.errors import InputError
-from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.lora import Adapters, add_adapters
+from llmtrain.models.lora import Adapters
 from llmtrain.models.weights import Weights
 from llmtrain.monitor.trackers import check_trackers
 from llmtrain.optim.schedules import Schedule
@@ -76,29 +74,24 @@ class NothingToDo:
     changes: list[str]
 
 
-def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
-    """The quick checks come first: tokenising starts only when nothing else stands in the way."""
-    config = job.config
+def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | NothingToDo:
+    """The quick checks come first: tokenising starts only when nothing else stands in the way.
+
+    After a rollback, `corpus` is the one that the run had, whatever has become of `data.path` since.
+    """
     with ranks.together():
-        check_trackers(config)
-        files = CorpusFiles.find(config.data)
-    history = History.of(config, ranks)
+        check_trackers(job.config)
+        files = corpus.files if corpus else CorpusFiles.find(job.config.data)
+    history = History.of(job.config, ranks)
     newest = history.newest
     saved = newest.state if newest else None
 
     with ranks.together():
         if saved:
-            changes.refuse_fixed_keys(saved, config)
+            changes.refuse_fixed_keys(saved, job.config)
         blueprint = Blueprint(job, newest, verify=ranks.is_first)
         tokenizer = blueprint.tokenizer(files)
-        if tokenizer and config.data.format == "sft":
-            config = replace(config, data=replace(config.data, template=blueprint.template(tokenizer)))
-        open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
-        config = replace(config, model=blueprint.architecture(tokenizer, files, open_corpus))
-        config = tuning.with_precision_and_rate(config, saved, ranks.device)
-        model = build_model(config.model)
-        model.check_run(config)
-        adapters = add_adapters(model, config.lora) if config.lora.rank else None
+        config, model, adapters, open_corpus = blueprint.draft(files, tokenizer, ranks.device)
     devices = memory.Devices.of(ranks)
     layout = tuning.batch_layout(model, config, devices)
 
@@ -107,7 +100,7 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         # A run that has checkpoints may turn out to be finished, and then needs no memory.
         if config.train.memory_check and not saved:
             memory.refuse_if_too_large(model, config, layout, devices)
-        corpus = open_corpus()
+        corpus = corpus or open_corpus()
         corpus.check(config.model.vocab_size)
     _check_ranks_agree(config, corpus, ranks)
 
@@ -119,16 +112,13 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
 
     start = history.resume_point()
     with ranks.together():
-        if saved and not start:
-            changes.refuse_new_data_from_step_0(saved, config, corpus.shares)
-        order = changes.order_after(start.state if start else None, config, corpus.shares)
-        done = start.state.step if start else 0
-        plan = Plan.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
+        plan = _plan_from(start, history, config, corpus)
         if ranks.is_first:
             disk.check_room(disk.CheckpointSize.of(model, config), config, plan.steps)
         schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
         base = blueprint.base_weights() if adapters or not start else None
     lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
+
     flops_per_token = model.flops_per_token(config.data.seq_len)
     flops = flops_per_token * plan.tokens_through(plan.steps) / ranks.world_size
     compiles = tuning.wants_compiling(config, saved, flops, ranks.device) and tuning.can_compile(ranks)
@@ -137,6 +127,7 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         train=replace(config.train, micro_batch_size=layout.rows, compile=compiles),
         run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id)),
     )
+    plan = replace(plan, config=config)
     return Setup(
         config,
         history,
@@ -153,6 +144,14 @@ def set_up(job: Job, ranks: Ranks) -> Setup | NothingToDo:
         schedule,
         flops_per_token,
     )
+
+
+def _plan_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Plan:
+    if history.newest and not start:
+        changes.refuse_new_data_from_step_0(history.newest.state, config, corpus.shares)
+    order = changes.order_after(start.state if start else None, config, corpus.shares)
+    done = start.state.step if start else 0
+    return Plan.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
 
 
 def _nothing_to_do(config: Config, newest: Saved, corpus: Corpus, *, is_forking: bool) -> NothingToDo | None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.binidx import BinIdx
-from llmtrain.data.chat import ChatTemplate, Role, choose_template
+from llmtrain.data.chat import ChatTemplate, Scoring, choose_template
 from llmtrain.data.conversations import Message, messages_of
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.packing import best_fit
@@ -80,7 +80,7 @@ def test_template_scores_the_answers_and_a_prompt_is_the_start_of_its_example(te
     whole, roles = ChatTemplate(template, tokenizer).encode(messages)
     prompt = ChatTemplate(template, tokenizer).encode(messages[:-1])[0]
     assert whole[: len(prompt)] == prompt
-    assert set(roles[len(prompt) :]) == {Role.ANSWER}
+    assert set(roles[len(prompt) :]) == {Scoring.ANSWER}
 
 
 def test_telechats_markers_are_spliced_in_and_those_in_users_text_stay_text():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from llmtrain.config.compose import Composer
-from llmtrain.models import attention, base, decoder, linear
+from llmtrain.models import attention, decoder, linear
 from llmtrain.training import tuning
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
@@ -50,7 +50,7 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
     segments = torch.tensor([[0, 0, 0, 1, 2, 2], [0, 0, 0, 0, 0, 0], [0, 1, 1, 1, 6, 6]])
     q, (k, v) = torch.randn(3, 6, 4, 8), torch.randn(2, 3, 6, 2, 8)
     by_head = (x.transpose(1, 2) for x in (q, k, v))
-    dense = F.scaled_dot_product_attention(*by_head, base.visibility(segments)[:, None], enable_gqa=True)
+    dense = F.scaled_dot_product_attention(*by_head, attention.visibility(segments)[:, None], enable_gqa=True)
     documents = attention.Documents.of(segments)
     torch.testing.assert_close(attention.attend(q, k, v, 0.0, documents), dense.transpose(1, 2))
     on_meta = attention.Documents(documents.lengths, documents.edges.to("meta"))

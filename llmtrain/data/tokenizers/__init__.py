@@ -20,8 +20,13 @@ __all__ = [
     "vocabulary_listing",
 ]
 
-HUB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "config.json", WORLD_FILE, *SIDE_FILES]
-_OUR_FILE = "llmtrain_tokenizer.json"
+_OUR_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 1
+_FILES = {
+    JsonTokenizer.kind: "tokenizer.json",
+    SentencePieceTokenizer.kind: "tokenizer.model",
+    WorldTokenizer.kind: WORLD_FILE,
+}
+HUB_FILES = [*_FILES.values(), "vocab.json", "merges.txt", "config.json", _OUR_FILE, *SIDE_FILES]
 
 
 def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
@@ -44,12 +49,15 @@ def tokenizer_in(folder: Path, eod_token: str | None = None) -> Tokenizer | None
     """The tokenizer of a model's or a checkpoint's folder, if it has one."""
     if (folder / "tokenizer").is_dir():
         folder = folder / "tokenizer"
+    kind = None  # An export has the original beside its conversion for transformers.
     if (folder / _OUR_FILE).is_file():
         stored = read_json_object(folder / _OUR_FILE)
-        eod_token = eod_token or stored.get("eod_token")
-        if stored.get("kind") == BytesTokenizer.kind:
-            return _ending_with(BytesTokenizer(), eod_token)
-    for name in ("tokenizer.json", "tokenizer.model", WORLD_FILE):
+        if stored.get("format_version") != _FORMAT_VERSION:
+            raise InputError(f"{folder / _OUR_FILE} is not of format {_FORMAT_VERSION}. Upgrade llmtrain.")
+        kind, eod_token = stored.get("kind"), eod_token or stored.get("eod_token")
+    if kind == BytesTokenizer.kind:
+        return _ending_with(BytesTokenizer(), eod_token)
+    for _, name in sorted(_FILES.items(), key=lambda item: item[0] != kind):
         if (folder / name).is_file():
             return _load_file(folder / name, eod_token)
     return convert_older_folder(folder, eod_token) if (folder / "vocab.json").is_file() else None
@@ -57,7 +65,11 @@ def tokenizer_in(folder: Path, eod_token: str | None = None) -> Tokenizer | None
 
 def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The files of a folder from which `tokenizer_in` gives this tokenizer back."""
-    ours = {"format_version": 1, "kind": tokenizer.kind, "eod_token": tokenizer.token_strings()[tokenizer.eod_id]}
+    ours = {
+        "format_version": _FORMAT_VERSION,
+        "kind": tokenizer.kind,
+        "eod_token": tokenizer.token_strings()[tokenizer.eod_id],
+    }
     return tokenizer.files | {_OUR_FILE: json_bytes(ours)}
 
 

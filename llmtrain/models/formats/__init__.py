@@ -15,7 +15,6 @@ from llmtrain.tensor_files import open_tensors
 _READERS: dict[str, Callable[[Path, Published], Weights]] = {
     "llama": llama.read,
     "telechat": telechat.read,
-    "pth": rwkv.read,
     "hf": hf.read,
 }
 # Each family's formats; the first is its own.

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from llmtrain.config.model import RwkvConfig
 from llmtrain.config.schema import Config
 from llmtrain.hardware import DTYPES
-from llmtrain.models.base import BlockModel, unset_embedding, visibility
+from llmtrain.models.attention import visibility
+from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.head import Head, whole_loss
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context

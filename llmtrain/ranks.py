@@ -81,7 +81,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on any rank, it fails on all. It must hold no collective of its own."""
+        """A `Failure` of the block on any rank is raised on all. The block must hold no collective of its own."""
         mine = None
         try:
             yield

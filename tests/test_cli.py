@@ -170,3 +170,10 @@ def test_signal_saves_and_exits_143_and_a_second_job_is_kept_out(monkeypatch, ca
         assert process.wait(60) == 143
     assert "Another job" in capsys.readouterr().err
     assert saved_steps("run")[-1] == len(curve("run"))
+
+
+@pytest.mark.parametrize("arguments", ["-p model", "--resolve", "plan --host-memory 9"])
+def test_a_flag_that_would_do_nothing_is_refused(arguments, capsys):
+    assert main(arguments.split()) == 2
+    assert "need" in capsys.readouterr().err
+    assert not Path("runs").exists()

@@ -52,10 +52,10 @@ def main(arguments: list[str]) -> int:
 
 def _scores(options: argparse.Namespace) -> "Scores":
     from llmtrain.data.batches import Collator
-    from llmtrain.data.chunks import first_record
     from llmtrain.data.corpus import open_stream, whole_stream
-    from llmtrain.data.documents import is_example
     from llmtrain.data.paths import find_source
+    from llmtrain.data.readers.chunks import first_record
+    from llmtrain.data.readers.documents import is_example
     from llmtrain.inference.evaluation import evaluate
     from llmtrain.inference.habits import Habits
 

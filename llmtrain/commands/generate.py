@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         raise InputError("--prompt is not valid UTF-8. Check the terminal's encoding.")
 
     from llmtrain.data.chat import ChatTemplate
-    from llmtrain.data.conversations import SYSTEM, USER, Message
+    from llmtrain.data.readers.conversations import SYSTEM, USER, Message
     from llmtrain.inference.generation import generate_text
 
     pretrained, tokenizer = open_model(options, needs_tokenizer=True)

@@ -58,9 +58,9 @@ def _stop(number: int) -> None:
 
 def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.binidx_writer import beside
-    from llmtrain.data.encoders import TextEncoder
+    from llmtrain.data.converting.encoders import TextEncoder
+    from llmtrain.data.converting.preparation import prepare
     from llmtrain.data.paths import find_source, looks_like_a_dataset, shard_prefix
-    from llmtrain.data.preparation import prepare
     from llmtrain.data.sidecar import SKIPPED_ENDING, warn_of_changes
     from llmtrain.data.tokenizers import lasting_name, load_tokenizer
 

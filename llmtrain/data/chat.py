@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from llmtrain.config.values import Template
-from llmtrain.data.conversations import ASSISTANT, SYSTEM, USER, Message
+from llmtrain.data.readers.conversations import ASSISTANT, SYSTEM, USER, Message
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError, first_line
 

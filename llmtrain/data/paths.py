@@ -11,11 +11,11 @@ from llmtrain import hub, plugins
 from llmtrain.console import counted, warn
 from llmtrain.data import sidecar
 from llmtrain.data.binidx import BinIdx, pair_of
-from llmtrain.data.chunks import JSON_ENDINGS, TEXT_ENDINGS
-from llmtrain.data.hub_datasets import dataset_files, is_saved_dataset
-from llmtrain.data.inputs import InputFile, ending, unreadable
+from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS
+from llmtrain.data.readers.hub_datasets import dataset_files, is_saved_dataset
+from llmtrain.data.readers.inputs import InputFile, ending, unreadable
+from llmtrain.data.readers.tables import TABLE_ENDINGS
 from llmtrain.data.sidecar import SKIPPED_ENDING
-from llmtrain.data.tables import TABLE_ENDINGS
 from llmtrain.errors import InputError, did_you_mean
 
 _BINIDX_ENDINGS = (".bin", ".idx")

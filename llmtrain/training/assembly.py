@@ -63,7 +63,7 @@ def _batches(setup: Setup, ranks: Ranks) -> Iterator[Batches]:
     config, first = setup.config, setup.steps_done + 1
     on_gpu = ranks.device.type == "cuda"
     collator = Collator(config.data.seq_len, config.model.vocab_size, config.data.needs_segments, pinned=on_gpu)
-    with closing(Batches(setup.corpus, setup.plan.order, setup.layout, collator, ranks.place)) as batches:
+    with closing(Batches(setup.corpus, setup.timeline.order, setup.layout, collator, ranks.place)) as batches:
         with ranks.together():
             has_targets = any(batch.weights.any() for batch in batches.training(first))
         if not ranks.any(has_targets)[0] and first == 1:
@@ -84,7 +84,7 @@ def _put_weights_in_place(setup: Setup, engine: Engine, ranks: Ranks) -> None:
 def _detector(setup: Setup) -> Detector:
     saved = setup.start.state if setup.start else None
     detector = Detector(setup.config.divergence, saved.divergence if saved else None)
-    has_new_phase = saved is not None and len(setup.plan.order.phases) > len(saved.phases)
+    has_new_phase = saved is not None and len(setup.timeline.order.phases) > len(saved.phases)
     if saved and (has_new_phase or setup.history.origin or changes.announcements(saved, setup.config)):
         detector.note_change(saved.step, of_data=has_new_phase)
     return detector
@@ -109,13 +109,13 @@ def _monitor(setup: Setup, ranks: Ranks, metrics: MetricsFile | None, stack: Exi
     config, done = setup.config, setup.steps_done
     if metrics is None:
         return Monitor([], 0, math.inf)
-    sinks: list[Sink] = [metrics, stack.enter_context(closing(Progress(done, setup.plan.steps)))]
+    sinks: list[Sink] = [metrics, stack.enter_context(closing(Progress(done, setup.timeline.steps)))]
     if config.wandb.mode != "disabled":
         sinks.append(stack.enter_context(closing(Wandb(config, setup.history.run_id))))
     if config.log.tensorboard:
         sinks.append(stack.enter_context(closing(TensorBoard(Path(config.run.dir), done))))
     peak = ranks.world_size * peak_flops(DTYPES[config.train.precision], ranks.device) / setup.flops_per_token
-    return Monitor(sinks, setup.plan.tokens_through(done), peak)
+    return Monitor(sinks, setup.timeline.tokens_through(done), peak)
 
 
 def _saver(setup: Setup, engine: Engine, ranks: Ranks, metrics: MetricsFile | None, lock: FolderLock | None) -> Saver:

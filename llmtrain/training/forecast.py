@@ -13,7 +13,7 @@ from llmtrain.training import memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.memory import Devices
-from llmtrain.training.plan import Plan
+from llmtrain.training.timeline import Timeline
 
 
 def forecast(job: Job, devices: Devices) -> dict[str, Any]:
@@ -30,15 +30,15 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     config, model, _, corpus = blueprint.draft(files, tokenizer, devices.kind)
 
     shares = tuple(corpus().shares) if config.train.epochs else ()
-    plan = Plan.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
-    tokens, flops_per_token = plan.tokens_through(plan.steps), model.flops_per_token(config.data.seq_len)
+    timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
+    tokens, flops_per_token = timeline.tokens_through(timeline.steps), model.flops_per_token(config.data.seq_len)
     compiles = tuning.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
     config = replace(config, train=replace(config.train, compile=compiles))
     layout = tuning.batch_layout(model, config, devices)
     check_settings(config, layout, devices.kind)
     specs, size = model.specs.values(), CheckpointSize.of(model, config)
     need = memory.estimate(model, config, layout, devices.kind)
-    saves_on_the_way = 0 < config.checkpoint.every < plan.steps or config.checkpoint.milestones
+    saves_on_the_way = 0 < config.checkpoint.every < timeline.steps or config.checkpoint.milestones
     copy = memory.snapshot_bytes(size, devices.count, 1) if memory.may_save_in_background(config, devices.kind) else 0
     has_room_for_copy = need.on(devices.kind) + 2 * copy <= devices.memory.available
     copy_on_device = copy if devices.kind.type == "cpu" and saves_on_the_way and has_room_for_copy else 0
@@ -54,11 +54,11 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     return {
         "parameters": sum(spec.size for spec in specs),
         "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
-        "steps": plan.steps,
+        "steps": timeline.steps,
         "tokens": tokens,
         "flops_per_token": flops_per_token,
         "flops": flops_per_token * tokens,
-        "checkpoint_bytes": vars(size) | {"most_on_disk": size.most_on_disk(config, plan.steps)},
+        "checkpoint_bytes": vars(size) | {"most_on_disk": size.most_on_disk(config, timeline.steps)},
         "device": devices.kind.type,
         "devices": devices.count,
         "precision": config.train.precision,

@@ -15,18 +15,18 @@ from llmtrain.training.seeds import seed_step
 
 def train(run: Run) -> TrainResult:
     """Train from the checkpoint that was loaded to the last step, or until asked to stop. May raise `Diverged`."""
-    plan = run.setup.plan
+    timeline = run.setup.timeline
     for step in itertools.count(run.setup.steps_done + 1):
-        with profiling(step, plan.config, run.ranks):
+        with profiling(step, timeline.config, run.ranks):
             loss, grad_norm = train_step(run, step)
         run.detector.note(step, loss, grad_norm)
 
         asked = run.agree_on_requests(step)
-        is_last = plan.stops_at(step) or asked.ends_the_run
-        reason = plan.reason_to_save(step) or asked.reason_to_save
-        if plan.logs_at(step) or plan.evaluates_at(step) or reason or run.detector.is_behind:
+        is_last = timeline.stops_at(step) or asked.ends_the_run
+        reason = timeline.reason_to_save(step) or asked.reason_to_save
+        if timeline.logs_at(step) or timeline.evaluates_at(step) or reason or run.detector.is_behind:
             log_and_judge(run)
-        if plan.evaluates_at(step) and run.setup.corpus.validation:
+        if timeline.evaluates_at(step) and run.setup.corpus.validation:
             run.monitor.record_validation(step, *evaluate(run))
         if reason:
             checkpoint = run.save(step, loss.item(), reason, is_last=is_last)
@@ -38,8 +38,8 @@ def train(run: Run) -> TrainResult:
     elif asked.has_bad_data:
         say(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
         run.raise_bad_data(step + 1)
-    is_interrupted = not (plan.stops_at(step) or asked.has_stop_file)
-    return TrainResult(step, loss.item(), checkpoint, step == plan.steps, is_interrupted)
+    is_interrupted = not (timeline.stops_at(step) or asked.has_stop_file)
+    return TrainResult(step, loss.item(), checkpoint, step == timeline.steps, is_interrupted)
 
 
 def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
@@ -58,11 +58,11 @@ def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
 def log_and_judge(run: Run) -> None:
     """The one wait for the device, for all the steps since the last."""
     steps = run.detector.read()
-    run.monitor.note_tokens(run.setup.plan.tokens_through(steps[-1][0]))
+    run.monitor.note_tokens(run.setup.timeline.tokens_through(steps[-1][0]))
     for step, loss, grad_norm in steps:
         if is_skipped := not math.isfinite(grad_norm):
             warn(f"Step {step} was skipped: its gradient is not finite.")
-        if is_skipped or run.setup.plan.logs_at(step):
+        if is_skipped or run.setup.timeline.logs_at(step):
             run.log_step(step, loss, grad_norm)
         run.detector.judge(step, loss, grad_norm)
     run.saves.tend()

@@ -32,13 +32,13 @@ def start_record(job: Job, setup: Setup, ranks: Ranks) -> dict[str, Any]:
     return {
         "run_id": setup.history.run_id,
         "repeats": job.repeats["run_id"] if job.repeats else None,
-        "steps": setup.plan.steps,
+        "steps": setup.timeline.steps,
         "command": ["llmtrain", *job.arguments],
         "cwd": str(Path.cwd()),
         "config": to_plain(setup.config),
         "origin": setup.origin,
-        "phases": [to_plain(phase) for phase in setup.plan.order.phases],
-        "skipped": setup.plan.order.skipped,
+        "phases": [to_plain(phase) for phase in setup.timeline.order.phases],
+        "skipped": setup.timeline.order.skipped,
         "code": _code(),
         "packages": _packages(),
         "hardware": {

@@ -61,7 +61,7 @@ def rehearse(job: Job, ranks: Ranks) -> TrainResult:
         table.detail = "the config, the data and the estimate of memory"
 
     config, done = setup.config, setup.steps_done
-    last = min(done + _STEPS, setup.plan.steps)
+    last = min(done + _STEPS, setup.timeline.steps)
     middle = (done + last + 1) // 2
     size = disk.CheckpointSize.of(setup.model, config)
     start = str(setup.start.checkpoint.folder) if setup.start else "auto"
@@ -116,9 +116,9 @@ def rehearse(job: Job, ranks: Ranks) -> TrainResult:
                 table.detail = "the same weights, bit for bit" if is_same else f"the loss is within {gap:.1e}"
     with table.row("Disk"):
         with ranks.together():
-            if problem := disk.shortage(size, config, setup.plan.steps):
+            if problem := disk.shortage(size, config, setup.timeline.steps):
                 raise InputError(problem)
-        most, room = size.most_on_disk(config, setup.plan.steps), disk.room_for_checkpoints(Path(config.run.dir))
+        most, room = size.most_on_disk(config, setup.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
         table.detail = f"the checkpoints take up to {format_bytes(most)} of {format_bytes(room)}"
     say("\n".join(["", *table.rows]))
     return whole

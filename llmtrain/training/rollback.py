@@ -39,7 +39,7 @@ def roll_back(setup: Setup, diverged: Diverged) -> None:
     was_saved_before = any(event["step"] < first for event in read_events(run_dir, "save"))
     if before and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
         first = max(first, before[-1].step + 1)
-    skipped = setup.plan.order.batch_of(first), setup.plan.order.batch_of(diverged.step + config.patience)
+    skipped = setup.timeline.order.batch_of(first), setup.timeline.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
     warn(message)
     with writing_to(run_dir):

@@ -63,7 +63,7 @@ class Run:
         mine = Requests(
             must_pause=asked.must_pause(self.saves.expected_seconds),
             has_stop_file=asked.has_stop_file,
-            has_bad_data=not self.setup.plan.stops_at(step) and self.batches.failure(step + 1) is not None,
+            has_bad_data=not self.setup.timeline.stops_at(step) and self.batches.failure(step + 1) is not None,
             save_is_due=asked.save_is_due,
         )
         save_has_failed, *agreed = self.ranks.any(self.saves.has_failed, *mine)
@@ -82,7 +82,7 @@ class Run:
             loss=loss,
             lr=self.setup.schedule(step),
             grad_norm=grad_norm,
-            tokens=self.setup.plan.tokens_through(step),
+            tokens=self.setup.timeline.tokens_through(step),
             loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
             memory_bytes=peak_memory(self.ranks.device),
             data_wait_s=self.batches.take_waited_seconds(),
@@ -91,12 +91,12 @@ class Run:
         self.monitor.record_step(step, metrics)
 
     def save(self, step: int, loss: float, reason: Reason, *, is_last: bool) -> Path:
-        setup, config, order = self.setup, self.setup.config, self.setup.plan.order
+        setup, config, order = self.setup, self.setup.config, self.setup.timeline.order
         earlier = setup.history.newest.state if setup.history.newest else None
         keeps_init_from = earlier and not setup.lora_base
         state = LoopState(
             step=step,
-            tokens=setup.plan.tokens_through(step),
+            tokens=setup.timeline.tokens_through(step),
             loss=loss if math.isfinite(loss) else None,
             phases=order.phases,
             config=to_plain(config),
@@ -109,6 +109,8 @@ class Run:
             divergence=self.detector.state(),
         )
         with self.watchdog.allowing_slow_work(self.saves.expected_seconds):
-            folder = self.saves.save(state, reason, with_optimizer=setup.plan.saves_optimizer(step), is_last=is_last)
+            folder = self.saves.save(
+                state, reason, with_optimizer=setup.timeline.saves_optimizer(step), is_last=is_last
+            )
         self.interruptions.note_save()
         return folder

@@ -20,7 +20,7 @@ from llmtrain.ranks import Ranks
 from llmtrain.training import changes, disk, memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.history import History, Saved
-from llmtrain.training.plan import Plan
+from llmtrain.training.timeline import Timeline
 
 # These may differ from node to node. `run.dir` has a check of its own.
 _LOCAL_KEYS = (
@@ -52,7 +52,7 @@ class Setup:
     corpus: Corpus
     devices: memory.Devices
     layout: BatchLayout
-    plan: Plan
+    timeline: Timeline
     schedule: Schedule
     flops_per_token: float
 
@@ -112,22 +112,22 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
 
     start = history.resume_point()
     with ranks.together():
-        plan = _plan_from(start, history, config, corpus)
+        timeline = _timeline_from(start, history, config, corpus)
         if ranks.is_first:
-            disk.check_room(disk.CheckpointSize.of(model, config), config, plan.steps)
-        schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, plan.steps)
+            disk.check_room(disk.CheckpointSize.of(model, config), config, timeline.steps)
+        schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, timeline.steps)
         base = blueprint.base_weights() if adapters or not start else None
     lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
-    flops = flops_per_token * plan.tokens_through(plan.steps) / ranks.world_size
+    flops = flops_per_token * timeline.tokens_through(timeline.steps) / ranks.world_size
     compiles = tuning.wants_compiling(config, saved, flops, ranks.device) and tuning.can_compile(ranks)
     config = replace(
         config,
         train=replace(config.train, micro_batch_size=layout.rows, compile=compiles),
         run=replace(config.run, job_id=ranks.from_first(lambda: job.config.run.job_id)),
     )
-    plan = replace(plan, config=config)
+    timeline = replace(timeline, config=config)
     return Setup(
         config,
         history,
@@ -140,23 +140,23 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
         corpus,
         devices,
         layout,
-        plan,
+        timeline,
         schedule,
         flops_per_token,
     )
 
 
-def _plan_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Plan:
+def _timeline_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Timeline:
     if history.newest and not start:
         changes.refuse_new_data_from_step_0(history.newest.state, config, corpus.shares)
     order = changes.order_after(start.state if start else None, config, corpus.shares)
     done = start.state.step if start else 0
-    return Plan.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
+    return Timeline.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
 
 
 def _nothing_to_do(config: Config, newest: Saved, corpus: Corpus, *, is_forking: bool) -> NothingToDo | None:
     step = newest.state.step
-    steps = Plan.of(config, changes.order_after(newest.state, config, corpus.shares)).steps
+    steps = Timeline.of(config, changes.order_after(newest.state, config, corpus.shares)).steps
     if is_forking and step >= steps:
         raise InputError(
             f"checkpoint.resume starts at step {step}, but the run ends at step {steps}. "

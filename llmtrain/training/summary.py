@@ -17,12 +17,13 @@ _SHARED_MEMORY_A_RANK = 1 << 27
 
 
 def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
-    config, plan, layout, schedule = setup.config, setup.plan, setup.layout, setup.schedule
+    config, timeline, layout, schedule = setup.config, setup.timeline, setup.layout, setup.schedule
     model, train = config.model, config.train
     if job.is_trial and config.data.path is None:
         say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
     parameters = sum(spec.size for spec in setup.model.specs.values())
     need = memory.estimate(setup.model, config, layout, ranks.device).on(ranks.device)
+    tokens = timeline.tokens_through(timeline.steps)
     tokenizer = config.data.tokenizer or (
         f"{setup.tokenizer.kind}, {setup.tokenizer.vocab_size:,} tokens" if setup.tokenizer else "none"
     )
@@ -36,7 +37,7 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
         *_lora_rows(setup),
         *_data_rows(setup),
         ("Tokenizer", tokenizer + (f", chat template {config.data.template}" if config.data.format == "sft" else "")),
-        ("Length", f"{counted(plan.steps, 'step')}, {plan.tokens_through(plan.steps):,} tokens, set by {plan.limit}"),
+        ("Length", f"{counted(timeline.steps, 'step')}, {tokens:,} tokens, set by {timeline.limit}"),
         (
             "Batch",
             f"{layout.global_size} sequences of {config.data.seq_len} tokens: {counted(layout.world_size, 'rank')} x "
@@ -72,8 +73,8 @@ def _lora_rows(setup: Setup) -> list[tuple[str, str]]:
 
 
 def _data_rows(setup: Setup) -> list[tuple[str, str]]:
-    plan, seq_len = setup.plan, setup.config.data.seq_len
-    drawn, shares = plan.order.drawn_through(plan.steps), setup.corpus.shares
+    timeline, seq_len = setup.timeline, setup.config.data.seq_len
+    drawn, shares = timeline.order.drawn_through(timeline.steps), setup.corpus.shares
     rows = []
     for share in shares:
         epochs = drawn[share.identity] / share.samples
@@ -100,15 +101,15 @@ def _announce_resume(setup: Setup) -> None:
         )
     if newest and (changed := changes.announcements((start or newest).state, setup.config)):
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
-    if start and len(setup.plan.order.phases) > len(start.state.phases):
+    if start and len(setup.timeline.order.phases) > len(start.state.phases):
         say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
         earlier = {share.fingerprint for phase in start.state.phases for share in phase.shares}
-        for share in setup.plan.order.phases[-1].shares:
+        for share in setup.timeline.order.phases[-1].shares:
             if share.fingerprint in earlier and all(
                 share.identity != one.identity for p in start.state.phases for one in p.shares
             ):
                 warn(f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen.")
-    if skipped := setup.plan.order.skipped:
+    if skipped := setup.timeline.order.skipped:
         say(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
     if (stop_at := setup.config.train.stop_at) and stop_at <= done:
         warn(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")

@@ -136,3 +136,19 @@ def test_disk_that_fills_at_any_point_of_a_save_loses_nothing(monkeypatch):
         train(run, "train.steps=4")
         assert_identical_runs(run, "whole")
     assert failing >= 8
+
+
+def test_a_manifest_that_cannot_be_read_or_is_of_a_later_format_is_not_damage():
+    marker = next(train("run", "train.stop_at=2").checkpoint.glob("*.success"))
+    content = json.loads(marker.read_text())
+    marker.write_text(json.dumps({"format_version": 2, "sha512": "of another kind"}))
+    with pytest.raises(llmtrain.InputError, match="has checkpoint format 2.*Upgrade"):
+        train("run")
+    marker.unlink()
+    marker.mkdir()
+    with pytest.raises(llmtrain.InputError, match="Cannot read"):
+        train("run")
+    marker.rmdir()
+    marker.write_text(json.dumps(content | {"format_version": 3}))
+    with pytest.raises(layout.DamagedError):
+        layout.Checkpoint.read(marker.parent)

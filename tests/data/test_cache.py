@@ -5,8 +5,8 @@ import pytest
 
 from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
-from llmtrain.data import cache
-from llmtrain.data.encoders import TextEncoder
+from llmtrain.data.converting import cache
+from llmtrain.data.converting.encoders import TextEncoder
 from llmtrain.data.paths import find_source
 from llmtrain.data.tokenizers import load_tokenizer
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
-from llmtrain.data import chunks, decoding, json_records
-from llmtrain.data.encoders import TextEncoder
+from llmtrain.data.converting.encoders import TextEncoder
 from llmtrain.data.paths import find_source
+from llmtrain.data.readers import chunks, decoding, json_records
 from llmtrain.data.tokenizers import load_tokenizer
 
 TEXTS = ["one\ntwo", "清晨\u2028的菜市场", "", "2024-02-29", 'a "quoted" ], \\ 🙂']

@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -103,6 +104,12 @@ def test_a_dataset_on_the_hub_is_streamed(hub, tmp_path):
     result = run_cli("prepare", "me/ferries", "--tokenizer=bytes", "--output=out", env=environment)
     assert result.returncode == 0, result.stderr
     assert [bytes(ids[:-1].tolist()).decode() for ids in open_binidx("out")] == SPLITS["train"]
+    script = (
+        "from llmtrain.config.schema import DataConfig as Data; from llmtrain.data.corpus import CorpusFiles as Files\n"
+        "print(*Files.find(Data('sft', 'me/ferries')).training[0].files)\n"
+        "print(*Files.find(Data('hf', 'saved', val_path='me/ferries')).validation[0].files)"
+    )
+    assert run_cli("-c", script, command=[sys.executable], env=environment).stdout.count("train-00000") == 2
 
 
 @pytest.mark.parametrize("names", [("me/ferries", "bytes"), ("a.txt", "me/tokenizer")])

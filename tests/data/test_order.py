@@ -10,6 +10,7 @@ from llmtrain import InputError
 from llmtrain.data.binidx import BinIdx
 from llmtrain.data.binidx_writer import write_binidx
 from llmtrain.data.order import Order, Phase, Share, shuffled
+from llmtrain.data.packing import best_fit, split_examples
 from llmtrain.data.samples import every_token, split
 from llmtrain.data.stream import TokenStream
 
@@ -55,6 +56,10 @@ def test_the_order_never_changes_between_releases():
     ]
     training, held_out = split(CountingStream(100_000), 32, None)
     assert (len(training), len(held_out), training.position(1000), held_out.position(20)) == (3093, 31, 32298, 68693)
+    assert best_fit(np.array([3, 6, 3, 6, 9, 4, 1, 2]), 10) == [[4], [1, 0, 6], [3, 5], [2, 7]]
+    write_binidx(Path("examples"), [[0] * (2 + number % 5) for number in range(40)], 2)
+    rows, held_out = split_examples(TokenStream("examples", [BinIdx("examples")]), 15, 0.05, pack=True)
+    assert (len(rows), rows.spans(3), held_out.spans(0)) == (10, [(134, 6), (154, 6), (5, 4)], [(40, 2), (120, 2)])
 
 
 @given(st.lists(st.sampled_from([0.0, 0.001, 0.1, 1.0, 3.7]), min_size=1, max_size=9).filter(any))

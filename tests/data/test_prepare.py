@@ -14,9 +14,11 @@ import zstandard
 import llmtrain
 from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
-from llmtrain.data import chunks, decoding, embedded, partial
+from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import write_binidx
-from llmtrain.data.encoders import TextEncoder
+from llmtrain.data.converting import partial
+from llmtrain.data.converting.encoders import TextEncoder
+from llmtrain.data.readers import chunks, decoding
 from llmtrain.data.tokenizers import load_tokenizer, long_texts, tokenizer_in
 from tests.helpers import LLMTRAIN, assert_identical_runs, descendants, is_alive, outside_data, started, train, wait_for
 

@@ -10,9 +10,9 @@ from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.binidx import BinIdx
 from llmtrain.data.chat import ChatTemplate, Scoring, choose_template
-from llmtrain.data.conversations import Message, messages_of
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.packing import best_fit
+from llmtrain.data.readers.conversations import Message, messages_of
 from llmtrain.data.samples import every_token
 from llmtrain.data.stream import TokenStream
 from llmtrain.data.tokenizers import load_tokenizer

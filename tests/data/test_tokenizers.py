@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from llmtrain import InputError, open_binidx
 from llmtrain.config.schema import DataConfig
-from llmtrain.data.cache import TokenCache
-from llmtrain.data.encoders import TextEncoder
+from llmtrain.data.converting.cache import TokenCache
+from llmtrain.data.converting.encoders import TextEncoder
 from llmtrain.data.paths import find_source
 from llmtrain.data.tokenizers import load_tokenizer, stored_files, tokenizer_in, vocabulary_listing
 from llmtrain.data.tokenizers.byte_level import published_world_vocabulary

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain.cli import main
-from tests.helpers import FAMILIES, GOLDEN, outside_data, run_cli, train
+from tests.helpers import FAMILIES, GOLDEN, outside_data, random_binidx, run_cli, train
 
 CASES = sorted(path.name for path in GOLDEN.iterdir())
 IDS = torch.randint(100, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -154,3 +154,36 @@ def test_export_casts_on_request_replaces_nothing_and_takes_the_authors_code_alo
     assert "already exists" in errors
     assert "telechat, llama" in errors
     assert sorted(os.listdir()) == ["in", "out"]  # noqa: PTH208
+
+
+def test_an_export_reads_and_writes_text_as_its_run_does(capsys):
+    Path("sft.jsonl").write_text((json.dumps({"input": "Which way?", "output": "North."}) + "\n") * 9)
+    Path("text.jsonl").write_text(json.dumps({"text": "a<|endoftext|>b " * 20, "output": "no answer"}))
+    train(
+        "run", "data=sft", "data.path=sft.jsonl", "data.template=plain", "data.seq_len=48", "data.special_tokens=true"
+    )
+    assert main(["export", "run", "out"]) == main(["export", "out", "again"]) == 0
+    assert main(["prepare", "text.jsonl", "--tokenizer=bytes", "--special-tokens", "--output=prepared"]) == 0
+
+    def answers(model):
+        capsys.readouterr()
+        for data in ("text.jsonl", "prepared", "sft.jsonl"):
+            assert main(["eval", model, "--data", data, "--json"]) == 0
+        assert main(["generate", model, "--chat", "--prompt=Which way?", "--max-new-tokens=8"]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    of_the_run = answers("run")
+    assert answers("again") == of_the_run
+    assert of_the_run[0] == of_the_run[1]
+
+
+def test_a_fine_tuned_telechat_names_the_classes_of_the_code_that_it_takes_along():
+    source, _ = published_copy("telechat2")
+    classes = {"auto_map": {"AutoModelForCausalLM": "modeling_two.Two"}, "architectures": ["Two"]}
+    Path("in/config.json").write_text(json.dumps(json.loads(Path("in/config.json").read_text()) | classes))
+    Path("in/modeling_two.py").write_text("raise SystemExit")
+    random_binidx("ids")
+    train("run", f"model.init_from={source}", "data.path=ids", "train.steps=1")
+    assert main(["export", "run", "out"]) == 0
+    assert json.loads(Path("out/config.json").read_text()).items() >= classes.items()
+    assert Path("out/modeling_two.py").exists()

@@ -82,3 +82,8 @@ def test_contradictions_are_refused():
         rates("scheduler.min_lr=0.1")
     with pytest.raises(InputError, match="inside the warm-up"):
         rates("scheduler.warmup_steps=20", "scheduler.decay_steps=10")
+
+
+def test_a_decay_of_zero_is_none_for_wsd_and_the_whole_run_for_the_others():
+    assert set(rates("scheduler=wsd", "scheduler.decay_ratio=0", "scheduler.warmup_steps=0")) == {PEAK}
+    assert rates("scheduler.decay_ratio=0") == rates()

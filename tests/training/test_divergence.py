@@ -19,7 +19,7 @@ from llmtrain.errors import Failure
 from llmtrain.monitor.events import read_events
 from llmtrain.training import loop
 from llmtrain.training.divergence import Detector
-from tests.helpers import assert_identical_runs, curve, optimizer_steps, train, train_on_ranks
+from tests.helpers import assert_identical_runs, curve, optimizer_steps, random_binidx, train, train_on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +62,7 @@ def at_batches(monkeypatch):
 
         def step_with_harm(run, step):
             with pytest.MonkeyPatch.context() as patch:
-                if run.setup.plan.order.batch_of(step) in batches:
+                if run.setup.timeline.order.batch_of(step) in batches:
                     harm(run, patch)
                 return real(run, step)
 
@@ -101,6 +101,16 @@ def test_run_rolls_back_and_ends_near_the_clean_one(clean, at_batches, batches, 
     train("run", *on(clean, "text"), "checkpoint.every=10")
     assert len(read_events(Path("run"), "rollback")) == 1
     assert_near("run", clean)
+
+
+def test_a_rollback_keeps_the_data_that_the_run_started_with(at_batches):
+    Path("data").mkdir()
+    random_binidx("data/first")
+    at_batches(range(4, 20), lambda run, patch: (poison(run, patch), random_binidx("data/later", seed=1)))
+    train("run", "data.path=data", "train.steps=20", "checkpoint.every=2")
+    before, *after = read_events(Path("run"), "start")
+    assert after
+    assert [start["phases"] for start in after] == [before["phases"]] * len(after)
 
 
 def test_without_rollback_the_spike_does_lasting_harm(clean, at_batches, capsys):

@@ -102,7 +102,7 @@ def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path, monkeypatch
         "    import datetime, time\n"
         "    from llmtrain import ranks\n"
         "    from llmtrain.checkpoint import save\n"
-        "    from llmtrain.data.conversion import Converter\n"
+        "    from llmtrain.data.converting.converter import Converter\n"
         "    ranks._DEVICE_TIMEOUT = datetime.timedelta(seconds=6)\n"
         "    slow = lambda real, seconds: lambda *a: time.sleep(seconds) or real(*a)\n"
         "    Converter.convert = slow(Converter.convert, 7)\n"

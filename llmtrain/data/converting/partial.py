@@ -11,7 +11,7 @@ from typing import Any
 
 from llmtrain.console import counted, write
 from llmtrain.data.binidx_writer import BinIdxWriter, beside, reopened
-from llmtrain.data.encoders import Encoded
+from llmtrain.data.converting.encoders import Encoded
 from llmtrain.data.sidecar import ENDING, SKIPPED_ENDING, Sidecar, SourceRecord
 from llmtrain.errors import InputError
 from llmtrain.files import checksum, read_json_object, temporary_name, write_atomically

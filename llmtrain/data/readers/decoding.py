@@ -11,7 +11,7 @@ from typing import Any, cast
 import zstandard
 
 from llmtrain.console import warn
-from llmtrain.data.inputs import InputFile, unreadable
+from llmtrain.data.readers.inputs import InputFile, unreadable
 from llmtrain.errors import InputError, first_line
 
 UNDECODABLE = "\udcff"

@@ -9,17 +9,17 @@ from typing import Any
 from llmtrain import plugins
 from llmtrain.config.schema import DataConfig
 from llmtrain.console import warn
-from llmtrain.data import json_records
-from llmtrain.data.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
-from llmtrain.data.documents import Document, text_field_among
-from llmtrain.data.inputs import InputFile, ending, size_of
-from llmtrain.data.json_records import BLANK, NOT_BLANK, Broken, array_records, line_records, too_long
-from llmtrain.data.tables import TABLE_ENDINGS, read_rows
+from llmtrain.data.readers import json_records
+from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
+from llmtrain.data.readers.documents import Document, text_field_among
+from llmtrain.data.readers.inputs import InputFile, ending, size_of
+from llmtrain.data.readers.json_records import BLANK, NOT_BLANK, Broken, array_records, line_records, too_long
+from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.errors import InputError, first_line
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
-# An interrupted conversion counts chunks, so a change to how they are cut needs a new `conversion._VERSION`.
+# An interrupted conversion counts chunks, so a change to how they are cut needs a new `converter._VERSION`.
 _CHUNK_CHARACTERS = 1 << 18
 _SNIFFED = 4096  # Characters that tell JSON from plain text.
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llmtrain.data.conversations import is_conversation
-from llmtrain.data.json_records import Broken
+from llmtrain.data.readers.conversations import is_conversation
+from llmtrain.data.readers.json_records import Broken
 from llmtrain.errors import InputError
 
 Item = TypeVar("Item")

@@ -9,10 +9,10 @@ from filelock import FileLock, Timeout
 
 from llmtrain.data.binidx import BinIdx
 from llmtrain.data.binidx_writer import beside
-from llmtrain.data.conversion import Converter, job_checksum, refuse_without_room
-from llmtrain.data.encoders import Encoder
-from llmtrain.data.inputs import InputFile, size_of, stamp_of
-from llmtrain.data.partial import note_of
+from llmtrain.data.converting.converter import Converter, job_checksum, refuse_without_room
+from llmtrain.data.converting.encoders import Encoder
+from llmtrain.data.converting.partial import note_of
+from llmtrain.data.readers.inputs import InputFile, size_of, stamp_of
 from llmtrain.data.sidecar import ENDING, Sidecar
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.files import temporary_name

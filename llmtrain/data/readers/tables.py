@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llmtrain.data.inputs import InputFile, size_of, unreadable
+from llmtrain.data.readers.inputs import InputFile, size_of, unreadable
 from llmtrain.errors import InputError, first_line
 
 TABLE_ENDINGS = (".parquet", ".arrow", ".feather")

@@ -6,7 +6,7 @@ Only finding them is left to that library. Its JSON reader guesses types, and ca
 from pathlib import Path
 
 from llmtrain import hub
-from llmtrain.data.inputs import HubFile, InputFile
+from llmtrain.data.readers.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import read_json_object
 

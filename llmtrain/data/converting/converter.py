@@ -17,12 +17,12 @@ from tqdm import tqdm
 from llmtrain.console import counted, format_bytes, write
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
-from llmtrain.data.chunks import Chunk, read_chunks
-from llmtrain.data.encoders import Encoder
-from llmtrain.data.inputs import InputFile, ending, size_of, stamp_of
-from llmtrain.data.partial import PartialOutput
+from llmtrain.data.converting.encoders import Encoder
+from llmtrain.data.converting.partial import PartialOutput
+from llmtrain.data.converting.workers import Workers
+from llmtrain.data.readers.chunks import Chunk, read_chunks
+from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
 from llmtrain.data.sidecar import Sidecar, TokenizerRecord
-from llmtrain.data.workers import Workers
 from llmtrain.errors import InputError
 from llmtrain.files import checksum
 from llmtrain.machine import usable_cores

@@ -11,9 +11,9 @@ from llmtrain.config.schema import DataConfig
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
 from llmtrain.data.chat import ChatTemplate, Scoring
-from llmtrain.data.chunks import Chunk, gathered
-from llmtrain.data.conversations import Message, messages_of
-from llmtrain.data.documents import Document, Notes, text_of
+from llmtrain.data.readers.chunks import Chunk, gathered
+from llmtrain.data.readers.conversations import Message, messages_of
+from llmtrain.data.readers.documents import Document, Notes, text_of
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.data.tokenizers.long_texts import encode_documents
 from llmtrain.errors import InputError

@@ -10,7 +10,7 @@ DEFAULT_STEPS = 200
 
 
 @dataclass(frozen=True)
-class Plan:
+class Timeline:
     config: Config
     order: Order
     steps: int
@@ -18,7 +18,7 @@ class Plan:
     """The key that ends the run."""
 
     @staticmethod
-    def of(config: Config, order: Order) -> "Plan":
+    def of(config: Config, order: Order) -> "Timeline":
         train, limits = config.train, {}
         if train.steps:
             limits["train.steps"] = train.steps
@@ -28,7 +28,7 @@ class Plan:
             limits["train.epochs"] = order.steps_for_epochs(train.epochs)
         limits = limits or {"the default length": DEFAULT_STEPS}
         limit = min(limits, key=lambda key: limits[key])
-        return Plan(config, order, limits[limit], limit)
+        return Timeline(config, order, limits[limit], limit)
 
     def tokens_through(self, step: int) -> int:
         return self.order.samples_through(step) * self.config.data.seq_len

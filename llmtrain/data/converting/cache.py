@@ -12,10 +12,10 @@ from llmtrain.console import format_bytes
 from llmtrain.data import embedded
 from llmtrain.data.binidx import BinIdx, Part
 from llmtrain.data.binidx_writer import beside
-from llmtrain.data.conversion import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
-from llmtrain.data.encoders import Encoder
-from llmtrain.data.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
+from llmtrain.data.converting.converter import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
+from llmtrain.data.converting.encoders import Encoder
 from llmtrain.data.paths import SourceFiles
+from llmtrain.data.readers.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
 from llmtrain.data.sidecar import SKIPPED_ENDING, Sidecar, warn_of_changes
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import checksum, file_checksum

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llmtrain.data.decoding import UNDECODABLE, WRONG_ENCODING
+from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
 from llmtrain.errors import InputError
 
 LONGEST_RECORD = 1 << 29

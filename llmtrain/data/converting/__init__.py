@@ -1,0 +1,1 @@
+"""From records to binidx, for `prepare` and for training's token cache."""

@@ -16,7 +16,7 @@ COPY . /build/source/
 RUN /build/install.sh llmtrain
 # Any --user may have no name and no home, so both are given.
 ENV HOME=/cache XDG_CACHE_HOME=/cache USER=llmtrain TORCHINDUCTOR_CACHE_DIR=/cache/inductor PYTHONUNBUFFERED=1
-WORKDIR /work
+WORKDIR /train
 USER 1000:1000
 ENTRYPOINT ["llmtrain"]
 
@@ -32,6 +32,6 @@ RUN DS_ACCELERATOR=cuda /build/install.sh dependencies fla
 COPY . /build/source/
 RUN /build/install.sh llmtrain
 ENV HOME=/cache XDG_CACHE_HOME=/cache USER=llmtrain TORCHINDUCTOR_CACHE_DIR=/cache/inductor PYTHONUNBUFFERED=1
-WORKDIR /work
+WORKDIR /train
 USER 1000:1000
 ENTRYPOINT ["llmtrain"]

@@ -12,8 +12,8 @@ services:
     ulimits: {memlock: -1}
     environment: {HF_TOKEN: null, HF_ENDPOINT: null, WANDB_API_KEY: null}
     volumes:
-      - ${RUNS:-../runs}:/work/runs
-      - ${DATA:-../data}:/work/data
+      - ${RUNS:-../runs}:/train/runs
+      - ${DATA:-../data}:/train/data
       - ${CACHE:-../cache}:/cache
 
   cuda:

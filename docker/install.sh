@@ -11,7 +11,7 @@ case "$1" in
     apt-get install -y --no-install-recommends ca-certificates g++ python3-dev python3-venv
     rm -rf /var/lib/apt/lists/*
     getent passwd 1000 >/dev/null || useradd --uid 1000 --home-dir /cache llmtrain
-    install -d -m 1777 /cache /work /work/runs /work/data
+    install -d -m 1777 /cache /train /train/runs /train/data
     python3 -m venv /opt/llmtrain
     locked torch numpy ninja
     ;;

@@ -133,7 +133,7 @@ def test_skipping_leaves_out_only_broken_records_and_names_each():
 
 def test_nesting_has_the_stated_limit():
     def nested(depth):
-        return '{"text": "a", "b": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+        return '{"text": "a", "b": ' + "[" * (depth - 1) + "0" + "]" * (depth - 1) + "}"
 
     assert read(nested(200)) == read(f"[{nested(200)}]") == ["a"]
     for content in (nested(201), f"[{nested(201)}]"):

@@ -1,8 +1,7 @@
 """From a chunk of records to documents of ids: as plain text, or as fine-tuning examples."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from llmtrain.data.readers.chunks import Chunk, gathered
 from llmtrain.data.readers.conversations import Message, messages_of
 from llmtrain.data.readers.documents import Document, Notes, text_of
 from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.data.tokenizers.base import Ids, as_array
 from llmtrain.data.tokenizers.long_texts import encode_documents
 from llmtrain.errors import InputError
 
@@ -44,14 +44,10 @@ class Encoder(ABC):
     def embedded_chunks(self) -> Iterator[Chunk]:
         return gathered(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
 
-    def _joined(self, parts: list[Any], lengths: list[int], notes: Notes) -> Encoded:
+    def _joined(self, parts: Sequence[Ids], lengths: list[int], notes: Notes) -> Encoded:
         dtype = storage_type(self.id_limit)
-        # `struct` packs a list of ints several times as fast as numpy, which would cost a fast tokenizer a fifth.
-        packed = (
-            struct.pack(f"<{len(part)}{dtype.char}", *part) if isinstance(part, list) else part.astype(dtype).tobytes()
-            for part in parts
-        )
-        return Encoded(np.frombuffer(b"".join(packed), dtype), lengths, notes)
+        ids = np.concatenate([np.empty(0, dtype), *map(as_array, parts)], dtype=dtype, casting="unsafe")
+        return Encoded(ids, lengths, notes)
 
 
 class TextEncoder(Encoder):
@@ -67,7 +63,7 @@ class TextEncoder(Encoder):
 
         texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
         documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
-        end = [self.tokenizer.eod_id]
+        end = as_array([self.tokenizer.eod_id])
         parts = [part for ids in documents for part in (ids, end)]
         return self._joined(parts, [len(ids) + 1 for ids in documents], notes)
 

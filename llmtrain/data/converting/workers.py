@@ -23,6 +23,8 @@ Label = TypeVar("Label")
 
 _ITEMS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+# A tokenizer jumps about in hundreds of megabytes of tables, which is quicker on huge pages.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class _Worker:
@@ -33,7 +35,7 @@ class _Worker:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=_HUGE_PAGES | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for us alone.
         )
         assert self._process.stdin and self._process.stdout

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json
+
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
 from llmtrain.errors import InputError
 
 LONGEST_RECORD = 1 << 29
 """In characters."""
 DEEPEST_NESTING = 200
+"""The most containers around a value. It is also the limit of pydantic's parser."""
 BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Numbers are never used, and Python refuses to parse a very long one. Raw tabs in strings are common and unambiguous.
@@ -31,11 +34,22 @@ def line_records(lines: str, first_line: int) -> Iterator[tuple[int, Any]]:
     """Split on `\\n` alone: U+2028 and its kin may stand inside a JSON string."""
     for number, line in enumerate(lines.split("\n"), start=first_line):
         if line and not line.isspace() and (line := line.strip(BLANK)):
-            try:
-                record = _checked(_DECODER.decode(line), line)
-            except (ValueError, RecursionError) as error:
-                record = Broken(_not_json(error))
-            yield number, record
+            yield number, _parsed(line)
+
+
+def _parsed(line: str) -> Any:
+    """pydantic's parser is twice as fast, and refuses all that needs a closer look: bad bytes, depth, odd syntax."""
+    try:
+        return from_json(line, cache_strings=False)
+    except (ValueError, TypeError):
+        return _parsed_with_care(line)
+
+
+def _parsed_with_care(line: str) -> Any:
+    try:
+        return _checked(_DECODER.decode(line), line)
+    except (ValueError, RecursionError) as error:
+        return Broken(_not_json(error))
 
 
 def array_records(name: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any, int]]:
@@ -102,9 +116,9 @@ def _checked(record: Any, text: str) -> Any:
     level = [record]
     for _ in range(DEEPEST_NESTING + 1):
         containers = [item for item in level if type(item) in _CONTAINERS]
-        if not containers:
-            return record
         level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+        if not level:
+            return record
     return Broken(_not_json(RecursionError()))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,6 +11,11 @@ import numpy as np
 from llmtrain.errors import InputError, did_you_mean
 
 Ids = Sequence[int] | np.ndarray
+
+
+def as_array(ids: Ids) -> np.ndarray:
+    """`array` reads a list of ints several times as fast as numpy, which would cost a fast tokenizer a fifth."""
+    return ids if isinstance(ids, np.ndarray) else np.frombuffer(array("I", ids), np.uintc)
 
 
 class Tokenizer(ABC):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from llmtrain.data.tokenizers.base import Ids, Tokenizer
+from llmtrain.data.tokenizers.base import Ids, Tokenizer, as_array
 from llmtrain.errors import InputError
 from llmtrain.files import checksum, read_bytes
 
@@ -76,7 +76,8 @@ class WorldTokenizer(ByteStrings):
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._native is not None:
-            return list(map(self._native.encode, texts))  # Its `encode_batch` is a third slower on each core.
+            # Its `encode_batch` is a third slower on each core, and lists of ints are best freed at once.
+            return [as_array(self._native.encode(text)) for text in texts]
         return [self._encode_in_python(text.encode()) for text in texts]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,6 +12,10 @@ import xxhash
 from llmtrain.errors import InputError, first_line
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llmtrain").expanduser()
+
+
 def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.tmp")
 

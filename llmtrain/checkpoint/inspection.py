@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, FileRecord, checkpoint_folders, step_of
+from llmtrain.errors import InputError
 from llmtrain.monitor.events import run_folder
 
 
@@ -13,7 +14,7 @@ class Inspected:
     step: int
     folder: str
     state: str
-    """`whole`, `weights only`, `damaged`, or `incomplete` for a save that never ended."""
+    """`whole`, `weights only`, `damaged`, `unreadable`, or `incomplete` for a save that never ended."""
     can_resume: bool = False
     problem: str | None = None
     reason: str | None = None
@@ -35,6 +36,8 @@ def _inspect(folder: Path) -> Inspected:
         checkpoint = Checkpoint.read(folder)
     except DamagedError as error:
         return Inspected(step, str(folder), "damaged", problem=str(error))
+    except InputError as error:
+        return Inspected(step, str(folder), "unreadable", problem=str(error).rstrip("."))
     if checkpoint is None:
         return Inspected(step, str(folder), "incomplete", problem="it has no .success file")
     records: dict[Path, FileRecord] = {

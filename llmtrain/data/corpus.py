@@ -29,23 +29,32 @@ class CorpusFiles:
 
     @staticmethod
     def find(config: DataConfig) -> "CorpusFiles":
-        def sources(paths: str | list[str] | None, kind: str, key: str, split: str) -> list[SourceFiles]:
-            return [find_source(name, kind, key, config.subset, split) for name in listed(paths)]
+        def sources(paths: str | list[str] | None, key: str, split: str) -> list[SourceFiles]:
+            return [find_source(name, config.format, key, config.subset, split) for name in listed(paths)]
 
-        training = sources(config.path, config.format, "data.path", config.split)
+        def of_any_kind(name: str) -> SourceFiles:
+            is_alike = config.format == "sft" or (config.format == "hf" and looks_like_a_dataset(name))
+            return find_source(name, config.format if is_alike else "auto", "data.val_path", config.subset)
+
+        training = sources(config.path, "data.path", config.split)
         if config.val_split:
-            validation = sources(config.val_path or config.path, config.format, "data.val_path", config.val_split)
+            validation = sources(config.val_path or config.path, "data.val_path", config.val_split)
             if validation == training:
                 raise InputError(f"data.val_split={config.val_split} gives the training files. Name a dataset's split.")
         else:
-            is_on_the_hub = config.format == "hf" and any(map(looks_like_a_dataset, listed(config.val_path)))
-            kind = config.format if config.format == "sft" or is_on_the_hub else "auto"
-            validation = sources(config.val_path, kind, "data.val_path", "train")
+            validation = list(map(of_any_kind, listed(config.val_path)))
         return CorpusFiles(training or [SourceFiles(embedded.NAME, [], is_text=True)], validation)
 
     @property
     def has_text(self) -> bool:
         return any(source.is_text for source in self.training + self.validation)
+
+    @property
+    def is_prepared_with_special_tokens(self) -> bool:
+        return all(
+            source.sidecars and all(one.options.get("special_tokens") for _, one in source.sidecars)
+            for source in self.training
+        ) and bool(self.training)
 
     def prepared_with(self) -> TokenizerRecord | None:
         """The one tokenizer that the sidecars name."""
@@ -59,6 +68,10 @@ class CorpusFiles:
         return found[0][0] if found else None
 
 
+def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
+    return TokenCache((ExampleEncoder if config.format == "sft" else TextEncoder)(config, tokenizer))
+
+
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     if not source.is_text:
         for record, shard in source.tokenizers.items():
@@ -70,7 +83,7 @@ def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | 
                 )
         return TokenStream(source.name, source.shards)
     assert tokenizer is not None
-    cached = TokenCache((ExampleEncoder if config.format == "sft" else TextEncoder)(config, tokenizer)).shards(source)
+    cached = _token_cache(config, tokenizer).shards(source)
     shards = [shard for shard, _ in cached]
     if config.format != "sft":
         return TokenStream(source.name, shards)
@@ -101,11 +114,18 @@ def whole_stream(stream: TokenStream, config: DataConfig) -> Samples:
 class Corpus:
     def __init__(self, config: DataConfig, files: CorpusFiles, tokenizer: Tokenizer | None) -> None:
         self.files = files
+        texts = [source for source in files.training + files.validation if source.is_text]
+        if tokenizer and len(texts) > 1:
+            _token_cache(config, tokenizer).refuse_too_much(texts)
         fraction = 0.0 if files.validation else config.val_fraction
         splits = [split_stream(open_stream(source, config, tokenizer), config, fraction) for source in files.training]
         given = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]
         self.training: list[Samples] = [training for training, _ in splits]
         self.validation: list[Samples] = given or [held_out for _, held_out in splits if len(held_out)]
+        self.is_validated_by_source = len(given or splits) > 1
+        if not given and 0 < len(self.validation) < len(splits):
+            small = next(training.stream.name for training, held_out in splits if not len(held_out))
+            warn(f"{small} is too small to hold any of it out, so it has no validation loss. Set data.val_fraction.")
         self._streams = [samples.stream for samples in self.training + given]
 
         weights = config.weights or [len(samples) for samples in self.training]

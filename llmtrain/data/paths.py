@@ -20,6 +20,7 @@ from llmtrain.errors import InputError, did_you_mean
 
 _BINIDX_ENDINGS = (".bin", ".idx")
 _UNREADABLE_ENDINGS = (".csv", ".tsv", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".npy")
+_HELD_OUT_SPLITS = {"test", "val", "valid", "validation", "dev"}
 _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 
 
@@ -35,11 +36,14 @@ class SourceFiles:
         return [] if self.is_text else [BinIdx(str(file)) for file in self.files]
 
     @cached_property
+    def sidecars(self) -> list[tuple[Path, sidecar.Sidecar]]:
+        return [(shard.bin_path, one) for shard in self.shards if (one := sidecar.Sidecar.of(shard))]
+
+    @cached_property
     def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
         """Those that the shards were prepared with, each with one such shard."""
-        found = [(shard.bin_path, one) for shard in self.shards if (one := sidecar.Sidecar.of(shard))]
         first_of_set: dict[Path, tuple[Path, str]] = {}
-        for path, one in found:
+        for path, one in self.sidecars:
             if one.whole and (named := _SHARD.fullmatch(path.name)):
                 other, whole = first_of_set.setdefault(path.with_name(named["prefix"]), (path, one.whole))
                 if whole != one.whole:
@@ -47,7 +51,7 @@ class SourceFiles:
                         f"{other} and {path} were prepared from different lists of files or with different options, so "
                         "documents may be missing or doubled. Run every --shard again, with --overwrite."
                     )
-        return {one.tokenizer: path for path, one in found}
+        return {one.tokenizer: path for path, one in self.sidecars}
 
 
 def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
@@ -152,4 +156,15 @@ def _data_files_in(folder: Path) -> list[Path]:
         (files if ending(file) in endings and not is_notes else others).append(file)
     if files and others:
         warn(f"Left out {counted(len(others), 'file')} in {folder}, such as {others[0].name}. A glob takes any file.")
+    _warn_of_splits(folder, files)
     return files
+
+
+def _warn_of_splits(folder: Path, files: list[Path]) -> None:
+    words = {file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower())) for file in files}
+    held_out = [file for file in files if words[file] & _HELD_OUT_SPLITS and "train" not in words[file]]
+    if held_out and any("train" in words[file] for file in files):
+        warn(
+            f"All of {folder} is read as one source, also {held_out[0].relative_to(folder)}, which looks held out. "
+            "Name the training files with a glob, or take a dataset's split with data=hf or with prepare's --split."
+        )

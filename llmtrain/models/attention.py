@@ -53,7 +53,7 @@ def is_quicker_in_tiles(config: Config, device: torch.device) -> bool:
     """A CPU's fused kernel takes 512 keys at a time, so up to that length it computes the masked half as well."""
     dtype = DTYPES[config.train.precision]
     is_short = _TILE < config.data.seq_len <= _LONGEST_IN_TILES and not config.data.needs_segments
-    has_quick_softmax = config.train.compile is True or dtype != torch.float32
+    has_quick_softmax = config.train.compile is not False or dtype != torch.float32
     return device.type == "cpu" and is_short and has_quick_softmax and is_fast(dtype, device)
 
 

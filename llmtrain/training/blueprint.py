@@ -53,6 +53,8 @@ class Blueprint:
     saved: Saved | None
     verify: bool
     """Whether this rank compares the files of `model.init_from` with their checksums."""
+    opens_weights: bool = True
+    """If not, the job's own architecture and tokenizer stand in for those of `model.init_from`."""
 
     @cached_property
     def _init_from(self) -> Pretrained | None:
@@ -62,7 +64,7 @@ class Blueprint:
         if recorded and Path(recorded.name).parent == Path(absolute(name) or ""):
             name = recorded.name
         family = read_architecture(self.saved.checkpoint).family if self.saved else model.family
-        return open_pretrained(name, verify=self.verify, family=family) if name else None
+        return open_pretrained(name, verify=self.verify, family=family) if name and self.opens_weights else None
 
     @property
     def base(self) -> Pretrained | None:
@@ -94,6 +96,8 @@ class Blueprint:
         config = self.job.config
         if tokenizer and config.data.format == "sft":
             config = replace(config, data=replace(config.data, template=self._template(tokenizer)))
+        if files.is_prepared_with_special_tokens:  # So that text is given to this model as its data was.
+            config = replace(config, data=replace(config.data, special_tokens=True))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
         config = replace(config, model=self._architecture(tokenizer, files, open_corpus))
         config = tuning.with_precision_and_rate(config, self.saved.state if self.saved else None, device)

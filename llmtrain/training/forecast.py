@@ -1,14 +1,19 @@
 """`llmtrain plan`: a run's size, length and memory, on these devices or described ones. Nothing is allocated."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from llmtrain import hub
 from llmtrain.config.compose import Job
+from llmtrain.console import warn
 from llmtrain.data.batches import BatchLayout
 from llmtrain.data.corpus import CorpusFiles
 from llmtrain.data.order import Order, Phase
+from llmtrain.data.tokenizers import HUB_FILES, tokenizer_in
 from llmtrain.engine.settings import check_settings
 from llmtrain.errors import InputError
+from llmtrain.models.formats import published_architecture
 from llmtrain.training import memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.disk import CheckpointSize
@@ -18,7 +23,8 @@ from llmtrain.training.timeline import Timeline
 
 def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     """The data is opened only where the vocabulary or the length depends on it, so it need not be on this machine."""
-    config, blueprint = job.config, Blueprint(job, None, verify=False)
+    blueprint = _without_downloading(job)
+    config = blueprint.job.config
     try:
         files = CorpusFiles.find(config.data)
     except InputError:
@@ -32,9 +38,9 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     shares = tuple(corpus().shares) if config.train.epochs else ()
     timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
     tokens, flops_per_token = timeline.tokens_through(timeline.steps), model.flops_per_token(config.data.seq_len)
+    layout = tuning.batch_layout(model, config, devices)
     compiles = tuning.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
     config = replace(config, train=replace(config.train, compile=compiles))
-    layout = tuning.batch_layout(model, config, devices)
     check_settings(config, layout, devices.kind)
     specs, size = model.specs.values(), CheckpointSize.of(model, config)
     need = memory.estimate(model, config, layout, devices.kind)
@@ -73,3 +79,22 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
         "suggestion": memory.cheapest_overrides(model, config, devices),
         "advice": memory.advice(model, config, devices),
     }
+
+
+def _without_downloading(job: Job) -> Blueprint:
+    """Of a model on the hub, only the small files are fetched. Without the hub, a recipe's preset stands in for it."""
+    config, name = job.config, job.config.model.init_from
+    if not name or not hub.is_name(name) or Path(name).exists():
+        return Blueprint(job, None, verify=False)
+    try:
+        folder = hub.locate(name, HUB_FILES, "model")
+    except InputError as error:
+        if "model.init_from" in job.typed_keys or not config.model.vocab_size:
+            raise
+        warn(f"This plan is for the recipe's preset. {error}")
+    else:
+        model = published_architecture(folder, config.model.family).trained_as(config.model)
+        config = replace(config, model=model)
+        if config.train.epochs and not config.data.tokenizer and tokenizer_in(folder, config.data.eod_token):
+            config = replace(config, data=replace(config.data, tokenizer=str(folder)))
+    return Blueprint(replace(job, config=config), None, verify=False, opens_weights=False)

@@ -14,7 +14,7 @@ from llmtrain.checkpoint.save import Saver
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.schema import Config
 from llmtrain.console import warn
-from llmtrain.errors import Failure, first_line
+from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.hardware import host_memory
 from llmtrain.monitor.events import note_event, read_events
 from llmtrain.ranks import Ranks
@@ -111,6 +111,8 @@ class Saves:
             apply_retention(self._run_dir, self._config.checkpoint, doubtful_from)
         except OSError as error:
             warn(f"Could not remove the old {error.filename}: {first_line(error)}.")
+        except InputError as error:
+            warn(f"Old checkpoints are kept until the next save. {error}")
 
     def _fits_in_background(self) -> bool:
         """Settled once, since the copy's memory is kept."""

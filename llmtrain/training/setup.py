@@ -27,6 +27,7 @@ _LOCAL_KEYS = (
     "run.job_id",
     "run.devices",
     "run.dir",
+    "model.config",
     "data.path",
     "data.val_path",
     "data.cache_dir",

@@ -2,16 +2,20 @@
 
 import json
 import re
+import shutil
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from llmtrain.checkpoint import load
+from llmtrain import InputError, hub
+from llmtrain.checkpoint import layout, load
 from llmtrain.cli import main
 from llmtrain.monitor.events import read_events
 from llmtrain.training import loop
-from tests.helpers import TINY, assert_identical_runs, random_binidx, run_cli, snapshot, torchrun, train
+from tests.helpers import GOLDEN, TINY, assert_identical_runs, random_binidx, run_cli, snapshot, torchrun, train
 
 pytestmark = pytest.mark.slow
 
@@ -90,10 +94,43 @@ def test_plan_has_the_runs_steps_and_parameters(plan):
     assert figures["trainable_parameters"] == sum(w.numel() for name, w in weights.items() if "lora_" in name)
 
 
+def test_plan_fetches_no_weights_and_without_the_hub_takes_the_recipes_preset(plan, monkeypatch):
+    def locate(name, patterns, what):
+        assert not any(fnmatch(file, pattern) for pattern in patterns for file in ("model.safetensors", "model.bin"))
+        if name != "me/small":
+            raise InputError("No answer.")
+        return Path("small")
+
+    Path("small").mkdir()
+    shutil.copy(GOLDEN / "telechat-12b/config.json", "small")
+    expected = sum(map(torch.numel, load_file(GOLDEN / "telechat-12b/model.safetensors").values()))
+    monkeypatch.setattr(hub, "locate", locate)
+    assert plan("model.init_from=me/small")["parameters"] == expected
+    # Rank 8 on each layer's query, key_value and dense.
+    assert plan("+experiment=telechat_7b_lora")["trainable_parameters"] == 30 * 8 * 7 * 4096
+    assert main(["plan", "model=llama2_7b", "model.init_from=me/mistyped"]) == 2
+
+
 def test_running_out_of_memory_ends_with_advice(monkeypatch, capsys):
     monkeypatch.setattr(loop, "train_step", lambda *_: torch.empty(1 << 50))
     assert main([*TINY, "data.seq_len=256"]) == 1
     assert re.search("out of memory.*It should fit with: zero=none train.micro_batch_size=4", capsys.readouterr().err)
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_ends_neither_a_run_nor_inspect(monkeypatch, capsys):
+    def read_bytes(path):
+        if path.stem.endswith("-2"):
+            raise InputError(f"Cannot read {path}: Stale file handle.")
+        return path.read_bytes()
+
+    monkeypatch.setattr(layout, "read_bytes", read_bytes)
+    assert train("run", "checkpoint.every=2", "checkpoint.keep=1", "train.steps=4").finished
+    assert "Stale file handle" in capsys.readouterr().err
+    assert main(["inspect", "run", "--json"]) == 0
+    assert [one["state"] for one in json.loads(capsys.readouterr().out)["checkpoints"]] == [
+        "unreadable",
+        "weights only",
+    ]
 
 
 def test_inspect_tells_the_states_apart_and_changes_nothing(capsys):

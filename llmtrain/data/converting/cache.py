@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,7 +18,7 @@ from llmtrain.data.paths import SourceFiles
 from llmtrain.data.readers.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
 from llmtrain.data.sidecar import SKIPPED_ENDING, Sidecar, warn_of_changes
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum, file_checksum
+from llmtrain.files import cache_folder, checksum, file_checksum
 from llmtrain.placement import Placement
 
 # Small files share a shard up to this size. A changed file then costs little, and so do very many files.
@@ -27,48 +27,57 @@ _SHARD_BYTES = 1 << 26
 
 class TokenCache:
     def __init__(self, encoder: Encoder) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "llmtrain"
-        self._folder = Path(encoder.config.cache_dir or default).expanduser()
+        self._folder = Path(encoder.config.cache_dir or cache_folder()).expanduser()
         self._encoder = encoder
 
     def shards(self, source: SourceFiles) -> list[tuple[BinIdx, Sidecar]]:
         """The source's tokens. Only what is not yet cached is tokenised."""
+        self.refuse_too_much([source])
+        groups = list(_grouped(source.files))
+        with self._writing(), closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
+            shards = [self._shard(group, converter) for group in groups or [[]]]
+        logs = [shard.bin_path.with_suffix(SKIPPED_ENDING) for shard, sidecar in shards if "skipped" in sidecar.counts]
+        warn_of_changes([sidecar for _, sidecar in shards], logs)
+        return shards
+
+    def refuse_too_much(self, sources: list[SourceFiles]) -> None:
+        """Of what is not yet cached: more than the disk holds, or than several devices should wait for."""
+        groups = [group for source in sources for group in _grouped(source.files)]
+        with self._writing():
+            # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
+            missing = self._missing(groups, may_hash=False)
+            cached_bytes = sum(file.stat().st_size for file in self._folder.glob("*.bin"))
+            if token_bytes(self._encoder, missing) > 4 * cached_bytes:
+                self._refuse(sources, missing)
+            self._refuse(sources, self._missing(groups))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
             (self._folder / "checksums").mkdir(parents=True, exist_ok=True)
-            groups = list(_grouped(source.files))
-            # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
-            unknown = self._missing(groups, may_hash=False)
-            if token_bytes(self._encoder, unknown) > 4 * sum(
-                file.stat().st_size for file in self._folder.glob("*.bin")
-            ):
-                self._refuse_too_much(source, unknown)
-            self._refuse_too_much(source, missing := self._missing(groups))
-            with closing(Converter(self._encoder, source.name, missing)) as converter:
-                shards = [self._shard(group, converter) for group in groups or [[]]]
+            yield
         except OSError as error:
             raise InputError(
                 f"Cannot write the token cache in {self._folder}: {first_line(error)}. "
                 "Set data.cache_dir to a writable folder with room."
             ) from None
-        logs = [shard.bin_path.with_suffix(SKIPPED_ENDING) for shard, sidecar in shards if "skipped" in sidecar.counts]
-        warn_of_changes([sidecar for _, sidecar in shards], logs)
-        return shards
 
     def _missing(self, groups: list[list[InputFile]], *, may_hash: bool = True) -> list[InputFile]:
         return [file for group in groups if not _cached(self._prefix(group, may_hash=may_hash)) for file in group]
 
-    def _refuse_too_much(self, source: SourceFiles, missing: list[InputFile]) -> None:
+    def _refuse(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
         config, ranks = self._encoder.config, Placement.from_environment().world_size
         if ranks > 1 and config.format != "sft" and 0 < config.tokenize_limit_gb * 1e9 < text_bytes(missing):
+            outputs = [f"prepared/data{number if len(sources) > 1 else ''}" for number in range(len(sources))]
+            commands = "".join(f"  {self._prepare_command(*pair)}\n" for pair in zip(sources, outputs, strict=True))
             raise InputError(
-                f"{source.name} has {format_bytes(sum(map(size_of, missing)))} to tokenise, while {ranks} devices "
-                f"would wait. Run this on many cores, and train with data=binidx data.path=prepared/data:\n"
-                f"  {self._prepare_command(source)}\n"
+                f"There is {format_bytes(sum(map(size_of, missing)))} to tokenise, while {ranks} devices would wait. "
+                f"Run this on many cores, and train on its output with data=binidx:\n{commands}"
                 "To tokenise here regardless, set data.tokenize_limit_gb=0."
             )
         refuse_without_room(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
 
-    def _prepare_command(self, source: SourceFiles) -> str:
+    def _prepare_command(self, source: SourceFiles, output: str) -> str:
         config = self._encoder.config
         kind = self._encoder.tokenizer.kind
         tokenizer = config.tokenizer or (kind if kind in ("bytes", "rwkv_world") else "THE_MODELS_FOLDER")
@@ -76,7 +85,7 @@ class TokenCache:
         for key in ("eod_token", "subset", "split", *self._encoder.options):
             if (value := getattr(config, key)) != getattr(type(config), key) or (key, config.format) == ("split", "hf"):
                 words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
-        return shlex.join([*words, "--output", "prepared/data"])
+        return shlex.join([*words, "--output", output])
 
     def _shard(self, files: list[InputFile], converter: Converter) -> tuple[BinIdx, Sidecar]:
         prefix = self._prefix(files)

@@ -12,7 +12,7 @@ from llmtrain.models.formats import hf, llama, rwkv, telechat
 from llmtrain.models.weights import Published, Weights, tensors_in_folder
 from llmtrain.tensor_files import open_tensors
 
-_READERS: dict[str, Callable[[Path, Published], Weights]] = {
+_READERS: dict[str, Callable[[Path, ModelConfig, Published], Weights]] = {
     "llama": llama.read,
     "telechat": telechat.read,
     "hf": hf.read,
@@ -37,15 +37,22 @@ def read_published(path: Path, family: str | None = None) -> Weights:
         return rwkv.read(path, Published("pth", open_tensors(path), None))
     config: dict[str, Any] = read_json_object(path / "config.json")
     tensors = tensors_in_folder(path)
-    kind = config.get("model_type")
-    if rwkv.EMBEDDING in tensors and kind == "rwkv":  # transformers' own RWKV has other names.
+    if rwkv.EMBEDDING in tensors and config.get("model_type") == "rwkv":  # transformers' own RWKV has other names.
         return rwkv.read(path, Published("pth", tensors, None))
+    architecture = published_architecture(path, family)
+    return _READERS[architecture.family](path, architecture, Published(architecture.family, tensors, config))
+
+
+def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:
+    """From a Hugging Face folder's `config.json` alone."""
+    config = read_json_object(folder / "config.json")
+    kind = config.get("model_type") if family != "hf" else None
     try:
-        is_ours = kind == "telechat" or (kind == "llama" and llama.is_llama2(config))
-        kind = str(kind) if is_ours and family != "hf" else "hf"
-        return _READERS[kind](path, Published(kind, tensors, config))
+        if kind == "telechat":
+            return telechat.architecture(folder, config)
+        return (llama if kind == "llama" and llama.is_llama2(config) else hf).architecture(folder, config)
     except KeyError as error:
-        raise InputError(f"{path / 'config.json'} lacks {error}, which a {kind} config needs.") from None
+        raise InputError(f"{folder / 'config.json'} lacks {error}, which a {kind or 'model'} config needs.") from None
 
 
 def _as_they_are(weights: Weights) -> Published:

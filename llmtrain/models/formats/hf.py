@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.model import HfConfig
+from llmtrain.config.model import HfConfig, ModelConfig
 from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
 from llmtrain.models.weights import Published, Weights
@@ -14,11 +14,14 @@ from llmtrain.tensor_files import LazyTensor
 _DERIVED = re.compile(r".*(\.inv_freq|\.position_ids|\.masked_bias|\.causal_mask|att(n|ention)\.bias)")
 
 
-def read(folder: Path, source: Published) -> Weights:
-    published = source.config or {}
+def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
     if not published.get("model_type"):
         raise KeyError("model_type")
-    model: Any = build_model(HfConfig(vocab_size=published["vocab_size"], config=str(folder), settings=published))
+    return build_model(HfConfig(vocab_size=published["vocab_size"], config=str(folder), settings=published)).config
+
+
+def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
+    model: Any = build_model(config)
     parameters = dict(model.named_parameters())
     canonical = {id(parameter): name for name, parameter in parameters.items()}
     names = {name: canonical[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}

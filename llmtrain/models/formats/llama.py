@@ -25,10 +25,9 @@ def is_llama2(published: dict[str, Any]) -> bool:
     )
 
 
-def read(folder: Path, source: Published) -> Weights:
-    published = source.config or {}
+def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
     rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
-    config = parse_model_config(
+    return parse_model_config(
         {
             "family": "llama",
             "vocab_size": published["vocab_size"],
@@ -48,6 +47,9 @@ def read(folder: Path, source: Published) -> Weights:
             "attention_dropout": published.get("attention_dropout") or None,
         }
     )
+
+
+def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
     return Weights(folder, config, parameters_among(source.tensors, folder, config), source)
 
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from llmtrain.config.model import DecoderConfig, TelechatConfig
+from llmtrain.config.model import DecoderConfig, ModelConfig, TelechatConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
 from llmtrain.models.formats import llama
@@ -39,13 +40,12 @@ def _our_name(name: str) -> str:
     return name
 
 
-def read(folder: Path, source: Published) -> Weights:
-    published = source.config or {}
+def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
     for key in ("embed_layernorm", "apply_residual_connection_post_layernorm"):
         if published.get(key):
             raise InputError(f"{folder / 'config.json'} sets {key}, which is supported only when false.")
     tied = published.get("tie_word_embeddings", True)
-    config = parse_model_config(
+    return parse_model_config(
         {
             "family": "telechat",
             "vocab_size": published["vocab_size"],
@@ -64,6 +64,9 @@ def read(folder: Path, source: Published) -> Weights:
             "hidden_dropout": published.get("hidden_dropout") or None,
         }
     )
+
+
+def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
     tensors = llama.parameters_among(
         {_our_name(name): tensor for name, tensor in source.tensors.items()}, folder, config
     )

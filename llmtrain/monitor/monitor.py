@@ -43,9 +43,8 @@ class Monitor:
         self._write({"step": step, **figures, "tokens_per_s": self._speed, "mfu": self._speed / self._peak})
 
     def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        parts = by_source if len(by_source) > 1 else {}
-        self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": part for name, part in parts.items()})
-        say(f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in parts.items()))
+        self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": part for name, part in by_source.items()})
+        say(f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in by_source.items()))
 
     def _write(self, line: dict[str, float]) -> None:
         for sink in self._sinks:

@@ -78,4 +78,5 @@ def evaluate(run: Run) -> tuple[float, dict[str, float]]:
             total += torch.stack([run.engine.weighted_loss(batch), batch.weights.sum()])
             run.watchdog.note_progress()
     losses, weights = run.ranks.sum(totals).unbind(1)
-    return (losses.sum() / weights.sum()).item(), dict(zip(sources, (losses / weights).tolist(), strict=True))
+    by_source = dict(zip(sources, (losses / weights).tolist(), strict=True))
+    return (losses.sum() / weights.sum()).item(), by_source if run.setup.corpus.is_validated_by_source else {}

@@ -49,7 +49,8 @@ def _fastest_precision(config: Config, device: torch.device) -> Precision:
     if device.type == "cuda":
         return "bf16" if has_bf16 else "fp16"
     train = config.train
-    tokens = train.tokens or (train.steps or 0) * train.global_batch_size * config.data.seq_len
+    limits = train.tokens, (train.steps or 0) * train.global_batch_size * config.data.seq_len
+    tokens = min(filter(None, limits), default=0)  # The length of an epoch is not known yet.
     is_worth_it = config.model.hidden_size >= _WIDTH_WORTH_BF16_ON_A_CPU and tokens >= _TOKENS_WORTH_BF16_ON_A_CPU
     return "bf16" if has_bf16 and is_worth_it else "fp32"
 

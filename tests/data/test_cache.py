@@ -7,6 +7,7 @@ from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.converting import cache
 from llmtrain.data.converting.encoders import TextEncoder
+from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.paths import find_source
 from llmtrain.data.tokenizers import load_tokenizer
 
@@ -92,3 +93,14 @@ def test_huge_input_is_refused_before_it_is_read(work, monkeypatch):
     ):
         tokens(text_field="a b", skip_bad=True)
     assert work == []
+
+
+def test_the_limit_for_waiting_devices_is_on_all_sources_together(work, monkeypatch):
+    Path("b.jsonl").touch()
+    for name in ("a.jsonl", "b.jsonl"):
+        os.truncate(name, 4 * 10**9)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    config = DataConfig(path=["a.jsonl", "b.jsonl"], cache_dir="cache")
+    with pytest.raises(InputError, match="prepare a.jsonl .*\n.*prepare b.jsonl"):
+        Corpus(config, CorpusFiles.find(config), load_tokenizer("bytes"))

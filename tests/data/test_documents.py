@@ -131,6 +131,13 @@ def test_skipping_leaves_out_only_broken_records_and_names_each():
         read('{"text": "x", "content": "y"}', skip_bad=True)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_given_the_advice_that_mends_it(encoding):
+    with pytest.raises(InputError, match=f"data.encoding={encoding}"):
+        read("plain".encode(encoding), "a.txt")
+    assert read("plain".encode(encoding), "a.txt", encoding=encoding) == ["plain"]
+
+
 def test_nesting_has_the_stated_limit():
     def nested(depth):
         return '{"text": "a", "b": ' + "[" * (depth - 1) + "0" + "]" * (depth - 1) + "}"

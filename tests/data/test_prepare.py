@@ -183,6 +183,16 @@ def test_folder_with_links_mixed_encodings_and_its_own_output(capsys):
     assert "utf8.txt is UTF-8" in capsys.readouterr().err
 
 
+def test_what_may_be_misread_is_warned_of(capsys):
+    Path("d").mkdir()
+    Path("d/train-0.txt").write_text("café")
+    Path("d/test-0.txt").write_text("tea")
+    prepare("d", "--encoding=gb18030")
+    said = capsys.readouterr().err
+    assert "train-0.txt is read as gb18030, but could be UTF-8" in said
+    assert "test-0.txt, which looks held out" in said
+
+
 def test_killed_command_leaves_no_worker_and_goes_on(capsys):
     Path("a.jsonl").write_bytes(jsonl(TEXTS) * 300)
     command = [*LLMTRAIN, "prepare", "a.jsonl", "--tokenizer=rwkv_world", "--output=out", "--workers=2"]

@@ -99,7 +99,7 @@ def test_trained_decoder_gives_the_same_logits_and_tokens_in_transformers(family
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["rwkv_world/rwkv_vocab_v20230424.txt", "neox_20b/20B_tokenizer.json", "llama2/tokenizer.model", "telechat_12b"],
+    ["rwkv_world/rwkv_vocab_v20230424.txt", "neox_20b", "llama2/tokenizer.model", "telechat_12b"],
 )
 def test_exported_tokenizer_gives_our_ids_in_transformers(name):
     from transformers import AutoTokenizer
@@ -108,10 +108,11 @@ def test_exported_tokenizer_gives_our_ids_in_transformers(name):
 
     source = str(outside_data(f"tokenizers/{name}"))
     assert main(["export", str(GOLDEN / "telechat-12b"), "out", "--format", "llama", "--tokenizer", source]) == 0
-    ours, theirs = load_tokenizer(source), AutoTokenizer.from_pretrained("out")
+    assert main(["export", "out", "again"]) == 0
+    assert Path("again/tokenizer.json").read_bytes() == Path("out/tokenizer.json").read_bytes()
+    ours, theirs, again = load_tokenizer(source), AutoTokenizer.from_pretrained("again"), load_tokenizer("again")
     assert (theirs(TEXT).input_ids, theirs.eos_token_id) == (ours.encode(TEXT), ours.eod_id)
-    again = load_tokenizer("out")
-    assert (again.encode(TEXT), again.eod_id) == (ours.encode(TEXT), ours.eod_id)
+    assert (again.encode(TEXT), again.eod_id, again.start_ids()) == (ours.encode(TEXT), ours.eod_id, ours.start_ids())
 
 
 @pytest.mark.slow
@@ -175,6 +176,11 @@ def test_an_export_reads_and_writes_text_as_its_run_does(capsys):
     of_the_run = answers("run")
     assert answers("again") == of_the_run
     assert of_the_run[0] == of_the_run[1]
+    train("on-prepared", "data.path=prepared", "train.steps=1", "data.seq_len=16")
+    capsys.readouterr()
+    for data in ("text.jsonl", "prepared"):
+        assert main(["eval", "on-prepared", "--data", data, "--json", "--device=cpu", "--dtype=fp32"]) == 0
+    assert len(set(capsys.readouterr().out.splitlines())) == 1
 
 
 def test_a_fine_tuned_telechat_names_the_classes_of_the_code_that_it_takes_along():

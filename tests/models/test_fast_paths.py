@@ -131,3 +131,10 @@ def test_auto_precision_on_a_cpu_follows_the_hardware_and_the_length(monkeypatch
     monkeypatch.setattr(tuning, "is_fast", lambda dtype, _: has_bf16 or dtype == torch.float32)
     (job,) = Composer().jobs(["model.hidden_size=512", settings])
     assert tuning.with_precision_and_rate(job.config, None, torch.device("cpu")).train.precision == chosen
+
+
+def test_an_automatic_precision_is_kept_on_a_resume(monkeypatch, capsys):
+    for chosen, stop in (("bf16", 1), ("fp32", 2)):
+        monkeypatch.setattr(tuning, "_fastest_precision", lambda *_, chosen=chosen: chosen)
+        train("run", "train.precision=auto", f"train.stop_at={stop}")
+        assert "bf16" in capsys.readouterr().out

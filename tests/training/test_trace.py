@@ -146,6 +146,9 @@ def test_each_source_has_its_own_validation_loss_and_a_repeated_one_is_warned_of
     (line,) = metrics("run", "val_loss")
     assert line["val_loss/bits"] < 2 < 4 < line["val_loss/noise"]
     assert line["val_loss"] == pytest.approx((25 * line["val_loss/noise"] + 4 * line["val_loss/bits"]) / 29)
+    train("by default", "data.path=[noise,bits]", "train.steps=1")
+    assert "bits is too small to hold any of it out" in capsys.readouterr().err
+    assert set(metrics("by default", "val_loss")[0]) == {"step", "val_loss", "val_loss/noise"}
 
 
 def test_wsd_run_forked_at_a_milestone_onto_unseen_data_and_killed_resumes_exactly():

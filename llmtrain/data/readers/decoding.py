@@ -21,6 +21,7 @@ WRONG_ENCODING = f"some bytes cannot be decoded. {_NAME_THE_ENCODING}"
 codecs.register_error("llmtrain.mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
 _BLOCK = 1 << 18
+_SURELY_UTF8 = 4  # Fewer characters of another encoding can pass for it by chance.
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A frame, or the skippable one that pzstd starts with.
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -48,9 +49,11 @@ def read_text(
     while True:
         if may_be_utf8 and not block.isascii():
             may_be_utf8 = False
-            if _is_surely_utf8(block):
+            if (evidence := _utf8_characters(block)) >= _SURELY_UTF8:
                 warn(f"{path} is UTF-8, and is read as that rather than as {encoding}.")
                 encoding, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")(errors)
+            elif evidence:
+                warn(f"{path} is read as {encoding}, but could be UTF-8. If it is that, leave data.encoding out.")
         try:
             text = held_back + decoder.decode(block, final=is_last)
         except UnicodeError as error:
@@ -58,8 +61,9 @@ def read_text(
                 line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
             raise InputError(f"{path}, line {line}: the bytes are not {encoding}. {_NAME_THE_ENCODING}") from None
         if line == 1 and "\0" in text[:4]:
+            likely = "utf-16-be" if text.index("\0") % 2 == 0 else "utf-16-le"
             raise InputError(
-                f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le."
+                f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding={likely}."
             )
         # The `\n` of a `\r\n` may come with the next block.
         held_back = "\r" if text.endswith("\r") and not is_last else ""
@@ -73,13 +77,13 @@ def read_text(
         is_last = not block
 
 
-def _is_surely_utf8(block: bytes) -> bool:
-    """A few characters of another encoding can pass for it by chance."""
+def _utf8_characters(block: bytes) -> int:
+    """How many beyond ASCII it has if it passes for UTF-8, and else 0."""
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(block)
     except UnicodeError:
-        return False
-    return len(text) - len(text.encode("ascii", errors="ignore")) >= 4
+        return 0
+    return len(text) - len(text.encode("ascii", errors="ignore"))
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 Only finding them is left to that library. Its JSON reader guesses types, and can change a text that looks like a date.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from llmtrain import hub
-from llmtrain.data.readers.inputs import HubFile, InputFile
+from llmtrain.console import warn
+from llmtrain.data.readers.inputs import HubFile, InputFile, size_of
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import read_json_object
+from llmtrain.files import cache_folder, checksum, json_bytes, read_json_object
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -23,15 +25,31 @@ def dataset_files(name: str, subset: str | None, split: str) -> list[InputFile]:
     if is_saved_dataset(folder):
         return list(_saved_files(folder, split))
 
-    if not folder.exists() and (problem := hub.unreachable(name, "dataset")):
-        raise _unopened(name, problem)
+    if folder.exists():
+        return _listed_files(str(folder), subset, split)
 
+    # A run whose tokens are cached must not need the hub to resume.
+    memo = cache_folder() / f"dataset-{checksum(repr((name, subset, split)).encode())}.json"
+    if problem := hub.unreachable(name, "dataset"):
+        with suppress(InputError):
+            known: list[InputFile] = [HubFile(*entry) for entry in read_json_object(memo).items()]
+            warn(f"The hub does not answer for {name} ({problem}), so its files are taken to be those of last time.")
+            return known
+        raise _unopened(name, problem)
+    files = _listed_files(name, subset, split)
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_bytes(json_bytes({str(file): size_of(file) for file in files}))
+    return files
+
+
+def _listed_files(name: str, subset: str | None, split: str) -> list[InputFile]:
     import datasets
     from huggingface_hub import HfFileSystem
 
     datasets.disable_progress_bars()
     try:
-        splits = datasets.load_dataset_builder(str(folder) if folder.exists() else name, subset).config.data_files or {}
+        splits = datasets.load_dataset_builder(name, subset).config.data_files or {}
         found = [str(address) for address in splits.get(split, [])]
         files = [HubFile(a, HfFileSystem().size(a)) if a.startswith("hf://") else Path(a) for a in found]
     except Exception as error:  # The library lets its HTTP client's errors through.

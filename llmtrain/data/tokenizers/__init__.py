@@ -35,6 +35,8 @@ def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
         return _ending_with(BytesTokenizer(), eod_token)
     path = published_world_vocabulary() if name == "rwkv_world" else hub.locate(name, HUB_FILES, "tokenizer")
     tokenizer = tokenizer_in(path, eod_token) if path.is_dir() else _load_file(path, eod_token)
+    if tokenizer is None and len(others := [*path.glob("*tokenizer.json"), *path.glob("*.model")]) == 1:
+        return _load_file(others[0], eod_token)
     if tokenizer is None:
         raise InputError(f"{name} holds no tokenizer.json, tokenizer.model or {WORLD_FILE}. Name the file itself.")
     return tokenizer
@@ -49,17 +51,21 @@ def tokenizer_in(folder: Path, eod_token: str | None = None) -> Tokenizer | None
     """The tokenizer of a model's or a checkpoint's folder, if it has one."""
     if (folder / "tokenizer").is_dir():
         folder = folder / "tokenizer"
-    kind = None  # An export has the original beside its conversion for transformers.
+    stored = {}
     if (folder / _OUR_FILE).is_file():
         stored = read_json_object(folder / _OUR_FILE)
         if stored.get("format_version") != _FORMAT_VERSION:
             raise InputError(f"{folder / _OUR_FILE} is not of format {_FORMAT_VERSION}. Upgrade llmtrain.")
-        kind, eod_token = stored.get("kind"), eod_token or stored.get("eod_token")
+    kind, eod_token = stored.get("kind"), eod_token or stored.get("eod_token")
     if kind == BytesTokenizer.kind:
         return _ending_with(BytesTokenizer(), eod_token)
+    # An export has the original beside its conversion for transformers, whose settings may add no start token.
     for _, name in sorted(_FILES.items(), key=lambda item: item[0] != kind):
         if (folder / name).is_file():
-            return _load_file(folder / name, eod_token)
+            tokenizer = _load_file(folder / name, eod_token)
+            if isinstance(tokenizer, SentencePieceTokenizer):
+                tokenizer.adds_start = bool(stored.get("adds_start", tokenizer.adds_start))
+            return tokenizer
     return convert_older_folder(folder, eod_token) if (folder / "vocab.json").is_file() else None
 
 
@@ -69,6 +75,7 @@ def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         "format_version": _FORMAT_VERSION,
         "kind": tokenizer.kind,
         "eod_token": tokenizer.token_strings()[tokenizer.eod_id],
+        "adds_start": bool(tokenizer.start_ids()),
     }
     return tokenizer.files | {_OUR_FILE: json_bytes(ours)}
 

@@ -18,7 +18,9 @@ def transformers_files(tokenizer: Tokenizer, *, may_need_remote_code: bool) -> d
     if isinstance(tokenizer, ByteStrings):
         files["tokenizer.json"] = _longest_match_tokenizer(tokenizer)
     settings = json.loads(files.get(_SETTINGS, b"{}"))
-    if not settings.get("tokenizer_class") or ("auto_map" in settings and not may_need_remote_code):
+    named_class = settings.get("tokenizer_class")
+    lacks_its_file = named_class == "PreTrainedTokenizerFast" and "tokenizer.json" not in files  # An earlier export.
+    if not named_class or lacks_its_file or ("auto_map" in settings and not may_need_remote_code):
         if isinstance(tokenizer, SentencePieceTokenizer) and (converted := _as_bpe(tokenizer)):
             files["tokenizer.json"] = converted
         stock = "PreTrainedTokenizerFast" if "tokenizer.json" in files else "LlamaTokenizer"

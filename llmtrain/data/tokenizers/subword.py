@@ -114,7 +114,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.content_checksum = checksum(content)
 
         settings = _settings(path, self.files)
-        self._adds_start = bool(settings.get("add_bos_token", True)) and self._backend.bos_id() >= 0
+        self.adds_start = bool(settings.get("add_bos_token", True)) and self._backend.bos_id() >= 0
         end = eod_token or _end_token(settings)
         self.eod_id = self.id_of(end) if end else self._backend.eos_id()
         if self.eod_id < 0:
@@ -146,7 +146,7 @@ class SentencePieceTokenizer(Tokenizer):
         return [piece(f"<0x{ord(char):02X}>") if piece(char) == unknown else piece(char) for char in token]
 
     def start_ids(self) -> list[int]:
-        return [self._backend.bos_id()] if self._adds_start else []
+        return [self._backend.bos_id()] if self.adds_start else []
 
 
 def convert_older_folder(folder: Path, eod_token: str | None) -> JsonTokenizer:

@@ -112,6 +112,8 @@ def test_a_dataset_on_the_hub_is_streamed(hub, tmp_path):
     assert run_cli("-c", script, command=[sys.executable], env=environment).stdout.count("train-00000") == 2
     offline = run_cli("-c", script, command=[sys.executable], env=environment | {"HF_HUB_OFFLINE": "1"})
     assert offline.stdout.count("train-00000") == 2 and "those of last time" in offline.stderr
+    uncached = run_cli("prepare", "me/ferries", "--tokenizer=bytes", "--output=b", env={"HF_HUB_OFFLINE": "1"})
+    assert uncached.returncode == 2 and "HF_ENDPOINT" in uncached.stderr
 
 
 @pytest.mark.parametrize("names", [("me/ferries", "bytes"), ("a.txt", "me/tokenizer")])

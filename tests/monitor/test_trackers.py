@@ -112,5 +112,5 @@ def test_profile_is_a_trace_of_the_chosen_step_and_changes_no_result():
     train("run", "train.steps=3", "log.profile=2")
     (file,) = Path("run/profiles").iterdir()
     assert file.name == "step-2.rank-0.json"
-    assert any(event.get("name") == "aten::mm" for event in json.loads(file.read_text())["traceEvents"])
+    assert any(event.get("name") == "aten::embedding" for event in json.loads(file.read_text())["traceEvents"])
     assert curve("run") == curve("plain")

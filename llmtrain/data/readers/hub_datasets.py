@@ -31,11 +31,13 @@ def dataset_files(name: str, subset: str | None, split: str) -> list[InputFile]:
     # A run whose tokens are cached must not need the hub to resume.
     memo = cache_folder() / f"dataset-{checksum(repr((name, subset, split)).encode())}.json"
     if problem := hub.unreachable(name, "dataset"):
-        with suppress(InputError):
-            known: list[InputFile] = [HubFile(*entry) for entry in read_json_object(memo).items()]
-            warn(f"The hub does not answer for {name} ({problem}), so its files are taken to be those of last time.")
-            return known
-        raise _unopened(name, problem)
+        error = _unopened(name, problem)
+        try:
+            known = read_json_object(memo)
+        except InputError:
+            raise error from None
+        warn(f"The hub does not answer for {name} ({problem}), so its files are taken to be those of last time.")
+        return [HubFile(address, size, str(error)) for address, size in known.items()]
     files = _listed_files(name, subset, split)
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,8 @@ class HubFile:
 
     address: str
     size: int
+    refusal: str | None = None
+    """Why it cannot be read, if the hub is known not to answer."""
 
     @property
     def name(self) -> str:
@@ -24,6 +26,8 @@ class HubFile:
     def open(self, mode: str) -> BufferedReader:
         from huggingface_hub import HfFileSystem
 
+        if self.refusal:
+            raise InputError(self.refusal)
         return BufferedReader(HfFileSystem().open(self.address, mode), _READ_AHEAD)
 
     def __str__(self) -> str:

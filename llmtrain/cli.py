@@ -1,5 +1,6 @@
 """From arguments to a command, and from a failure to an exit status."""
 
+import gc
 import io
 import os
 import re
@@ -17,6 +18,9 @@ _TAKING_FLAGS = ("prepare", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if arguments is None:  # The process is ours.
+        # Full collections take a fifth of the start, while the libraries load, and later hold up every rank.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Chinese path must not end a run in an ASCII locale.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -41,6 +42,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    """A full garbage collection walks all of torch and transformers, and DeepSpeed asks for one at each start."""
+    gc.freeze()
+    gc.set_threshold(700, 10, 1000)
 
 
 def pytest_collection_modifyitems(config, items):

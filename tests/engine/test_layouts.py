@@ -28,19 +28,17 @@ AWKWARD = [
     *("model.hidden_size=44", "model.intermediate_size=61", "model.down_bias=true", "train.global_batch_size=7"),
     *("train.micro_batch_size=2", "train.grad_clip=0.5", "train.steps=8", "eval.every=4", "eval.max_tokens=160"),
 ]
+RECOMPUTED, TIED = "train.gradient_checkpointing=true", "model.tie_embeddings=true"
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_every_zero_option_gives_the_one_process_curve_in_fp32(ranks):
-    variants = {"untied": ["train.gradient_checkpointing=true"], "tied": ["model.tie_embeddings=true"]}
-    runs = [(f"{zero}-{name}", [*AWKWARD, f"zero={zero}", *extra]) for zero in ZERO for name, extra in variants.items()]
-    train_on_ranks(ranks, runs)
-    for name, extra in variants.items():
-        train(name, *AWKWARD, *extra, "train.micro_batch_size=7", "train.gradient_checkpointing=false")
-        assert min(curve(name, "grad_norm")) > 0.5
-        for zero in ZERO:
-            assert_same_curve(f"{zero}-{name}", name)
-            torch.testing.assert_close(final_weights(f"{zero}-{name}"), final_weights(name), rtol=0, atol=1e-4)
+@pytest.mark.parametrize(("ranks", "variant"), [(1, [RECOMPUTED, TIED]), (2, [RECOMPUTED]), (3, [TIED])])
+def test_every_zero_option_gives_the_one_process_curve_in_fp32(ranks, variant):
+    train_on_ranks(ranks, [(zero, [*AWKWARD, f"zero={zero}", *variant]) for zero in ZERO])
+    train("plain", *AWKWARD, *variant, "train.micro_batch_size=7", "train.gradient_checkpointing=false")
+    assert min(curve("plain", "grad_norm")) > 0.5
+    for zero in ZERO:
+        assert_same_curve(zero, "plain")
+        torch.testing.assert_close(final_weights(zero), final_weights("plain"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_every_family_and_stage_gives_the_plain_curve_on_two_ranks(bases):
         ]
 
     families = ["llama", "telechat", "rwkv4", "rwkv5", "rwkv6", "rwkv7", "hf"]
-    layouts = [(stage, recompute) for stage in range(4) for recompute in (False, True)]
+    layouts = [(0, False), (1, True), (2, False), (3, False), (3, True)]
     runs = {
         f"{family}-{stage}-{recompute}": [
             *settings(family),

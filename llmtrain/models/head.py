@@ -102,9 +102,11 @@ class _ChunkedLoss(torch.autograd.Function):
             peak = logits.max(1, keepdim=True) if peak_penalty else None
             gradient, log_probs[chunk] = softmax(logits, targets[chunk])
             # The gradient is the probabilities less 1 at the target; taken from fp32, that survives half precision.
-            gradient.scatter_(1, targets[chunk], log_probs[chunk].expm1().to(dtype))
+            # By indexing: on a CPU, `scatter_` copies the whole of a half-precision tensor, there and back.
+            each_row = torch.arange(len(states), device=states.device)[:, None]
+            gradient[each_row, targets[chunk]] = log_probs[chunk].expm1().to(dtype)
             if peak is not None:
-                gradient.scatter_(1, peak.indices, gradient.gather(1, peak.indices) + peak_penalty * peak.values)
+                gradient[each_row, peak.indices] += peak_penalty * peak.values
             if for_hidden is not None:
                 for_hidden[chunk] = quicker(gradient, head.T) if quicker else gradient @ head
             if wants_head:

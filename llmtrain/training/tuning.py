@@ -20,7 +20,7 @@ _MEMORY_TO_FILL = {"cpu": 0.5, "cuda": 0.8}
 # Work for one device that earns back the wait for the compiler: minutes on a GPU, half an hour on a CPU.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 3e16}
 # In a narrower model the casts cost what the products gain, and a short run has little to gain for its rounding.
-_WIDTH_WORTH_BF16_ON_A_CPU, _TOKENS_WORTH_BF16_ON_A_CPU = 512, 1_000_000
+_WIDTH_WORTH_BF16_ON_A_CPU, _TOKENS_WORTH_BF16_ON_A_CPU = 256, 1_000_000
 
 
 def with_precision_and_rate(config: Config, saved: LoopState | None, device: torch.device) -> Config:

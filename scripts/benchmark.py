@@ -62,7 +62,7 @@ OURS = ["llmtrain", "llmtrain compiled"]
 RACES: dict[str, tuple[str, list[str], list[str]]] = {
     "s": ("s", PEERS, OURS),
     "m": ("m", PEERS, OURS),
-    "long": ("long", ["transformers"], ["llmtrain"]),
+    "long": ("long", ["transformers"], OURS),
     "rwkv4": ("s", ["rwkv4: transformers"], [f"rwkv4: {name}" for name in OURS]),
     "rwkv7": ("s", ["llmtrain compiled"], [f"rwkv7: {name}" for name in OURS]),
     "rwkv7-8k": ("s8k", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),

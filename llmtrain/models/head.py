@@ -111,6 +111,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 for_hidden[chunk] = quicker(gradient, head.T) if quicker else gradient @ head
             if wants_head:
                 for_head = _add_product(for_head, gradient.T, (states * weights[chunk]).to(dtype), quicker)
+            del logits, gradient  # Before the next chunk's are made.
         ctx.save_for_backward(for_hidden, for_head, weights)
         return -(log_probs * weights).sum()
 

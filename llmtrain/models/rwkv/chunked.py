@@ -86,15 +86,16 @@ def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, start
     # repeated squaring would be quicker, but overflows when a key repeats.
     known = torch.cat([a * sees_state, ((a @ grown_k) * sees_earlier) @ v], -1)
     solved = torch.linalg.solve_triangular(-(a @ grown_b) * sees_earlier, known, upper=False, unitriangular=True)
-    read_of_state, read_in_chunk = solved.chunk(2, -1)
 
+    # The first half of `solved` acts on the entering state, and the second comes from within the chunk.
     to_end = (decayed[..., -1:, :] - decayed).exp() * sees[..., -1, :, None]
-    kept = torch.diag_embed(decayed[..., -1, :].exp() * sees_state[..., -1, :]) + read_of_state.mT @ (b * to_end)
-    written = read_in_chunk.mT @ (b * to_end) + v.mT @ (k * to_end)
+    from_state, from_chunk = (solved.mT @ (b * to_end)).chunk(2, -2)
+    kept = torch.diag_embed(decayed[..., -1, :].exp() * sees_state[..., -1, :]) + from_state
+    written = from_chunk + v.mT @ (k * to_end)
     entering = states_before(kept, written, is_matrix=True).mT
 
-    read = read_of_state @ entering + read_in_chunk
-    y = (r * sees_state) @ entering + ((r @ grown_b) * sees) @ read + ((r @ grown_k) * sees) @ v
+    via_state, via_chunk = (((r @ grown_b) * sees) @ solved).chunk(2, -1)
+    y = (r * sees_state + via_state) @ entering + via_chunk + ((r @ grown_k) * sees) @ v
     return _by_time(y, length)
 
 

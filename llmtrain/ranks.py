@@ -155,7 +155,13 @@ def join_ranks() -> Ranks:
 def ensure_process_group(ranks: Ranks) -> None:
     """For libraries that want a process group even in a single process. This one needs no port."""
     if not dist.is_initialized():
-        dist.init_process_group(_backend(ranks.device), store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            dist.init_process_group(_backend(ranks.device), store=dist.HashStore(), rank=0, world_size=1)
+        except RuntimeError as error:
+            raise Failure(
+                f"DeepSpeed needs a network interface even on one device: {first_line(error)}. "
+                "Bring the loopback interface up, name one in GLOO_SOCKET_IFNAME, or set zero=none."
+            ) from None
         atexit.register(_leave)
 
 

@@ -21,7 +21,7 @@ from llmtrain.monitor.events import read_lines
 
 # Mostly parameters, and mostly activations.
 WIDE = "model.vocab_size=16000 model.hidden_size=1024 model.num_layers=8 data.seq_len=64 train.global_batch_size=2"
-LONG = "model.vocab_size=8192 model.hidden_size=384 model.num_layers=8 data.seq_len=512 train.global_batch_size=6"
+NARROW = "model.vocab_size=8192 model.hidden_size=384 model.num_layers=8 data.seq_len=512 train.global_batch_size=6"
 ROWS = [
     ("wide", "model=llama2_tiny"),
     ("wide", "model=llama2_tiny run.devices=2"),
@@ -66,7 +66,7 @@ def main() -> None:
             rest = f"train.steps=3 eval.every=0 checkpoint.final_optimizer=true data.tokenizer=bytes run.dir={folder}"
             llmtrain, overrides = (
                 [sys.executable, "-m", "llmtrain"],
-                f"{settings} {WIDE if shape == 'wide' else LONG} {rest}".split(),
+                f"{settings} {WIDE if shape == 'wide' else NARROW} {rest}".split(),
             )
             plan = json.loads(subprocess.run([*llmtrain, "plan", *overrides, "--json"], stdout=subprocess.PIPE).stdout)
             planned, measured = plan["peak_bytes_per_device"], peak_of([*llmtrain, *overrides])

@@ -124,6 +124,13 @@ def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
 
 
 @pytest.mark.slow
+def test_a_missing_network_interface_is_named():
+    result = run_cli(*TINY, "zero=stage2", env={"GLOO_SOCKET_IFNAME": "absent0"})
+    assert result.returncode == 1
+    assert "GLOO_SOCKET_IFNAME" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
 def test_a_signal_before_training_begins_also_exits_143():
     with started([*LLMTRAIN, *TINY, "run.devices=2"]) as process:
         wait_for(lambda: len(descendants(process)) == 2, process)

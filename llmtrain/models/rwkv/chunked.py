@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmtrain.models.attention import visibility
 from llmtrain.models.rwkv.recurrent import LOG_ZERO
-from llmtrain.models.rwkv.scan import maxima_before, states_before
+from llmtrain.models.rwkv.scan import maxima_before, states_and_readings, states_before
 
 
 def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -42,7 +42,7 @@ def _decayed_sums(exponents: Tensor, terms: Tensor, g: Tensor) -> tuple[Tensor, 
     top = maxima_before(exponents.detach(), g.detach())
     next_top = torch.maximum(top + g, exponents).detach()
     kept, added = (top + g - next_top).exp()[..., None, :], (exponents - next_top).exp()[..., None, :] * terms
-    sums = states_before(kept, added, is_matrix=False)
+    sums = states_before(kept, added)
     return top, sums, next_top[:, :, -1], kept[:, :, -1] * sums[:, :, -1] + added[:, :, -1]
 
 
@@ -59,7 +59,7 @@ def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor |
     r, k, v, g = (_by_head_and_chunk(x, size) for x in (r, k, v, g))
 
     written = (k * _sum_after(g).exp()).mT @ v
-    y = (r * _sum_before(g).exp()) @ states_before(g.sum(-2).exp()[..., None], written, is_matrix=False)
+    y = (r * _sum_before(g).exp()) @ states_before(g.sum(-2).exp()[..., None], written)
 
     for half in (1 << level for level in range(size.bit_length() - 1)):
         (_, r_right), (k_left, _), (v_left, _), (g_left, g_right) = (
@@ -80,22 +80,18 @@ def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, start
     sees_earlier, sees_state = sees.tril(-1), (segments == 0)[..., None]
 
     decayed = g.cumsum(-2)
-    r, a = r * decayed.exp(), a * (decayed - g).exp()
-    grown_k, grown_b = ((x * (-decayed).exp()).mT for x in (k, b))
+    shrunk, grown = decayed.exp(), (-decayed).exp()
+    r, a, k, b = r * shrunk, a * (decayed - g).exp(), k * grown, b * grown
     # What each token reads along `a` depends on what those before it wrote: a triangular system. Its inverse by
     # repeated squaring would be quicker, but overflows when a key repeats.
-    known = torch.cat([a * sees_state, ((a @ grown_k) * sees_earlier) @ v], -1)
-    solved = torch.linalg.solve_triangular(-(a @ grown_b) * sees_earlier, known, upper=False, unitriangular=True)
+    identity = torch.eye(size, dtype=r.dtype, device=r.device)
+    inverse = torch.linalg.solve_triangular(-(a @ b.mT) * sees_earlier, identity, upper=False, unitriangular=True)
+    from_chunk, readers = inverse @ ((a @ k.mT) * sees_earlier) @ v, inverse @ (a * sees_state)
 
-    # The first half of `solved` acts on the entering state, and the second comes from within the chunk.
-    to_end = (decayed[..., -1:, :] - decayed).exp() * sees[..., -1, :, None]
-    from_state, from_chunk = (solved.mT @ (b * to_end)).chunk(2, -2)
-    kept = torch.diag_embed(decayed[..., -1, :].exp() * sees_state[..., -1, :]) + from_state
-    written = from_chunk + v.mT @ (k * to_end)
-    entering = states_before(kept, written, is_matrix=True).mT
-
-    via_state, via_chunk = (((r @ grown_b) * sees) @ solved).chunk(2, -1)
-    y = (r * sees_state + via_state) @ entering + via_chunk + ((r @ grown_k) * sees) @ v
+    at_end = shrunk[..., -1:, :]
+    kept, to_end = (at_end * sees_state[..., -1:, :]).mT, at_end * sees[..., -1, :, None]
+    entering, read = states_and_readings(kept, (k * to_end).mT @ v, from_chunk, readers, b * to_end)
+    y = (r * sees_state) @ entering + ((r @ b.mT) * sees) @ read + ((r @ k.mT) * sees) @ v
     return _by_time(y, length)
 
 

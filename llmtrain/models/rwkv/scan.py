@@ -12,36 +12,53 @@ from torch import Tensor
 from llmtrain.models.rwkv.recurrent import LOG_ZERO
 
 
-@torch.library.custom_op("llmtrain::scan", mutates_args=())
-def _scan(kept: Tensor, added: Tensor, is_matrix: bool, is_reversed: bool) -> Tensor:
+@torch.library.custom_op("llmtrain::states_before", mutates_args=())
+def states_before(kept: Tensor, added: Tensor, is_reversed: bool = False) -> Tensor:
+    """The state before each place, from 0. Each place multiplies it by `kept` and adds `added`."""
     places = range(added.shape[2])[:: -1 if is_reversed else 1]
     states = added.new_empty(added.shape)
     states[:, :, places[0]] = 0
     for here, following in pairwise(places):
-        state, factor, term = (x.select(2, here) for x in (states, kept, added))
-        if is_matrix:
-            torch.add(term, state @ factor, out=states.select(2, following))
-        else:
-            torch.addcmul(term, state, factor, out=states.select(2, following))
+        torch.addcmul(added[:, :, here], states[:, :, here], kept[:, :, here], out=states[:, :, following])
     return states
 
 
-def states_before(kept: Tensor, added: Tensor, *, is_matrix: bool) -> Tensor:
-    """The state before each place, from 0. Each place multiplies it by `kept`, or by that matrix, and adds `added`."""
-    return _scan(kept, added, is_matrix, False)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _remember_states(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0], output)
-    ctx.is_matrix = inputs[2]
 
 
-def _scan_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+def _states_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The gradient follows the same recurrence, backwards."""
     kept, states = ctx.saved_tensors
-    for_added = _scan(kept.mT if ctx.is_matrix else kept, gradient, ctx.is_matrix, True)
-    for_kept = states.mT @ for_added if ctx.is_matrix else (states * for_added).sum_to_size(kept.shape)
-    return for_kept, for_added, None, None
+    for_added = states_before(kept, gradient, True)
+    return (states * for_added).sum_to_size(kept.shape), for_added, None
+
+
+@torch.library.custom_op("llmtrain::states_and_readings", mutates_args=())
+def states_and_readings(
+    kept: Tensor, added: Tensor, offsets: Tensor, readers: Tensor, writers: Tensor, is_reversed: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `states_before`, but each place also reads `offsets + readers @ state` and adds `writers.T` times that."""
+    states, readings = added.new_empty(added.shape), offsets.new_empty(offsets.shape)
+    state = torch.zeros_like(added[:, :, 0])
+    for here in range(added.shape[2])[:: -1 if is_reversed else 1]:
+        states[:, :, here] = state
+        reading = torch.add(offsets[:, :, here], readers[:, :, here] @ state, out=readings[:, :, here])
+        state = (writers[:, :, here].mT @ reading).add_(added[:, :, here]).addcmul_(state, kept[:, :, here])
+    return states, readings
+
+
+def _remember_readings(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    kept, _, _, readers, writers, _ = inputs
+    ctx.save_for_backward(kept, readers, writers, *output)
+
+
+def _readings_backward(ctx: Any, of_states: Tensor, of_readings: Tensor) -> tuple[Tensor | None, ...]:
+    """Backwards, with readers and writers swapped."""
+    kept, readers, writers, states, readings = ctx.saved_tensors
+    for_added, for_offsets = states_and_readings(kept, of_states, of_readings, writers, readers, True)
+    for_kept = (states * for_added).sum_to_size(kept.shape)
+    return for_kept, for_added, for_offsets, for_offsets @ states.mT, readings @ for_added.mT, None
 
 
 @torch.library.custom_op("llmtrain::maxima_before", mutates_args=())
@@ -55,6 +72,8 @@ def maxima_before(values: Tensor, changes: Tensor) -> Tensor:
     return maxima
 
 
-_scan.register_autograd(_scan_backward, setup_context=_remember)
-_scan.register_fake(lambda kept, added, is_matrix, is_reversed: added.new_empty(added.shape))
+states_before.register_autograd(_states_backward, setup_context=_remember_states)
+states_before.register_fake(lambda kept, added, *_: added.new_empty(added.shape))
+states_and_readings.register_autograd(_readings_backward, setup_context=_remember_readings)
+states_and_readings.register_fake(lambda kept, *terms: tuple(x.new_empty(x.shape) for x in terms[:2]))
 maxima_before.register_fake(lambda values, changes: values.new_empty(values.shape))

@@ -19,9 +19,9 @@ import psutil
 
 from llmtrain.monitor.events import read_lines
 
-# Mostly parameters, and mostly activations.
-WIDE = "model.vocab_size=16000 model.hidden_size=1024 model.num_layers=8 data.seq_len=64 train.global_batch_size=2"
-NARROW = "model.vocab_size=8192 model.hidden_size=384 model.num_layers=8 data.seq_len=512 train.global_batch_size=6"
+SIZES = ("model.vocab_size", "model.hidden_size", "model.num_layers", "data.seq_len", "train.global_batch_size")
+# Mostly parameters, mostly activations, and many blocks.
+SHAPES = {"wide": (16000, 1024, 8, 64, 2), "narrow": (8192, 384, 8, 512, 6), "deep": (8192, 256, 24, 512, 6)}
 ROWS = [
     ("wide", "model=llama2_tiny"),
     ("wide", "model=llama2_tiny run.devices=2"),
@@ -41,6 +41,10 @@ ROWS = [
     ("narrow", "model=rwkv7_tiny"),
     ("narrow", "model=rwkv7_tiny train.gradient_checkpointing=true"),
     ("narrow", "model=hf"),
+    ("deep", "model=llama2_tiny train.gradient_checkpointing=true"),
+    ("deep", "model=rwkv6_tiny train.gradient_checkpointing=true"),
+    ("deep", "model=rwkv7_tiny train.gradient_checkpointing=true"),
+    ("deep", "model=hf train.gradient_checkpointing=true"),
 ]
 
 
@@ -64,10 +68,8 @@ def main() -> None:
     for shape, settings in (ROWS[number] for number in parser.parse_args().rows):
         with tempfile.TemporaryDirectory() as folder:
             rest = f"train.steps=3 eval.every=0 checkpoint.final_optimizer=true data.tokenizer=bytes run.dir={folder}"
-            llmtrain, overrides = (
-                [sys.executable, "-m", "llmtrain"],
-                f"{settings} {WIDE if shape == 'wide' else NARROW} {rest}".split(),
-            )
+            sizes = [f"{key}={size}" for key, size in zip(SIZES, SHAPES[shape], strict=True)]
+            llmtrain, overrides = [sys.executable, "-m", "llmtrain"], [*settings.split(), *sizes, *rest.split()]
             plan = json.loads(subprocess.run([*llmtrain, "plan", *overrides, "--json"], stdout=subprocess.PIPE).stdout)
             planned, measured = plan["peak_bytes_per_device"], peak_of([*llmtrain, *overrides])
             if plan["device"] == "cuda":

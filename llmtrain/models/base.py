@@ -14,6 +14,7 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES
+from llmtrain.machine import release_freed_memory
 from llmtrain.models.head import Head, chunk_rows, whole_loss
 from llmtrain.models.linear import Linear, quicker_product
 from llmtrain.optim.parameters import ParameterSpec
@@ -104,7 +105,7 @@ class LanguageModel(nn.Module, ABC):
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         """Call one of `repeated_blocks`."""
         if block in self._recomputed and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
+            return run_checkpointed(block, *inputs)
         return block(*inputs)
 
     def check_run(self, config: Config) -> None:
@@ -195,6 +196,15 @@ def recomputed(blocks: Sequence[Block], config: Config) -> Sequence[Block]:
     """The blocks that gradient checkpointing applies to."""
     every = int(config.train.gradient_checkpointing)
     return blocks[::every] if every else []
+
+
+def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
+    """Keep only the inputs, and run the block again in the backward pass."""
+    outputs = checkpoint(block, *inputs, use_reentrant=False)
+    # The graph's small nodes stay between the freed activations, and glibc does not fit the next block's into the gaps.
+    if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_cpu:
+        release_freed_memory()
+    return outputs
 
 
 def unset_embedding(rows: int, width: int) -> nn.Embedding:

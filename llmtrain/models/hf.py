@@ -17,7 +17,7 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.files import read_json_object
 from llmtrain.models.attention import score_bytes
-from llmtrain.models.base import LanguageModel, recomputed
+from llmtrain.models.base import LanguageModel, recomputed, run_checkpointed
 
 # Our keys, and what architectures call them. transformers maps most spellings to the first.
 _SIZES = {
@@ -126,6 +126,8 @@ class HfModel(LanguageModel):
             blocks = self.repeated_blocks()
             for block in set(blocks) - set(recomputed(blocks, config)):
                 block.gradient_checkpointing = False  # type: ignore[assignment]
+            for block in blocks:
+                block._gradient_checkpointing_func = run_checkpointed  # type: ignore[assignment]
         return super().set_up_training(config, device)
 
     def repeated_blocks(self) -> list[nn.Module]:

@@ -119,9 +119,10 @@ def _activations(model: LanguageModel, config: Config, tokens: int, device: torc
     residual = shape.hidden_size * (width if config.zero.stage else 4)
     block = model.block_activation_bytes(width) + 2 * (residual - shape.hidden_size * width)
     block += model.attention_bytes(config, device)
-    again = len(recomputed(range(shape.num_layers), config))
-    kept = again * residual + (shape.num_layers - again) * block
-    at_work = block * (2 if again else 1)  # One block's gradients, and what is recomputed for them.
+    again = recomputed(range(shape.num_layers), config)
+    kept = len(again) * residual + (shape.num_layers - len(again)) * block
+    # The last block's gradients, and what is recomputed for them. Earlier blocks use the room that later ones free.
+    at_work = block * (2 if shape.num_layers - 1 in again else 1)
     return tokens * (kept + at_work) + model.logit_bytes(tokens, width, device)
 
 

@@ -19,19 +19,33 @@ def case(device="cpu"):
     return Head(8, 101).to(device), hidden, torch.randint(101, (3, 25), device=device), weights
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
-def test_chunked_loss_and_gradients_equal_cross_entropy_in_fp64(dtype, tolerance, device, monkeypatch):
-    if dtype == torch.bfloat16:
-        monkeypatch.setattr(head_module, "is_fast", lambda *_: True)  # As on a CPU that has it.
-    head, hidden, targets, weights = case(device)
-    with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+def assert_equals_cross_entropy(head, hidden, targets, weights, dtype, tolerance):
+    with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
         ours = head(hidden, targets, weights)
     logits = hidden.double() @ head.weight.double().T
     theirs = (F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none") * weights.flatten()).sum()
     results = [(loss, *torch.autograd.grad(3 * loss, [hidden, head.weight])) for loss in (ours, theirs)]
     for value, expected in zip(*results, strict=True):
         assert (value - expected).norm() / expected.norm() < tolerance
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
+def test_chunked_loss_and_gradients_equal_cross_entropy_in_fp64(dtype, tolerance, device, monkeypatch):
+    if dtype == torch.bfloat16:
+        monkeypatch.setattr(head_module, "is_fast", lambda *_: True)  # As on a CPU that has it.
+    assert_equals_cross_entropy(*case(device), dtype, tolerance)
+
+
+@pytest.mark.slow
+def test_compiled_softmax_in_bf16_is_one_graph_for_all_chunks(monkeypatch):
+    monkeypatch.setattr(head_module, "is_fast", lambda *_: True)
+    head, *inputs = case()
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    head.compile_softmax()
+    assert_equals_cross_entropy(head, *inputs, torch.bfloat16, 1e-2)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 def test_frozen_head_still_passes_gradients_on():

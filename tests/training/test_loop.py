@@ -234,9 +234,10 @@ def test_vocabulary_comes_from_a_full_scan_of_the_data():
 def test_compiled_run_gives_the_same_curve_resumes_exactly_and_never_recompiles():
     settings = ["train.compile=true", "train.micro_batch_size=3", "eval.every=3"]
     train("eager", *settings, "train.compile=false")
+    torch._dynamo.utils.counters.clear()
     with torch._dynamo.config.patch(error_on_recompile=True):
         train("whole", *settings)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # The compiler's trial, and all the blocks.
         train("parts", *settings, "train.stop_at=4")
         train("parts", *settings, "train.compile=auto")
     assert_same_curve("whole", "eager")

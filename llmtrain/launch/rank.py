@@ -5,7 +5,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from llmtrain.config.compose import Job
 from llmtrain.console import write
@@ -13,7 +15,10 @@ from llmtrain.errors import Aborted, Failure, failure_with
 from llmtrain.launch.lifeline import Hub, Lifeline, Verdict
 from llmtrain.placement import rendezvous
 from llmtrain.result import TrainResult
-from llmtrain.training.stopping import launchers
+from llmtrain.training.stopping import Signals, launchers
+
+if TYPE_CHECKING:
+    from llmtrain.ranks import Ranks
 
 
 def _print(failure: Failure, is_speaker: bool) -> None:
@@ -32,9 +37,16 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
 
     work = rehearse if job.is_rehearsal else run_job
     ranks = join_ranks()
-    if ranks.world_size == 1 or not owns_process:
-        return work(job, ranks)
+    # A launcher signals the survivors of a dead rank, and they have yet to say what happened.
+    with closing(Signals()) as signals:
+        if ranks.world_size == 1 or not owns_process:
+            return work(job, ranks, signals)
+        return _with_lifeline(partial(work, job, ranks, signals), ranks, tell)
 
+
+def _with_lifeline(
+    work: Callable[[], TrainResult], ranks: "Ranks", tell: Callable[[Failure, bool], None]
+) -> TrainResult:
     def leave(verdict: Verdict) -> None:
         first_here = ranks.rank - ranks.place.local_rank
         speaker = first_here + (verdict.lost_rank == first_here)
@@ -46,7 +58,7 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
     port, token = ranks.from_first(lambda: Hub.start(host, ranks.world_size))
     lifeline = Lifeline(host, port, token, ranks.rank, leave)
     try:
-        result = work(job, ranks)
+        result = work()
     except Failure as failure:
         if not failure.is_agreed:
             lifeline.fail(failure.status, f"On rank {ranks.rank}: {failure}")

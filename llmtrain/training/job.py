@@ -2,7 +2,6 @@
 
 import gc
 import math
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,8 +27,8 @@ class _RolledBack(NamedTuple):
     corpus: Corpus
 
 
-def run_job(job: Job, ranks: Ranks) -> TrainResult:
-    with run_dir.claimed(Path(job.config.run.dir), ranks) as lock, closing(Signals()) as signals:
+def run_job(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
+    with run_dir.claimed(Path(job.config.run.dir), ranks) as lock:
         outcome = _attempt(job, ranks, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next one needs the memory.

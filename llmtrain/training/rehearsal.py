@@ -24,6 +24,7 @@ from llmtrain.training import disk, summary
 from llmtrain.training.job import run_job
 from llmtrain.training.run_dir import writing_to
 from llmtrain.training.setup import NothingToDo, Setup, set_up
+from llmtrain.training.stopping import Signals
 
 _STEPS = 4
 _TOLERANCE_WITH_RACING_KERNELS = 1e-2
@@ -47,7 +48,7 @@ class _Table:
         self.rows.append(f"pass  {title:<8} {self.detail}")
 
 
-def rehearse(job: Job, ranks: Ranks) -> TrainResult:
+def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
     """Where the run has checkpoints, the rehearsal goes on from them as the run would. They are only read."""
     table = _Table()
     with table.row("Set-up"):
@@ -81,7 +82,7 @@ def rehearse(job: Job, ranks: Ranks) -> TrainResult:
             wandb=WandbConfig(),
         )
         with redirect_stdout(StringIO()):
-            result = run_job(replace(job, config=scratch_config), ranks)
+            result = run_job(replace(job, config=scratch_config), ranks, signals)
         if result.interrupted:
             raise Interrupted("The check was stopped by a signal.")
         lines = ranks.from_first(lambda: list(read_lines(folder / METRICS_FILE)))

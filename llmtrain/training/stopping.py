@@ -44,7 +44,7 @@ def _launcher_is_lost() -> bool:
 
 
 class Signals:
-    """From the first step to the job's end, so that none is lost in a rollback."""
+    """From the first step until the outcome is told, so that none is lost in a rollback or cuts a report short."""
 
     def __init__(self) -> None:
         self._handlers = ExitStack()

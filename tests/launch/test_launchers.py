@@ -154,12 +154,16 @@ def test_ranks_that_lose_their_launcher_save_and_stop(launcher):
 
 
 @pytest.mark.slow
-def test_an_exception_on_one_rank_is_shown_once_with_its_rank(tmp_path):
+def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm(tmp_path):
     Path("sitecustomize.py").write_text(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
         "    from llmtrain.training import loop\n"
         "    loop.evaluate = lambda run: 1 / 0\n"
+        # As from a launcher, which signals the others as soon as one rank has died.
+        "    from llmtrain.launch.lifeline import Lifeline\n"
+        "    fail = Lifeline.fail\n"
+        "    Lifeline.fail = lambda *arguments: (os.kill(os.getpid(), 15), fail(*arguments))\n"
     )
     result = run_cli(*TINY, "run.devices=2", env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{sys.path[0]}"})
     assert result.returncode == 1

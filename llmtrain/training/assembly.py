@@ -22,7 +22,6 @@ from llmtrain.monitor.progress import Progress
 from llmtrain.monitor.trackers import TensorBoard, Wandb
 from llmtrain.ranks import Ranks
 from llmtrain.training import changes, record, run_dir, seeds
-from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
 from llmtrain.training.lock import FolderLock
 from llmtrain.training.run import Run
@@ -53,8 +52,7 @@ def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None, sig
         metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
         monitor = _monitor(setup, ranks, metrics, stack)
         saver = _saver(setup, engine, ranks, metrics, lock)
-        saves = Saves(config, ranks, saver, CheckpointSize.of(setup.model, config), detector, watchdog)
-        stack.enter_context(saves)
+        saves = stack.enter_context(Saves(setup, ranks, saver, detector, watchdog))
         yield Run(setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock)
 
 

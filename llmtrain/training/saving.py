@@ -12,7 +12,6 @@ from llmtrain.checkpoint.layout import Reason
 from llmtrain.checkpoint.retention import apply_retention
 from llmtrain.checkpoint.save import Saver
 from llmtrain.checkpoint.state import LoopState
-from llmtrain.config.schema import Config
 from llmtrain.console import warn
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.hardware import host_memory
@@ -21,22 +20,26 @@ from llmtrain.ranks import Ranks
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
 from llmtrain.training.memory import may_save_in_background, snapshot_bytes
+from llmtrain.training.setup import Setup
 from llmtrain.training.watchdog import Watchdog
 
 _SLOW_DISK_BYTES_A_SECOND = 1e8
 
 
 class Saves:
-    def __init__(
-        self, config: Config, ranks: Ranks, saver: Saver, size: CheckpointSize, detector: Detector, watchdog: Watchdog
-    ) -> None:
-        self._config, self._ranks, self._saver, self._size, self._detector = config, ranks, saver, size, detector
+    def __init__(self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, watchdog: Watchdog) -> None:
+        config = setup.config
+        self._config, self._ranks, self._saver, self._detector = config, ranks, saver, detector
+        self._size = CheckpointSize.of(setup.model, config)
         self._run_dir, self._watchdog = Path(config.run.dir), watchdog
         self._job: Future[None] = Future()
         self._job.set_result(None)
         self._in_background: bool | None = None
-        self._unproven: int | None = None
-        """The newest save's step, while older checkpoints wait to see that the run is healthy after it."""
+        self._unproven: int | None = setup.steps_done or None
+        """The newest save's step, while older checkpoints wait to see that the run is healthy after it.
+
+        They may still be waiting from before a resume.
+        """
         self._held = 0.0
         earlier = read_events(self._run_dir, "save") if ranks.is_first else []
         self._seconds = [event["seconds"] for event in earlier if event["optimizer"]]

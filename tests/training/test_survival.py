@@ -121,19 +121,48 @@ def test_disk_too_small_for_one_checkpoint_is_refused_and_for_all_is_warned_of(m
     assert "checkpoint.keep_optimizer" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("keeping", ["checkpoint.keep=2 checkpoint.keep_optimizer=1", "checkpoint.milestones=[3]"])
-def test_forecast_of_the_disk_is_the_most_that_a_run_takes(monkeypatch, capsys, keeping):
-    settings, real, taken = ["checkpoint.every=2", "checkpoint.every_minutes=0", *keeping.split()], save._publish, []
+@pytest.fixture
+def taken_at_each_save(monkeypatch):
+    real, taken = save._publish, []
 
     def measuring(checkpoint):
         real(checkpoint)
         taken.append(sum(file.stat().st_size for pattern in ("*/*.pt", "*.opt") for file in Path("run").glob(pattern)))
 
     monkeypatch.setattr(save, "_publish", measuring)
+    return taken
+
+
+def forecast_of_the_disk(settings, capsys):
     main(["plan", *TINY, *settings, "--json"])
-    forecast = json.loads(capsys.readouterr().out)["checkpoint_bytes"]["most_on_disk"]
+    return json.loads(capsys.readouterr().out)["checkpoint_bytes"]["most_on_disk"]
+
+
+@pytest.mark.parametrize("keeping", ["checkpoint.keep=2 checkpoint.keep_optimizer=1", "checkpoint.milestones=[3]"])
+def test_forecast_of_the_disk_is_the_most_that_a_run_takes(taken_at_each_save, capsys, keeping):
+    settings = ["checkpoint.every=2", "checkpoint.every_minutes=0", *keeping.split()]
+    forecast = forecast_of_the_disk(settings, capsys)
     train("run", *settings)
-    assert max(taken) == pytest.approx(forecast, rel=0.03)
+    assert max(taken_at_each_save) == pytest.approx(forecast, rel=0.03)
+
+
+def test_run_that_dies_right_after_each_save_stays_within_the_forecast(taken_at_each_save, capsys, before_step):
+    settings = ["checkpoint.every=2", "checkpoint.every_minutes=0", "checkpoint.keep=1", "checkpoint.keep_optimizer=1"]
+    forecast, deaths = forecast_of_the_disk(settings, capsys), {}
+    before_step(deaths)
+    for step in (3, 5, 7, 9):
+        deaths[step] = lambda: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            train("run", *settings)
+        deaths.clear()
+    assert saved_steps("run") == [6, 8]
+    assert max(taken_at_each_save) == pytest.approx(forecast, rel=0.03)
+
+
+def test_keeping_fewer_on_a_resume_makes_room_before_the_next_save(taken_at_each_save):
+    train("run", "checkpoint.every=2", "train.stop_at=6")
+    train("run", "checkpoint.every=2", "train.stop_at=8", "checkpoint.keep=1")
+    assert taken_at_each_save[-1] == pytest.approx(taken_at_each_save[1], rel=0.03)
 
 
 @pytest.fixture

@@ -7,3 +7,12 @@ defaults:
   - scheduler: cosine
   - zero: none
   - _self_
+  # Hydra runs no job here, and loading these would take a third of the time that composing does.
+  - override hydra/output: null
+  - override hydra/launcher: null
+  - override hydra/sweeper: null
+  - override hydra/help: null
+  - override hydra/hydra_help: null
+  - override hydra/hydra_logging: null
+  - override hydra/job_logging: null
+  - override hydra/env: null

@@ -68,7 +68,8 @@ class Composer:
     def groups(self, among: Container[str] | None = None) -> dict[str, list[str]]:
         """Each group's options. Listing them is slow enough to be worth asking for only some."""
         names = [name for name in sorted(self._loader.list_groups("")) if among is None or name in among]
-        return {name: found for name in names if name != "hydra" and (found := self._loader.get_group_options(name))}
+        options_of = self._loader.repository.get_group_options
+        return {name: found for name in names if name != "hydra" and (found := options_of(name))}
 
     def jobs(self, overrides: Sequence[str], *, sweep: bool = False) -> list[Job]:
         return [

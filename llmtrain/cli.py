@@ -1,6 +1,5 @@
 """From arguments to a command, and from a failure to an exit status."""
 
-import gc
 import io
 import os
 import re
@@ -11,6 +10,7 @@ from importlib import import_module
 from llmtrain import __version__
 from llmtrain.console import write
 from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
+from llmtrain.machine import collect_garbage_rarely
 from llmtrain.placement import Placement
 
 COMMANDS = ("train", "check", "plan", "prepare", "trace", "inspect", "report", "repeat", "eval", "generate", "export")
@@ -19,8 +19,7 @@ _TAKING_FLAGS = ("prepare", "eval", "generate", "export")
 
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None:  # The process is ours.
-        # Full collections take a fifth of the start, while the libraries load, and later hold up every rank.
-        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Chinese path must not end a run in an ASCII locale.

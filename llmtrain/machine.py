@@ -1,6 +1,8 @@
 """What this process may use of its machine. No torch."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import shutil
@@ -21,6 +23,15 @@ def usable_cores() -> int:
 
 def shared_memory_bytes() -> float:
     return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else math.inf
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. A full collection walks all the libraries' objects.
+
+    That takes a fifth of the start, holds up every rank when it comes in a step, and delays the exit by seconds.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

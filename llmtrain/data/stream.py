@@ -16,6 +16,7 @@ from llmtrain.files import new_checksum
 READ_AT_START = 1 << 26
 _PROBES, _PROBE_TOKENS = 256, 1024
 _BLOCK = 1 << 22
+_CACHED_BLOCK = 1 << 16  # Its copies stay in the processor's cache.
 
 
 class Excerpt(NamedTuple):
@@ -115,7 +116,7 @@ class TokenStream:
 
     def _spans_read_at_start(self) -> Iterator[tuple[int, int]]:
         if len(self) <= READ_AT_START:
-            return ((start, _BLOCK) for start in range(0, len(self), _BLOCK))
+            return ((start, _CACHED_BLOCK) for start in range(0, len(self), _CACHED_BLOCK))
         return ((probe * (len(self) - _PROBE_TOKENS) // (_PROBES - 1), _PROBE_TOKENS) for probe in range(_PROBES))
 
     def _locate(self, position: int) -> tuple[BinIdx, int]:

@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # It would compile this op for a minute at the first start, though only its inference engine uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _import_its_muon_uncompiled()
     if ranks.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
         get_accelerator().is_fp16_supported = lambda: True
     ensure_process_group(ranks)
@@ -39,6 +41,17 @@ def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
     os.environ["LOCAL_RANK"] = str(ranks.place.local_rank if ranks.device.index is None else ranks.device.index)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     return deepspeed
+
+
+def _import_its_muon_uncompiled() -> None:
+    """ZeRO imports it for a type check, and its decorators would load torch's whole compiler, which takes seconds."""
+    from deepspeed.runtime import compiler
+
+    real, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
+    try:
+        import_module("deepspeed.runtime.zero.muon.original_muon")
+    finally:
+        compiler.compile = real
 
 
 def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:

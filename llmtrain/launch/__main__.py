@@ -6,11 +6,12 @@ from pathlib import Path
 from llmtrain.errors import Aborted, Failure
 from llmtrain.launch.handover import read_job, write_outcome
 from llmtrain.launch.rank import run_as_rank
-from llmtrain.machine import keep_freed_memory
+from llmtrain.machine import collect_garbage_rarely, keep_freed_memory
 from llmtrain.placement import Placement
 
 
 def main(folder: Path) -> int:
+    collect_garbage_rarely()
     keep_freed_memory()
     local_rank = Placement.from_environment().local_rank
 

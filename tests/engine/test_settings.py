@@ -79,8 +79,11 @@ def test_loss_scale_grows_is_saved_and_survives_a_batch_that_no_scale_helps():
 @pytest.mark.slow
 def test_without_a_compiler_offload_falls_back_and_other_stages_build_nothing(tmp_path):
     broken = {"CXX": os.devnull, "TORCH_EXTENSIONS_DIR": str(tmp_path / "ops")}
-    plain = run_cli(*TINY, "zero=stage2", "run.dir=plain", env=broken)
-    assert (plain.returncode, plain.stderr) == (0, "")
+    plain = run_cli(*TINY, "zero=stage2", "run.dir=plain", env=broken | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert plain.returncode == 0
+    assert all(line.startswith("import time:") for line in plain.stderr.splitlines())
+    assert " deepspeed\n" in plain.stderr
+    assert " torch._inductor.compile_fx\n" not in plain.stderr
     assert not list(Path("ops").rglob("*"))
     offloaded = run_cli(*TINY, "zero=stage2_offload", "run.dir=offloaded", env=broken)
     assert offloaded.returncode == 0, offloaded.stderr

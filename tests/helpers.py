@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ import torch
 
 import llmtrain
 from llmtrain.data.binidx_writer import write_binidx
+from llmtrain.placement import Placement
+from tests.forking import forked, train_each
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "tests/reference/golden"
@@ -162,10 +164,14 @@ def torchrun(ranks):
 def train_on_ranks(ranks, runs):
     """Many runs, each a folder and its overrides, in one launch of the ranks."""
     jobs = [[*TINY, f"run.dir={run_dir}", *overrides] for run_dir, overrides in runs]
-    script = [str(ROOT / "tests/train_many.py"), json.dumps(jobs)]
-    result = run_cli(*script, command=torchrun(ranks) if ranks > 1 else [sys.executable], timeout=1200)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
-    return result
+    port = free_port()
+    places = [Placement(rank, ranks, rank, ranks).environment("127.0.0.1", port) for rank in range(ranks)]
+    with ExitStack() as stack:
+        group = [stack.enter_context(forked(train_each, jobs, env=place)) for place in places]
+        wait_for(lambda: all(one.poll() == 0 for one in group) or any(one.poll() for one in group), seconds=1200)
+        stdout, stderr = ([getattr(one, name).read() for one in group] for name in ("stdout", "stderr"))
+        assert [one.poll() for one in group] == [0] * ranks, "\n".join(text[-4000:] for text in stdout + stderr)
+    return subprocess.CompletedProcess(jobs, 0, "".join(stdout), "".join(stderr))
 
 
 FAMILIES = {

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from llmtrain.config.compose import Composer
 from tests.helpers import (
     GOLDEN,
-    assert_identical_runs,
     assert_same_curve,
     curve,
     final_weights,
+    history,
     metrics,
     random_binidx,
     train,
@@ -31,9 +31,22 @@ AWKWARD = [
 RECOMPUTED, TIED = "train.gradient_checkpointing=true", "model.tie_embeddings=true"
 
 
+def train_and_resume_under_every_option(ranks, settings):
+    """Each option's unbroken run is left in a folder of its name."""
+    runs = []
+    for zero in ZERO:
+        own = [*AWKWARD, *settings, f"zero={zero}", "checkpoint.every=5"]
+        runs += [(zero, own), (f"{zero}-resumed", [*own, f"checkpoint.resume={zero}/job_0_ckpt_5"])]
+    output = train_on_ranks(ranks, runs).stdout
+    assert output.count("Resuming from step 5") == len(ZERO), "one rank prints, and no run started again"
+    for zero in ZERO:
+        assert history(f"{zero}-resumed") == [line for line in history(zero) if line["step"] > 5]
+        torch.testing.assert_close(final_weights(f"{zero}-resumed"), final_weights(zero), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("ranks", "variant"), [(1, [RECOMPUTED, TIED]), (2, [RECOMPUTED]), (3, [TIED])])
-def test_every_zero_option_gives_the_one_process_curve_in_fp32(ranks, variant):
-    train_on_ranks(ranks, [(zero, [*AWKWARD, f"zero={zero}", *variant]) for zero in ZERO])
+def test_every_zero_option_gives_the_one_process_curve_in_fp32_and_resumes_bit_for_bit(ranks, variant):
+    train_and_resume_under_every_option(ranks, variant)
     train("plain", *AWKWARD, *variant, "train.micro_batch_size=7", "train.gradient_checkpointing=false")
     assert min(curve("plain", "grad_norm")) > 0.5
     for zero in ZERO:
@@ -42,19 +55,12 @@ def test_every_zero_option_gives_the_one_process_curve_in_fp32(ranks, variant):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "precision", "micro_batch", "tolerance"),
-    [(3, "fp32", 2, 1e-4), (2, "bf16", 2, 2e-2), (2, "bf16", 4, 2e-2), (2, "fp16", 2, 3e-3)],
+    ("precision", "micro_batch", "tolerance"), [("bf16", 2, 2e-2), ("bf16", 4, 2e-2), ("fp16", 2, 3e-3)]
 )
-def test_every_zero_option_tracks_fp32_and_resumes_bit_for_bit(ranks, precision, micro_batch, tolerance):
-    runs = []
-    for zero in ZERO:
-        settings = [*AWKWARD, f"zero={zero}", f"train.precision={precision}", f"train.micro_batch_size={micro_batch}"]
-        runs += [(zero, settings), (f"{zero}-parts", [*settings, "train.stop_at=5"]), (f"{zero}-parts", settings)]
-    output = train_on_ranks(ranks, runs).stdout
-    assert output.count("Resuming from step 5") == len(ZERO), "one rank prints, and no run started again"
+def test_every_zero_option_tracks_fp32_in_half_precision_and_resumes_bit_for_bit(precision, micro_batch, tolerance):
+    train_and_resume_under_every_option(2, [f"train.precision={precision}", f"train.micro_batch_size={micro_batch}"])
     train("reference", *AWKWARD)
     for zero in ZERO:
-        assert_identical_runs(f"{zero}-parts", zero)
         assert curve(zero) == pytest.approx(curve("reference"), abs=tolerance)
         assert curve(zero, "grad_norm") == pytest.approx(curve("reference", "grad_norm"), rel=5 * tolerance)
 
@@ -62,9 +68,10 @@ def test_every_zero_option_tracks_fp32_and_resumes_bit_for_bit(ranks, precision,
 def test_run_moves_between_stages_and_rank_counts():
     settings = [*AWKWARD, "train.steps=12"]
     train("whole", *settings)
-    for ranks, zero, stop in [(2, "stage2", 3), (3, "stage3", 6), (1, "none", 9), (2, "stage1", "null")]:
-        before = metrics("run") if Path("run").exists() else []
-        train("run", *settings, f"run.devices={ranks}", f"zero={zero}", f"train.stop_at={stop}")
+    train("run", *settings, "run.devices=2", "zero=stage2", "train.stop_at=3")
+    for ranks, zero, stop in [(3, "stage3", 6), (1, "none", 9), (2, "stage1", "null")]:
+        before = metrics("run")
+        train_on_ranks(ranks, [("run", [*settings, f"zero={zero}", f"train.stop_at={stop}"])])
         assert metrics("run")[: len(before)] == before
     assert_same_curve("run", "whole")
     torch.testing.assert_close(final_weights("run"), final_weights("whole"), rtol=0, atol=1e-4)

@@ -8,9 +8,9 @@ import pytest
 
 from llmtrain import InputError
 from llmtrain.config.compose import Composer
+from tests.forking import command_line, forked
 from tests.helpers import (
     GOLDEN,
-    LLMTRAIN,
     TINY,
     assert_identical_runs,
     assert_same_curve,
@@ -19,7 +19,6 @@ from tests.helpers import (
     random_binidx,
     saved_steps,
     snapshot,
-    started,
     train,
     wait_for,
 )
@@ -265,7 +264,7 @@ def test_run_killed_at_random_moments_and_in_saves_ends_as_the_unbroken_one():
 
     for attempt in range(8):
         step = max(saved_steps(run), default=0)
-        with started([*LLMTRAIN, *TINY, "run.dir=run", *settings]) as process:
+        with forked(command_line, [*TINY, "run.dir=run", *settings]) as process:
             wait_for(lambda: max(saved_steps(run), default=0) > step, process)  # noqa: B023
             time.sleep(rng.uniform(0, 0.1))
             while attempt % 2:  # Freeze it until it is caught in the middle of a save.

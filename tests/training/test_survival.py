@@ -30,7 +30,6 @@ from tests.helpers import (
     run_cli,
     saved_steps,
     train,
-    train_on_ranks,
 )
 
 pytestmark = pytest.mark.slow
@@ -95,7 +94,7 @@ def test_failure_in_the_background_ends_the_run_and_leaves_earlier_checkpoints(m
     assert not list(Path("run").glob(".*"))
 
 
-def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path, monkeypatch):
+def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path):
     Path("sitecustomize.py").write_text(
         "import os\n"
         "if 'LOCAL_RANK' in os.environ:\n"
@@ -108,8 +107,9 @@ def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path, monkeypatch
         "    Converter.convert = slow(Converter.convert, 7)\n"
         "    save._write_optimizer = slow(save._write_optimizer, 0.5 * int(os.environ['RANK']))\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    train_on_ranks(2, [("run", ["checkpoint.every=4", "data.cache_dir=cache", "run.hang_minutes=0.05"])])
+    settings = ["run.dir=run", "run.devices=2", "checkpoint.every=4", "data.cache_dir=cache", "run.hang_minutes=0.05"]
+    result = run_cli(*TINY, *settings, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"})
+    assert result.returncode == 0, result.stderr
     assert [one.state for one in inspect_run(Path("run"))] == ["whole", "whole", "weights only"]
 
 

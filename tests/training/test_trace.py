@@ -11,15 +11,14 @@ from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
 from llmtrain.data.batches import Batches
 from llmtrain.data.order import Order, Phase, Share
+from tests.forking import command_line, forked
 from tests.helpers import (
-    LLMTRAIN,
     TINY,
     assert_identical_runs,
     curve,
     metrics,
     random_binidx,
     saved_steps,
-    started,
     train,
     wait_for,
 )
@@ -162,7 +161,7 @@ def test_wsd_run_forked_at_a_milestone_onto_unseen_data_and_killed_resumes_exact
         "checkpoint.new_data=true",
     ]
     fork += ["train.steps=70", "scheduler.decay_steps=55", "checkpoint.every=4"]
-    with started([*LLMTRAIN, *TINY, *fork, "run.dir=killed"]) as process:
+    with forked(command_line, [*TINY, *fork, "run.dir=killed"]) as process:
         wait_for(lambda: len(saved_steps("killed")) > 1, process, pause=0.005)
     assert saved_steps("killed")[-1] < 70
     train("killed", *fork)

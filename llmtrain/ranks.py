@@ -133,6 +133,9 @@ def join_ranks() -> Ranks:
     """Pick this rank's device and meet the other ranks, once a process."""
     place = Placement.from_environment()
     device = _device_of(place)
+    if device.type == "cpu":
+        # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     if place.world_size == 1:
         return Ranks(place, device)
     if not dist.is_initialized():

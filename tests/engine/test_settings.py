@@ -1,3 +1,4 @@
+import json
 import os
 from importlib import metadata
 from pathlib import Path
@@ -89,3 +90,9 @@ def test_without_a_compiler_offload_falls_back_and_other_stages_build_nothing(tm
     assert offloaded.returncode == 0, offloaded.stderr
     assert "Falling back to torch's fused AdamW" in offloaded.stderr
     assert_same_curve("offloaded", "plain")
+
+
+@pytest.mark.slow
+def test_a_run_on_a_cpu_keeps_no_record_of_its_collectives():
+    train("run", "zero=stage2", "train.steps=1")
+    assert not json.loads(torch._C._distributed_c10d._dump_fr_trace_json()).get("entries")

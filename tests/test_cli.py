@@ -117,6 +117,7 @@ def test_cfg_prints_the_composed_config_with_overrides_on_both_sides(capsys):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_repeated_sweep_does_only_what_is_unfinished():
     assert main(["-m", "+debug=tiny", "data.seq_len=32", "optimizer.lr=1e-3"]) == 0
     (finished,) = Path("runs").iterdir()

@@ -51,6 +51,7 @@ def test_files_open_without_llmtrain_and_match_the_manifest():
     assert json.loads((folder / "vocabs.txt").read_text().splitlines()[65]) == "A"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "models", "optimizers"),
     [

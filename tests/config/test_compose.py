@@ -19,6 +19,7 @@ def sweep_dirs(*overrides):
     return [job.config.run.dir for job in Composer().jobs(overrides, sweep=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_composes_and_describes_its_keys(option):
     keys = describe_all(job(option, "data.path=corpus").config)

@@ -29,6 +29,7 @@ def small_world(*tokens):
     return "".join(f"{number} {token!r} {len(token)}\r\n" for number, token in enumerate(every, start=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rwkv_world", "neox_20b", "llama2", "telechat_12b"])
 def test_real_tokenizer_gives_its_authors_ids_and_survives_a_checkpoint(name):
     folder = outside_data(f"tokenizers/{name}")

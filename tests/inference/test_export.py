@@ -29,6 +29,7 @@ def published_copy(case, dtype=torch.float32, change=lambda tensors: None):
     return "in", tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("case", CASES)
 def test_import_then_export_returns_the_same_names_shapes_types_and_values(case, dtype):
@@ -45,6 +46,7 @@ def test_import_then_export_returns_the_same_names_shapes_types_and_values(case,
     assert torch.equal(llmtrain.load_model(out)(IDS), llmtrain.load_model(source)(IDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_missing_extra_or_misshapen_tensor_is_refused_by_name(case):
     from llmtrain.models.formats import read_published

@@ -19,6 +19,7 @@ def their_logits(folder):
     return model(IDS).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "opt", "qwen3", "gemma2", "mamba"])
 def test_architecture_trains_exports_and_comes_back_as_transformers_saves_it(kind):
     from transformers import AutoModelForCausalLM
@@ -47,6 +48,7 @@ def test_transformers_llama_gives_our_decoders_curve():
     assert_same_curve("hf", "llama2_tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

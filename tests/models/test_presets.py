@@ -20,6 +20,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PUBLISHED)
 def test_preset_has_the_published_size(preset):
     model = build_model(Composer().jobs([f"model={preset}"])[0].config.model)

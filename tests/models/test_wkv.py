@@ -21,6 +21,7 @@ def extreme(version, inputs, generator):
     return [r, k, v, torch.where(g[:, :1] < -0.3, -0.6065, -1e-6).expand_as(g), repeated, -0.999 * repeated]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [4, 6, 7])
 @settings(max_examples=25)
 @given(

@@ -3,6 +3,8 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from llmtrain.cli import main
 from llmtrain.monitor.events import note_event
 from tests.helpers import train
@@ -39,6 +41,7 @@ def test_two_runs_are_overlaid_with_marks_and_differences_and_users_text_stays_t
     assert "run.seed" not in differences
 
 
+@pytest.mark.slow
 def test_long_damaged_log_gives_a_small_page_that_keeps_its_spike():
     Path("run").mkdir()
     lines = [json.dumps({"step": step, "loss": {54321: 9.0, 7: None}.get(step, 2.0)}) for step in range(1, 100_000)]

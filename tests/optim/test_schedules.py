@@ -71,6 +71,7 @@ def test_warm_up_by_ratio_from_a_start_rate_and_steps_win():
     assert rates("scheduler.warmup_ratio=0.07", steps=100)[7] == PEAK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", Composer().groups()["scheduler"])
 @pytest.mark.parametrize("warmup", [0, 1, 5])
 def test_a_run_of_one_step_has_a_rate(name, warmup):

@@ -61,6 +61,7 @@ def test_twenty_steps_equal_a_plain_transformers_loop(case):
     torch.testing.assert_close(final_weights("run"), weights, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("micro_batch", [1, 3, 100])
 def test_curve_does_not_depend_on_micro_batch_or_checkpointing(micro_batch, checkpointing):
@@ -87,6 +88,7 @@ def test_gradient_checkpointing_recomputes_with_the_same_dropout():
     assert_same_curve("recomputed", "kept")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])
 def test_half_precision_tracks_fp32_from_fp32_masters(precision, tolerance):
     train("reference")
@@ -122,6 +124,7 @@ def poison(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("zero", ["none", "stage0", "stage1", "stage2", "stage3"])
 def test_step_without_a_finite_gradient_is_skipped_and_logged_as_null(poison, zero, precision):

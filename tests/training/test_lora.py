@@ -205,6 +205,7 @@ def test_base_may_move_but_not_change():
     llmtrain.load_model("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", ["lora.rank=2", "lora.rank=0", "lora.alpha=1", "lora.targets=q_proj", "lora.also_train=norms"]
 )

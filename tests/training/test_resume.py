@@ -35,7 +35,8 @@ def resume_and_compare(*settings, stop_at=4):
     assert_identical_runs("parts", "whole")
 
 
-@pytest.mark.parametrize("stop_at", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stop_at", [2, 8])
 @pytest.mark.parametrize("scheduler", Composer().groups()["scheduler"])
 def test_every_scheduler_resumes_bit_for_bit(scheduler, stop_at):
     resume_and_compare(f"scheduler={scheduler}", "scheduler.warmup_steps=3", "eval.every=2", stop_at=stop_at)
@@ -92,6 +93,7 @@ def test_rate_length_and_batch_size_are_applied_and_announced(capsys):
     assert all(change in output for change in ("optimizer.lr 0.003 -> 0.0001", "train.global_batch_size 8 -> 2"))
 
 
+@pytest.mark.slow
 def test_new_betas_and_weight_decay_reach_the_optimizer():
     for name, change in (
         ("same", []),
@@ -103,6 +105,7 @@ def test_new_betas_and_weight_decay_reach_the_optimizer():
     assert len({curve(name)[-1] for name in ("same", "betas", "decay")}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", ["train.stop_at=2", "train.stop_at=null"])
 @pytest.mark.parametrize(
     "change",
@@ -142,6 +145,7 @@ def test_data_edited_in_place_is_refused_unless_it_starts_a_phase():
     assert_identical_runs("parts", "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "redone"),
     [("checkpoint.every=4", 2), ("checkpoint.every=0", 10), ("checkpoint.final_optimizer=true", 0)],
@@ -216,6 +220,7 @@ def test_path_into_the_run_itself_goes_back_and_keeps_the_later_checkpoints_asid
     assert curve("run", "step") == [*range(1, 11), 10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "message"),
     [("nowhere", "does not exist"), ("old/job_0_ckpt_10", "no optimizer state"), (".", "no complete checkpoint")],
@@ -236,6 +241,7 @@ def test_never_moves_the_old_run_aside_whole():
     assert (saved_steps("run"), len(curve("run"))) == ([3], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*_8/*.pt", "*-8.rank-0.opt", "*_8/*.success", "*_8/*.data.json"])
 def test_damaged_checkpoint_is_named_and_the_one_before_is_used(pattern, capsys):
     train("whole")

@@ -37,6 +37,7 @@ def evaluated(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_examples_have_the_loss_that_their_answers_have_alone(family, examples, capsys):
     pack = f"data.pack={family != 'hf'}"
@@ -76,6 +77,7 @@ def test_curve_does_not_depend_on_the_ranks_though_some_passes_have_no_answer():
     assert_same_curve("stage3", "one")
 
 
+@pytest.mark.slow
 def test_generate_asks_in_the_template_that_the_model_was_trained_with(capsys):
     Path("sft.jsonl").write_text('{"input": "ping", "output": "pong"}\n' * 40)
     train("run", "model=telechat_tiny", "data=sft", "data.path=sft.jsonl", "train.steps=60", "optimizer.lr=1e-2")

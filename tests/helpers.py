@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -64,9 +65,10 @@ def history(run_dir):
 
 
 def saved_steps(run_dir):
+    """Safe beside a live run: unlike `Path.glob`, `glob` passes over a folder that is renamed or removed just then."""
     return sorted(
         int(path.stem.rpartition("-")[2])
-        for path in Path(run_dir).glob("*/*.success")
+        for path in map(Path, glob("*/*.success", root_dir=run_dir))  # noqa: PTH207
         if "_bak_" not in path.parent.name
     )
 

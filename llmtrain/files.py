@@ -41,6 +41,19 @@ def sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
+def listing(folder: Path, pattern: str) -> list[Path]:
+    """The entries that match. `Path.glob` alone fails on a folder that another process removes just then."""
+    with suppress(FileNotFoundError):
+        return list(folder.glob(pattern))
+    return []
+
+
+def size_if_there(file: Path) -> int:
+    with suppress(FileNotFoundError):
+        return file.stat().st_size
+    return 0
+
+
 def backup_name(path: Path, suffix: str = "") -> Path:
     """A free `{stem}_bak_{YYYYmmddHHMMSS}{suffix}` beside `path`."""
     stem, moment = path.name.removesuffix(suffix), datetime.now()

@@ -9,7 +9,8 @@ import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -219,9 +220,18 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
         }
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Tensors are read long after their file was opened, often in the middle of writing another."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+
+
 def _read_safetensor(path: Path, name: str) -> torch.Tensor:
     # Opened anew for each tensor: the pages of a map that stays open would add up to the whole file.
-    with safe_open(path, "pt") as file:
+    with _reading(path), safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
 
@@ -230,7 +240,7 @@ def _read_stored(path: Path, meta: torch.Tensor) -> torch.Tensor:
     flat = torch.empty(span if meta.numel() else 0, dtype=meta.dtype)
     start = meta.untyped_storage()._checkpoint_offset
     assert start is not None
-    with path.open("rb") as file:
+    with _reading(path), path.open("rb") as file:
         file.seek(start + int(meta.storage_offset()) * meta.element_size())
         if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
             raise InputError(f"{path} is truncated. Copy the file again.")

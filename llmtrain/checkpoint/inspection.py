@@ -4,7 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmtrain.checkpoint.layout import Checkpoint, DamagedError, FileRecord, checkpoint_folders, step_of
+from llmtrain.checkpoint.layout import (
+    Checkpoint,
+    DamagedError,
+    FileRecord,
+    RemovedError,
+    checkpoint_folders,
+    marker_in,
+    step_of,
+)
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import run_folder
 
@@ -23,14 +31,15 @@ class Inspected:
 
 def inspect_run(path: Path) -> list[Inspected]:
     """The oldest first. `path` may also be one checkpoint."""
-    folders = [path] if any(path.glob("*.success")) or step_of(path) is not None else checkpoint_folders(path)
+    folders = [path] if marker_in(path) or step_of(path) is not None else checkpoint_folders(path)
     if not (folders and path.exists()):
         run_folder(str(path))  # Says why, unless it is a run that has yet to save.
     with ThreadPoolExecutor(4) as threads:
-        return list(threads.map(_inspect, reversed(folders)))
+        return list(filter(None, threads.map(_inspect, reversed(folders))))
 
 
-def _inspect(folder: Path) -> Inspected:
+def _inspect(folder: Path) -> Inspected | None:
+    """None if a live run has removed it meanwhile."""
     step = step_of(folder) or 0
     try:
         checkpoint = Checkpoint.read(folder)
@@ -39,12 +48,15 @@ def _inspect(folder: Path) -> Inspected:
     except InputError as error:
         return Inspected(step, str(folder), "unreadable", problem=str(error).rstrip("."))
     if checkpoint is None:
-        return Inspected(step, str(folder), "incomplete", problem="it has no .success file")
-    records: dict[Path, FileRecord] = {
-        **checkpoint.model_files,
-        **(checkpoint.optimizer_files if checkpoint.has_optimizer else {}),
-    }
-    problem = next(filter(None, (record.problem_with(file) for file, record in records.items())), None)
-    state = "damaged" if problem else "whole" if checkpoint.has_optimizer else "weights only"
+        return (
+            Inspected(step, str(folder), "incomplete", problem="it has no .success file") if folder.exists() else None
+        )
+    optimizer_files = checkpoint.optimizer_files if checkpoint.has_optimizer else {}
+    records: dict[Path, FileRecord] = {**checkpoint.model_files, **optimizer_files}
+    try:
+        problem = checkpoint.damage_among(records)
+    except RemovedError:
+        return _inspect(folder)
+    state = "damaged" if problem else "whole" if optimizer_files else "weights only"
     size = sum(record.size for record in records.values())
     return Inspected(checkpoint.step, str(folder), state, state == "whole", problem, checkpoint.manifest.reason, size)

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from llmtrain.errors import InputError
-from llmtrain.files import checksum, file_checksum, json_bytes, json_object, read_bytes
+from llmtrain.files import checksum, file_checksum, json_bytes, json_object, listing, read_bytes
 
 FORMAT_VERSION = 1
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
@@ -33,6 +35,10 @@ class Reason(StrEnum):
 
 class DamagedError(InputError):
     """A checkpoint's files are not what its manifest says."""
+
+
+class RemovedError(InputError):
+    """A checkpoint was there when the reading began, and is no more."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +94,14 @@ class Checkpoint:
     @staticmethod
     def read(folder: Path) -> "Checkpoint | None":
         """None where there is no `.success`: such a checkpoint does not exist."""
-        marker = next(folder.glob("*.success"), None)
-        if marker is None:
+        if (marker := marker_in(folder)) is None:
             return None
-        stored = read_bytes(marker)  # A file that cannot be read just now is not damaged.
+        try:
+            stored = read_bytes(marker)
+        except InputError:
+            if marker_in(folder):
+                raise  # A file that cannot be read just now is not damaged.
+            return None
         try:
             content = json_object(stored, marker)
         except InputError as error:
@@ -134,6 +144,41 @@ class Checkpoint:
     @property
     def has_optimizer(self) -> bool:
         return bool(self.optimizer_files) and all(path.is_file() for path in self.optimizer_files)
+
+    def damage_among(self, records: Mapping[Path, FileRecord]) -> str | None:
+        """What is wrong with the first of these files of its own that fails its check."""
+        of_optimizer = not records.keys().isdisjoint(self.optimizer_files)
+        with self.being_read(of_optimizer=of_optimizer):
+            damage = next(filter(None, (record.problem_with(path) for path, record in records.items())), None)
+        if damage:
+            self.confirm_presence(of_optimizer=of_optimizer)
+        return damage
+
+    def confirm_presence(self, *, of_optimizer: bool = False) -> None:
+        """A live run may remove it at any moment. It takes the manifest first, unless it takes only the optimizer."""
+        if marker_in(self.folder) is None:
+            what, key = str(self.folder), "keep"
+        elif of_optimizer and not self.has_optimizer:
+            what, key = f"The optimizer state of {self.folder}", "keep_optimizer"
+        else:
+            return
+        raise RemovedError(
+            f"{what} was removed while it was being read. A live run keeps only its newest checkpoints "
+            f"(checkpoint.{key}) and its checkpoint.milestones. Try again with the newest, or name a milestone."
+        ) from None
+
+    @contextmanager
+    def being_read(self, *, of_optimizer: bool = False) -> Iterator[None]:
+        """Blames a failure of the block on the checkpoint's removal, if that is what happened."""
+        try:
+            yield
+        except (InputError, OSError):
+            self.confirm_presence(of_optimizer=of_optimizer)
+            raise
+
+
+def marker_in(folder: Path) -> Path | None:
+    return next(iter(listing(folder, "*.success")), None)
 
 
 def folder_name(job_id: str, step: int) -> str:

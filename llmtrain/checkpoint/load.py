@@ -1,13 +1,16 @@
 """Verifying and reading a checkpoint, under any number of ranks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
 from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.console import warn
+from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
 from llmtrain.files import read_json_object
 from llmtrain.models.lora import Adapters
 from llmtrain.ranks import Ranks
@@ -32,27 +35,36 @@ def find_damage(checkpoint: Checkpoint, ranks: Ranks, *, in_optimizer: bool = Fa
     records = checkpoint.optimizer_files if in_optimizer else checkpoint.model_files
     mine = ranks.deal({path: record.size for path, record in records.items()})[ranks.rank]
     with ranks.together():
-        problem = next(filter(None, (records[path].problem_with(path) for path in mine)), None)
+        problem = checkpoint.damage_among({path: records[path] for path in mine})
     return next(filter(None, ranks.gather(problem)), None)
 
 
 def read_loop_state(checkpoint: Checkpoint) -> LoopState:
-    return LoopState.from_plain(read_json_object(checkpoint.file(".data.json")))
+    return LoopState.from_plain(_read_json(checkpoint, checkpoint.file(".data.json")))
 
 
 def read_architecture(checkpoint: Checkpoint) -> ModelConfig:
-    return parse_model_config(read_json_object(checkpoint.folder / "config.json"))
+    return parse_model_config(_read_json(checkpoint, checkpoint.folder / "config.json"))
 
 
 def read_lora(checkpoint: Checkpoint) -> tuple[Adapters | None, Base | None]:
-    if not (lora := read_json_object(checkpoint.folder / "config.json").get("lora")):
+    if not (lora := _read_json(checkpoint, checkpoint.folder / "config.json").get("lora")):
         return None, None
     base = lora.pop("base")
     return Adapters(**lora), Base(**base) if base else None
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    return open_tensors(checkpoint.file(".pt"))
+    with checkpoint.being_read():
+        tensors = open_tensors(checkpoint.file(".pt"))
+    return {name: replace(tensor, read=checkpoint.being_read()(tensor.read)) for name, tensor in tensors.items()}
+
+
+def read_tokenizer(checkpoint: Checkpoint, eod_token: str | None = None) -> Tokenizer | None:
+    with checkpoint.being_read():
+        tokenizer = tokenizer_in(checkpoint.folder, eod_token)
+    checkpoint.confirm_presence()  # Each of its files is optional, so a removal need not have raised anything.
+    return tokenizer
 
 
 def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, ranks: Ranks) -> None:
@@ -69,9 +81,20 @@ def load_optimizer(checkpoint: Checkpoint, state: NamedState, ranks: Ranks) -> N
     names = [[name for path in paths for name in records[path].parameters] for paths in files]
     owned = [[(name, slot) for name in theirs for slot in state.optimizer_slots(name)] for theirs in names]
 
-    opened = [open_tensors(path) for path in files[ranks.rank]]
-    stored = {name: slots for file in opened for name, slots in file["state"].items()}
-    shared = ranks.share(owned, lambda item: stored[item[0]][item[1]].read(), lambda item: state.specs[item[0]].shape)
-    for (name, slot), value in shared:
-        state.write(name, slot, value)
+    with checkpoint.being_read(of_optimizer=True):
+        opened = [open_tensors(path) for path in files[ranks.rank]]
+        stored = {
+            (name, slot): tensor
+            for file in opened
+            for name, slots in file["state"].items()
+            for slot, tensor in slots.items()
+        }
+        shared = ranks.share(owned, lambda item: stored[item].read(), lambda item: state.specs[item[0]].shape)
+        for (name, slot), value in shared:
+            state.write(name, slot, value)
     state.set_updates(ranks.from_first(lambda: opened[0]["step"]))
+
+
+def _read_json(checkpoint: Checkpoint, path: Path) -> dict[str, Any]:
+    with checkpoint.being_read():
+        return read_json_object(path)

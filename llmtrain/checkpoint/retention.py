@@ -4,10 +4,18 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from llmtrain.checkpoint.layout import OPTIMIZER_FILE, Checkpoint, DamagedError, Reason, checkpoint_folders, step_of
+from llmtrain.checkpoint.layout import (
+    OPTIMIZER_FILE,
+    Checkpoint,
+    DamagedError,
+    Reason,
+    checkpoint_folders,
+    marker_in,
+    step_of,
+)
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.console import say
-from llmtrain.files import backup_name
+from llmtrain.files import backup_name, listing
 
 TIMED_SAVES_KEPT = 2
 
@@ -41,11 +49,12 @@ def apply_retention(run_dir: Path, config: CheckpointConfig, doubtful_from: int 
 def clear_partial_saves(run_dir: Path) -> None:
     """Remove what a killed save or removal left behind."""
     for folder in checkpoint_folders(run_dir):
-        if not any(folder.glob("*.success")):
+        if marker_in(folder) is None:
             say(f"Clearing {folder.name}, a save that never completed.")
             shutil.rmtree(folder)
     # A folder that the user has renamed still owns its `.opt` files.
-    owners = {marker.stem for marker in run_dir.glob("*/*.success") if "_bak_" not in marker.parent.name}
+    folders = [path for path in run_dir.iterdir() if "_bak_" not in path.name]
+    owners = {marker.stem for folder in folders for marker in listing(folder, "*.success")}
     for path in list(run_dir.iterdir()):
         is_temporary = path.name.startswith(".") and path.suffix == ".tmp" and step_of(Path(path.stem[1:])) is not None
         if is_temporary and path.is_dir():

@@ -9,12 +9,20 @@ from torch import nn
 
 from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError
-from llmtrain.checkpoint.load import checkpoints_in, read_architecture, read_loop_state, read_lora, read_tensors
+from llmtrain.checkpoint.load import (
+    checkpoints_in,
+    read_architecture,
+    read_loop_state,
+    read_lora,
+    read_tensors,
+    read_tokenizer,
+)
 from llmtrain.checkpoint.state import Base, LoopState
 from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.data.tokenizers import HUB_FILES, Tokenizer, tokenizer_in
 from llmtrain.errors import InputError, first_line
+from llmtrain.files import listing
 from llmtrain.hardware import DTYPES
 from llmtrain.inference.habits import HABITS_FILE, Habits
 from llmtrain.models import build_model
@@ -42,6 +50,7 @@ class Pretrained:
     """As it was asked for."""
     state: LoopState | None = None
     """Of the run that saved it, if it is a checkpoint."""
+    checkpoint: Checkpoint | None = None
     lora: Lora | None = None
 
     @property
@@ -54,7 +63,11 @@ class Pretrained:
         return self.habits.template if self.habits else "auto"
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
-        return tokenizer_in(self.weights.path, eod_token)
+        return (
+            read_tokenizer(self.checkpoint, eod_token)
+            if self.checkpoint
+            else tokenizer_in(self.weights.path, eod_token)
+        )
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
@@ -98,7 +111,7 @@ def open_pretrained(
         raise InputError(f"{name} is no LoRA on a base, so it takes no --base. Leave that out.")
     if checkpoint:
         return _open_checkpoint(checkpoint, name, base, verify)
-    if folder.is_dir() and not (folder / "config.json").is_file():
+    if not (folder.is_file() or (folder / "config.json").is_file()):
         raise InputError(f"{name} holds no model: it is not a checkpoint, a run with one, or a Hugging Face folder.")
     return Pretrained(read_published(folder, family), name)
 
@@ -106,12 +119,11 @@ def open_pretrained(
 def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
     try:
         checkpoint = Checkpoint.read(folder) or next(iter(checkpoints_in(folder)[0]), None)
-        for file, record in checkpoint.model_files.items() if checkpoint and verify else []:
-            if problem := record.problem_with(file):
-                raise DamagedError(problem)
+        if checkpoint and verify and (damage := checkpoint.damage_among(checkpoint.model_files)):
+            raise DamagedError(damage)
     except DamagedError as error:
         raise InputError(f"The checkpoint in {folder} is damaged: {error}. Name an earlier one's folder.") from None
-    if not checkpoint and any(folder.glob("*.data.json")):
+    if not checkpoint and listing(folder, "*.data.json"):
         raise InputError(f"{folder} has no .success file: its save never completed. Name an earlier checkpoint.")
     return checkpoint
 
@@ -120,7 +132,7 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
     config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_loop_state(checkpoint)
     adapters, base = read_lora(checkpoint)
     if adapters is None:
-        return Pretrained(Weights(checkpoint.folder, config, stored), name, state)
+        return Pretrained(Weights(checkpoint.folder, config, stored), name, state, checkpoint)
     frozen = {}
     if base:
         base = replace(base, name=moved_base or base.name)
@@ -133,13 +145,13 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
             raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
         frozen = weights.tensors
     merged = Weights(checkpoint.folder, config, adapters.merged_into(frozen | stored))
-    return Pretrained(merged, name, state, Lora(adapters, base, stored))
+    return Pretrained(merged, name, state, checkpoint, Lora(adapters, base, stored))
 
 
 def _locate(name: str) -> Path:
     small = [*HUB_FILES, HABITS_FILE, "generation_config.json"]
     path = hub.locate(name, [*small, "model*.safetensors", "model.safetensors.index.json"], "model")
-    if path.is_dir() and not any(path.glob("*.safetensors")):  # Many repositories hold both forms; fetch only one.
+    if path.is_dir() and not listing(path, "*.safetensors"):  # Many repositories hold both forms; fetch only one.
         path = hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"], "model")
     return path
 

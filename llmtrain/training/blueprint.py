@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from llmtrain.checkpoint.load import read_architecture, read_lora
+from llmtrain.checkpoint.load import read_architecture, read_lora, read_tokenizer
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
@@ -19,7 +19,7 @@ from llmtrain.console import warn
 from llmtrain.data.chat import choose_template
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.sidecar import TokenizerRecord
-from llmtrain.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_in
+from llmtrain.data.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.models import build_model
@@ -121,7 +121,7 @@ class Blueprint:
         if data.tokenizer:
             tokenizer: Tokenizer | None = load_tokenizer(data.tokenizer, data.eod_token)
         elif self.saved:
-            tokenizer = tokenizer_in(self.saved.checkpoint.folder, data.eod_token)
+            tokenizer = read_tokenizer(self.saved.checkpoint, data.eod_token)
         elif self.base:
             tokenizer = self.base.tokenizer(data.eod_token) or _tokenizer_of(prepared)
         elif prepared:

@@ -9,6 +9,7 @@ from llmtrain.checkpoint.retention import TIMED_SAVES_KEPT
 from llmtrain.config.schema import Config
 from llmtrain.console import format_bytes, warn
 from llmtrain.errors import InputError
+from llmtrain.files import listing, size_if_there
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.optimizer import state_slots
 
@@ -44,7 +45,7 @@ def existing_folder(path: Path) -> Path:
 def room_for_checkpoints(run_dir: Path) -> int:
     """What is free, and what the run's checkpoints already take."""
     own = [path for path in run_dir.glob("*") if step_of(path) is not None]
-    taken = sum(file.stat().st_size for path in own for file in ([path] if path.is_file() else path.glob("*.pt")))
+    taken = sum(size_if_there(file) for path in own for file in ([path] if path.is_file() else listing(path, "*.pt")))
     return shutil.disk_usage(existing_folder(run_dir)).free + taken
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from llmtrain.checkpoint.load import checkpoints_in
+from llmtrain.checkpoint.load import checkpoints_in, read_tokenizer
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import parse_config
@@ -16,7 +16,7 @@ from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.sidecar import Sidecar
 from llmtrain.data.stream import Excerpt
-from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import Event, lineage, read_events, read_lines, working_folder_of
 from llmtrain.monitor.metrics import METRICS_FILE
@@ -103,7 +103,7 @@ def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, E
 
 def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
     if checkpoints := checkpoints_in(run_dir)[0]:
-        return tokenizer_in(checkpoints[0].folder)
+        return read_tokenizer(checkpoints[0])
     return Blueprint(Job(config, []), None, verify=False).tokenizer(files)
 
 

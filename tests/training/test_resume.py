@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from llmtrain import InputError
+from llmtrain.checkpoint.layout import marker_in
 from llmtrain.config.compose import Composer
 from tests.forking import command_line, forked
 from tests.helpers import (
@@ -266,7 +267,7 @@ def test_run_killed_at_random_moments_and_in_saves_ends_as_the_unbroken_one():
     torn_saves, kept = 0, b""
 
     def in_a_save():
-        return any(run.glob(".*.tmp")) or any(not any(folder.glob("*.success")) for folder in run.glob("job_*"))
+        return any(run.glob(".*.tmp")) or any(not marker_in(folder) for folder in run.glob("job_*"))
 
     for attempt in range(8):
         step = max(saved_steps(run), default=0)

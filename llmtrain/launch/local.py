@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from llmtrain.config.compose import Job
@@ -26,7 +28,6 @@ _GRACE_SECONDS = 10
 
 def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     node = Placement.from_environment()  # Under srun with one task a node, this node among the others.
-    host, port = rendezvous() if node.world_size > 1 else ("127.0.0.1", _free_port())
     places = [Placement(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
     defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if node.world_size == 1 and sys.platform == "linux":
@@ -34,19 +35,19 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     search_path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))}
 
     ranks: list[subprocess.Popen] = []
-
-    def pass_on(number: int) -> None:
-        for rank in ranks:
-            rank.send_signal(number)
-
-    with tempfile.TemporaryDirectory(prefix="llmtrain-") as folder, handling_stop_signals(pass_on):
+    signals: list[int] = []  # Queued, since one may come before the ranks exist.
+    with (
+        nullcontext(rendezvous()) if node.world_size > 1 else _reserved_address() as (host, port),
+        tempfile.TemporaryDirectory(prefix="llmtrain-") as folder,
+        handling_stop_signals(signals.append),
+    ):
         (Path(folder) / JOB_FILE).write_text(json.dumps(to_plain(job)))
         try:
             for place in places:
                 environment = defaults | os.environ | search_path | place.environment(host, port)
                 command = [sys.executable, "-m", "llmtrain.launch", folder]
                 ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
-            ended = _wait(ranks)
+            ended = _wait(ranks, signals)
         finally:
             for rank in ranks:
                 rank.kill()
@@ -65,12 +66,16 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     raise outcome or Failure("The ranks did not end.")
 
 
-def _wait(ranks: list[subprocess.Popen]) -> list[int]:
-    """The ranks that ended by themselves, in the order in which they did."""
+def _wait(ranks: list[subprocess.Popen], signals: list[int]) -> list[int]:
+    """Passes signals on as they come. Returns the ranks that ended by themselves, in the order in which they did."""
     ended: list[int] = []
     deadline = None
     while len(ended) < len(ranks) and (deadline is None or time.monotonic() < deadline):
         time.sleep(0.05)
+        while signals:
+            received = signals.pop(0)
+            for rank in ranks:
+                rank.send_signal(received)
         ended += [number for number, rank in enumerate(ranks) if number not in ended and rank.poll() is not None]
         if deadline is None and any(ranks[number].returncode for number in ended):
             deadline = time.monotonic() + _GRACE_SECONDS
@@ -83,8 +88,12 @@ def _death_of(rank: int, status: int) -> Failure:
     return Failure(f"Rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
 
 
-def _free_port() -> int:
-    """`MASTER_PORT` if it is set; else any, so that jobs on one node never collide."""
+@contextmanager
+def _reserved_address() -> Iterator[tuple[str, int]]:
+    """At `MASTER_PORT` if it is set; else at any port, so that jobs on one node never collide.
+
+    The first rank listens only after its imports. While the port is bound here, the kernel hands it to nobody else.
+    """
     wanted = os.environ.get("MASTER_PORT") or "0"
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -92,4 +101,4 @@ def _free_port() -> int:
             probe.bind(("127.0.0.1", int(wanted)))
         except (OSError, ValueError, OverflowError):
             raise InputError(f"MASTER_PORT={wanted} is in use, or is no port. Choose another, or unset it.") from None
-        return probe.getsockname()[1]
+        yield probe.getsockname()

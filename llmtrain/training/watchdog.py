@@ -12,6 +12,7 @@ from pathlib import Path
 from llmtrain.console import write
 
 _TICK_SECONDS = 0.5
+_STEPS_OF_PATIENCE = 10
 _SECONDS_FOR_SLOW_WORK = 3600.0
 
 
@@ -30,7 +31,7 @@ class Watchdog:
         self._waited = 0.0
 
     def note_step(self) -> None:
-        self._limit, self._waited = max(self._least, 10 * self._waited), 0.0
+        self._limit, self._waited = max(self._least, _STEPS_OF_PATIENCE * self._waited), 0.0
 
     @contextmanager
     def allowing_slow_work(self, expected_seconds: float = 0.0) -> Iterator[None]:
@@ -64,5 +65,6 @@ class Watchdog:
         )
         # In a thread, since the file system may be what hangs.
         threading.Thread(target=path.write_text, args=[stacks], daemon=True).start()
-        time.sleep(min(2 + self._limit / 10, 60))  # Our exit ends the other ranks, which have yet to show theirs.
+        # Our exit ends the others, which have yet to show theirs and may have counted a tick more in the last step.
+        time.sleep(min(2 + _STEPS_OF_PATIENCE * _TICK_SECONDS + self._limit / 10, 60))
         os._exit(1)

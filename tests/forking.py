@@ -54,6 +54,14 @@ def command_line(arguments):
     sys.exit(main())
 
 
+def command_line_killed_at(step, arguments):
+    from llmtrain.training import loop
+
+    real = loop.train_step
+    loop.train_step = lambda run, number: signal.raise_signal(signal.SIGKILL) if number == step else real(run, number)
+    command_line(arguments)
+
+
 def train_each(jobs):
     for overrides in jobs:
         llmtrain.train(overrides)

@@ -1,5 +1,6 @@
 """What many tests need: tiny runs, their results, and real processes."""
 
+import atexit
 import json
 import os
 import socket
@@ -25,6 +26,8 @@ GOLDEN = ROOT / "tests/reference/golden"
 BINIDX = ROOT / "tests/reference/binidx"
 TINY = ["+debug=tiny", "optimizer.lr=3e-3", "data.seq_len=32"]
 TIMINGS = ("tokens_per_s", "mfu", "memory_bytes", "data_wait_s", "save_s")
+# For a run that a test interrupts: however slow the test is, the run cannot finish first. End it with `train.stop_at`.
+ENDLESS = ["train.steps=100000", "scheduler.warmup_steps=5"]
 LLMTRAIN = [sys.executable, "-m", "llmtrain"]
 
 
@@ -124,6 +127,12 @@ def started(command, env=None, stderr=subprocess.STDOUT, cwd=None):
             kill_tree(process)
 
 
+def patching(code):
+    """The `env` under which each new Python process first runs `code`."""
+    Path("sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": f"{Path.cwd()}{os.pathsep}{ROOT}"}
+
+
 def descendants(process):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
@@ -153,9 +162,12 @@ def wait_for(condition, process=None, seconds=180, pause=0.02):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, so that the kernel hands it to no other test before a rank listens on it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def torchrun(ranks):

@@ -20,7 +20,17 @@ from llmtrain.data.converting import partial
 from llmtrain.data.converting.encoders import TextEncoder
 from llmtrain.data.readers import chunks, decoding
 from llmtrain.data.tokenizers import load_tokenizer, long_texts, tokenizer_in
-from tests.helpers import LLMTRAIN, assert_identical_runs, descendants, is_alive, outside_data, started, train, wait_for
+from tests.helpers import (
+    LLMTRAIN,
+    assert_identical_runs,
+    descendants,
+    is_alive,
+    outside_data,
+    patching,
+    started,
+    train,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -196,7 +206,12 @@ def test_what_may_be_misread_is_warned_of(capsys):
 def test_killed_command_leaves_no_worker_and_goes_on(capsys):
     Path("a.jsonl").write_bytes(jsonl(TEXTS) * 300)
     command = [*LLMTRAIN, "prepare", "a.jsonl", "--tokenizer=rwkv_world", "--output=out", "--workers=2"]
-    with started(command) as process:
+    patched = patching(  # However slow the test is, the command cannot finish first.
+        "import signal\n"
+        "from llmtrain.data.converting.partial import PartialOutput\n"
+        "PartialOutput.finish = lambda self: self.note_progress() or signal.pause()\n"
+    )
+    with started(command, env=patched) as process:
         wait_for(Path(".out.progress.tmp").exists, process, pause=0.002)
         workers = descendants(process)
         process.kill()

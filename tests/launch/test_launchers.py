@@ -6,12 +6,16 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from llmtrain import InputError
+from llmtrain.cli import main
+from llmtrain.launch import local
 from llmtrain.placement import Placement, rendezvous
 from tests.helpers import (
+    ENDLESS,
     LLMTRAIN,
     TINY,
     assert_identical_runs,
@@ -21,6 +25,7 @@ from tests.helpers import (
     free_port,
     is_alive,
     metrics,
+    patching,
     run_cli,
     saved_steps,
     started,
@@ -30,7 +35,7 @@ from tests.helpers import (
 )
 
 DEEPSPEED = str(Path(sys.executable).with_name("deepspeed"))
-LONG = ["run.dir=run", "zero=stage2", "train.steps=25", "checkpoint.every=5"]
+LONG = ["run.dir=run", "zero=stage2", *ENDLESS, "checkpoint.every=5"]
 
 
 def two_ranks(launcher):
@@ -83,6 +88,36 @@ def test_busy_port_is_named(monkeypatch):
             train("run", "run.devices=2")
 
 
+@pytest.fixture
+def before_each_rank_starts(monkeypatch):
+    def arrange(action):
+        def start(command, env, **options):
+            action(env)
+            return subprocess.Popen(command, env=env, **options)
+
+        monkeypatch.setattr(local, "subprocess", SimpleNamespace(Popen=start, DEVNULL=subprocess.DEVNULL))
+
+    return arrange
+
+
+@pytest.mark.slow
+def test_a_signal_before_the_ranks_exist_is_not_lost(before_each_rank_starts):
+    before_each_rank_starts(lambda env: env["RANK"] == "0" and signal.raise_signal(signal.SIGTERM))
+    assert main([*TINY, "run.dir=run", "run.devices=2"]) == 143
+    assert saved_steps("run") == []
+
+
+def test_the_port_is_held_until_the_first_rank_listens(before_each_rank_starts):
+    def take_the_port(env):
+        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+            rival.bind((env["MASTER_ADDR"], int(env["MASTER_PORT"])))
+        raise InputError("enough")
+
+    before_each_rank_starts(take_the_port)
+    with pytest.raises(InputError, match="enough"):
+        train("run", "run.devices=2")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("launcher", "victim"), [("ours", 1), ("deepspeed", 0), ("torchrun", 1)])
 def test_killing_one_rank_ends_the_job_and_the_same_command_resumes(launcher, victim):
@@ -93,21 +128,21 @@ def test_killing_one_rank_ends_the_job_and_the_same_command_resumes(launcher, vi
         output = process.communicate(timeout=60)[0]
     assert process.returncode != 0
     assert f"Rank {victim} was" in output
-    assert not any(map(is_alive, everyone))
+    wait_for(lambda: not any(map(is_alive, everyone)), seconds=2)  # A process closes its pipes just before it is gone.
 
     step = saved_steps("run")[-1]
-    before = metrics("run")[:step]
-    result = run_cli(*TINY, *LONG, command=two_ranks(launcher))
+    before, end = metrics("run")[:step], f"train.stop_at={step + 20}"
+    result = run_cli(*TINY, *LONG, end, command=two_ranks(launcher))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(f"Resuming from step {step}") == 1
     assert metrics("run")[:step] == before
-    train("reference", *LONG[2:])
+    train("reference", *LONG[2:], end)
     assert_same_curve("run", "reference")
 
 
 @pytest.mark.slow
 def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
-    settings = [*LONG, "train.steps=40", "model.hidden_dropout=0.1", "run.devices=2"]
+    settings = [*LONG, "model.hidden_dropout=0.1", "run.devices=2"]
     for target in ("launcher", "rank"):
         step = max(saved_steps("run"), default=0)
         with started([*LLMTRAIN, *TINY, *settings]) as process:
@@ -115,6 +150,7 @@ def test_a_signal_to_the_launcher_or_to_one_rank_saves_one_step_and_exits_143():
             (process if target == "launcher" else rank_process(process, 1)).send_signal(signal.SIGUSR1)
             assert process.wait(60) == 143
         assert saved_steps("run")[-1] == len(curve("run"))
+    settings.append(f"train.stop_at={len(curve('run')) + 10}")
     # These two also show that jobs on one node do not collide.
     statuses, outputs = run_together(
         {"command": [*LLMTRAIN, *TINY, *settings, f"run.dir={name}"]} for name in ("run", "whole")
@@ -141,7 +177,7 @@ def test_a_signal_before_training_begins_also_exits_143():
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["ours", "deepspeed"])
 def test_ranks_that_lose_their_launcher_save_and_stop(launcher):
-    with started([*two_ranks(launcher), *TINY, "run.dir=run", "train.steps=100000"]) as process:
+    with started([*two_ranks(launcher), *TINY, "run.dir=run", *ENDLESS]) as process:
         wait_for(lambda: Path("run/metrics.jsonl").exists(), process)
         ranks = descendants(process)
         process.kill()
@@ -154,8 +190,8 @@ def test_ranks_that_lose_their_launcher_save_and_stop(launcher):
 
 
 @pytest.mark.slow
-def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm(tmp_path):
-    Path("sitecustomize.py").write_text(
+def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm():
+    patched = patching(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
         "    from llmtrain.training import loop\n"
@@ -165,7 +201,7 @@ def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm(
         "    fail = Lifeline.fail\n"
         "    Lifeline.fail = lambda *arguments: (os.kill(os.getpid(), 15), fail(*arguments))\n"
     )
-    result = run_cli(*TINY, "run.devices=2", env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{sys.path[0]}"})
+    result = run_cli(*TINY, "run.devices=2", env=patched)
     assert result.returncode == 1
     assert result.stderr.startswith("Error: Rank 1 failed first.")
     assert result.stderr.count("Traceback") == result.stderr.count("ZeroDivisionError") == 1

@@ -11,6 +11,7 @@ from llmtrain.checkpoint.layout import marker_in
 from llmtrain.config.compose import Composer
 from tests.forking import command_line, forked
 from tests.helpers import (
+    ENDLESS,
     GOLDEN,
     TINY,
     assert_identical_runs,
@@ -260,11 +261,12 @@ def test_damaged_checkpoint_is_named_and_the_one_before_is_used(pattern, capsys)
 
 @pytest.mark.slow
 def test_run_killed_at_random_moments_and_in_saves_ends_as_the_unbroken_one():
-    settings = ["train.steps=150", "checkpoint.every=2", "checkpoint.keep=2", "checkpoint.keep_optimizer=2"]
-    train("whole", *settings)
+    settings = [*ENDLESS, "checkpoint.every=2", "checkpoint.keep=2", "checkpoint.keep_optimizer=2"]
     rng, run = random.Random(0), Path("run")
-    steady_size = sum(len(content) for content, _ in snapshot("whole").values())
-    torn_saves, kept = 0, b""
+    torn_saves, kept, sizes = 0, b"", []
+
+    def size_of(folder):
+        return sum(len(content) for content, _ in snapshot(folder).values())
 
     def in_a_save():
         return any(run.glob(".*.tmp")) or any(not marker_in(folder) for folder in run.glob("job_*"))
@@ -287,8 +289,10 @@ def test_run_killed_at_random_moments_and_in_saves_ends_as_the_unbroken_one():
         lines = (run / "metrics.jsonl").read_bytes()
         assert lines.startswith(kept)
         kept = b"".join(lines.splitlines(keepends=True)[: saved_steps(run)[-1]])
-        assert sum(len(content) for content, _ in snapshot(run).values()) < 2.5 * steady_size
+        sizes.append(size_of(run))
     assert torn_saves >= 4
-    train("run", *settings)
+    for folder in ("whole", "run"):
+        train(folder, *settings, f"train.stop_at={saved_steps(run)[-1] + 20}")
     assert_identical_runs("run", "whole")
+    assert max(sizes) < 2.5 * size_of("whole")
     assert {p.name for p in run.iterdir()} - {"metrics.abandoned.jsonl"} == {p.name for p in Path("whole").iterdir()}

@@ -27,6 +27,7 @@ from tests.helpers import (
     TINY,
     assert_identical_runs,
     curve,
+    patching,
     run_cli,
     saved_steps,
     train,
@@ -94,8 +95,8 @@ def test_failure_in_the_background_ends_the_run_and_leaves_earlier_checkpoints(m
     assert not list(Path("run").glob(".*"))
 
 
-def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path):
-    Path("sitecustomize.py").write_text(
+def test_a_slow_rank_and_a_long_tokenisation_break_nothing():
+    patched = patching(
         "import os\n"
         "if 'LOCAL_RANK' in os.environ:\n"
         "    import datetime, time\n"
@@ -108,7 +109,7 @@ def test_a_slow_rank_and_a_long_tokenisation_break_nothing(tmp_path):
         "    save._write_optimizer = slow(save._write_optimizer, 0.5 * int(os.environ['RANK']))\n"
     )
     settings = ["run.dir=run", "run.devices=2", "checkpoint.every=4", "data.cache_dir=cache", "run.hang_minutes=0.05"]
-    result = run_cli(*TINY, *settings, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"})
+    result = run_cli(*TINY, *settings, env=patched)
     assert result.returncode == 0, result.stderr
     assert [one.state for one in inspect_run(Path("run"))] == ["whole", "whole", "weights only"]
 
@@ -197,9 +198,13 @@ def test_job_that_was_taken_for_dead_publishes_nothing(on_other_hosts, before_st
     assert "theirs" in Path("run/.lock").read_text()
 
 
-def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_each_ranks_stack(tmp_path):
-    Path("sitecustomize.py").write_text(
+def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_each_ranks_stack():
+    patched = patching(
         "import os, time\n"
+        "if 'RANK' in os.environ:\n"  # The ranks' clocks are out of phase: only rank 1 counts a tick in each step.
+        "    from llmtrain.training.watchdog import Watchdog\n"
+        "    note, counted = Watchdog.note_step, 0.5 * int(os.environ['RANK'])\n"
+        "    Watchdog.note_step = lambda self: setattr(self, '_waited', counted) or note(self)\n"
         "if os.environ.get('RANK') == '1':\n"
         "    from llmtrain.checkpoint import save\n"
         "    from llmtrain.training import loop\n"
@@ -216,7 +221,7 @@ def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_eac
         "checkpoint.every=3",
         "checkpoint.background=false",
     ]
-    result = run_cli(*TINY, *settings, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}, timeout=120)
+    result = run_cli(*TINY, *settings, env=patched, timeout=120)
     assert result.returncode == 1
     assert len(curve("run")) == 5
     assert "stuck_here" in Path("run/hang.rank-1.txt").read_text()

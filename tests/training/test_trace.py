@@ -1,5 +1,7 @@
 import json
 import shutil
+import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
 from llmtrain.data.batches import Batches
 from llmtrain.data.order import Order, Phase, Share
-from tests.forking import command_line, forked
+from tests.forking import command_line_killed_at, forked
 from tests.helpers import (
     TINY,
     assert_identical_runs,
@@ -161,9 +163,10 @@ def test_wsd_run_forked_at_a_milestone_onto_unseen_data_and_killed_resumes_exact
         "checkpoint.new_data=true",
     ]
     fork += ["train.steps=70", "scheduler.decay_steps=55", "checkpoint.every=4"]
-    with forked(command_line, [*TINY, *fork, "run.dir=killed"]) as process:
-        wait_for(lambda: len(saved_steps("killed")) > 1, process, pause=0.005)
-    assert saved_steps("killed")[-1] < 70
+    with forked(partial(command_line_killed_at, 23), [*TINY, *fork, "run.dir=killed"]) as process:
+        wait_for(lambda: process.poll() is not None)
+    assert process.poll() == -signal.SIGKILL
+    assert saved_steps("killed")[-1] in (16, 20)  # The last save may still have been under way.
     train("killed", *fork)
     train("whole", *fork)
     assert_identical_runs("killed", "whole")

@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from llmtrain.errors import InputError, first_line
 
 _SECONDS_FOR_AN_ANSWER = 8
+_SECONDS_BEFORE_A_BAR = 2
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_ENDINGS = (".json", ".model", ".txt", ".pt", ".pth", ".bin", ".safetensors", ".jsonl", ".gz", ".zst", ".parquet")
 
@@ -38,14 +40,29 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
     if not is_name(name):
         raise InputError(f"The {what} {name} does not exist. Check the path.")
 
-    from huggingface_hub import snapshot_download
-
     problem = unreachable(name, "model")
     try:  # Without the hub, an earlier download will do.
-        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=problem is not None))
+        return _download(name, patterns, cached_only=problem is not None)
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise InputError(
             f"The {what} {name} is not on disk and could not be fetched from the Hugging Face hub "
             f"({problem or first_line(error)}). Check the name, set HF_TOKEN for a gated repository or "
             "HF_ENDPOINT for a mirror, or give a local path."
         ) from None
+
+
+def _download(name: str, patterns: list[str], cached_only: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Without the delay, every rank draws a bar for files that are already in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options, delay=_SECONDS_BEFORE_A_BAR)
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            if not self.disable and self.format_dict["elapsed"] >= self.delay:  # tqdm's own ignores the delay.
+                super().refresh(*args, **options)
+
+    return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=cached_only, tqdm_class=LateBar))

@@ -129,6 +129,15 @@ def test_weights_without_a_tokenizer_cannot_read_text():
 
 
 @pytest.mark.slow
+def test_a_hub_model_in_the_cache_draws_no_download_bar(capfd, monkeypatch):
+    hub_folder("HuggingFaceTB/SmolLM2-135M")
+    capfd.readouterr()
+    monkeypatch.setattr("llmtrain.hub._SECONDS_BEFORE_A_BAR", 3600)  # However slow the hub is to answer.
+    hub_folder("HuggingFaceTB/SmolLM2-135M")
+    assert "Fetching" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
 def test_smollm2_has_transformers_loss_and_trains():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

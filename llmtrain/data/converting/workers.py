@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Label = TypeVar("Label")
 
-_ITEMS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
+_GROUPS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
+# Each hand-over interrupts a worker on its core, so quick items travel in groups.
+_SECONDS_A_GROUP, _BYTES_A_GROUP = 0.1, 1 << 22
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 # A tokenizer jumps about in hundreds of megabytes of tables, which is quicker on huge pages.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -47,20 +50,17 @@ class _Worker:
         self._sender = ThreadPoolExecutor(1)
         self.send(function)
 
-    def send(self, message: bytes) -> None:
-        self._sender.submit(lambda: (self._input.write(message), self._input.flush()))
+    def send(self, *pickles: bytes) -> None:
+        self._sender.submit(lambda: (self._input.writelines(pickles), self._input.flush()))
 
     def receive(self) -> Any:
         try:
-            result = pickle.load(self._output)
+            return pickle.load(self._output)
         except (EOFError, pickle.UnpicklingError):
             raise Failure(
                 f"A tokenising process ended with status {self._process.wait()}. If memory ran out, use fewer with "
                 "data.workers=N. The same command goes on where this stopped."
             ) from None
-        if isinstance(result, Failure):
-            raise result
-        return result
 
     def close(self) -> None:
         self._process.kill()
@@ -74,39 +74,72 @@ class Workers(Generic[Item, Result]):
         """With a `count` of 0, this process does the work. The others start when they are first needed."""
         self._function, self._count = function, count
         self._started: list[_Worker] = []
+        self._items_a_group = 1.0
 
     def map(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[Label, Result]]:
         """A failure is raised in its place in the order, whether it came from `items` or from the function."""
         if not self._count:
             yield from ((label, self._function(item)) for label, item in items)
             return
-        pending: deque[tuple[Label, _Worker, int]] = deque()
+        pending: deque[tuple[list[Label], _Worker, int]] = deque()
 
         def has_room() -> bool:
-            return len(pending) < _ITEMS_AHEAD * self._count and sum(size for *_, size in pending) < _BYTES_AHEAD
+            return len(pending) < _GROUPS_AHEAD * self._count and sum(size for *_, size in pending) < _BYTES_AHEAD
 
-        numbered, failure = enumerate(items), None
+        numbered, failure = enumerate(self._grouped(items)), None
         while True:
             try:
                 while not failure and has_room() and (entry := next(numbered, None)):
-                    number, (label, item) = entry
+                    number, (labels, pickles) = entry
                     if len(self._started) <= number % self._count:
                         self._started.append(_Worker(pickle.dumps(self._function)))
                     worker = self._started[number % self._count]
-                    worker.send(message := pickle.dumps(item))
-                    pending.append((label, worker, len(message)))
+                    worker.send(pickle.dumps(len(pickles)), *pickles)
+                    pending.append((labels, worker, sum(map(len, pickles))))
             except Failure as error:
                 failure = error
             if not pending:
                 break
-            label, worker, _ = pending.popleft()
-            yield label, worker.receive()
+            labels, worker, _ = pending.popleft()
+            yield from zip(labels, self._results_from(worker), strict=True)
         if failure:
             raise failure
+
+    def _grouped(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[list[Label], list[bytes]]]:
+        labels, pickles, size = [], [], 0
+        try:
+            for label, item in items:
+                labels.append(label)
+                pickles.append(pickle.dumps(item))
+                if (size := size + len(pickles[-1])) >= _BYTES_A_GROUP or len(labels) >= self._items_a_group:
+                    yield labels, pickles
+                    labels, pickles, size = [], [], 0
+        except Failure:
+            if labels:
+                yield labels, pickles
+            raise
+        if labels:
+            yield labels, pickles
+
+    def _results_from(self, worker: _Worker) -> Iterator[Result]:
+        results, seconds = worker.receive()
+        # It grows by steps, since a few quick items say little about the next.
+        self._items_a_group = len(results) * _SECONDS_A_GROUP / max(seconds, _SECONDS_A_GROUP / 2)
+        for result in results:
+            if isinstance(result, Failure):
+                raise result
+            yield result
 
     def close(self) -> None:
         for worker in self._started:
             worker.close()
+
+
+def _result_or_failure(function: Callable[[Item], Result], item: Item) -> Result | Failure:
+    try:
+        return function(item)
+    except Failure as failure:
+        return failure
 
 
 def _serve() -> None:
@@ -116,12 +149,10 @@ def _serve() -> None:
         function = pickle.load(sys.stdin.buffer)
         gc.freeze()  # The collector need not walk the vocabulary again and again.
         while True:
-            item = pickle.load(sys.stdin.buffer)
-            try:
-                result = function(item)
-            except Failure as failure:
-                result = failure
-            pickle.dump(result, output)
+            items = [pickle.load(sys.stdin.buffer) for _ in range(pickle.load(sys.stdin.buffer))]
+            start = time.monotonic()
+            results = [_result_or_failure(function, item) for item in items]
+            pickle.dump((results, time.monotonic() - start), output)
             output.flush()
     os._exit(0)
 

@@ -37,6 +37,10 @@ class DataConfig:
     """`bytes`, `rwkv_world`, a hub name, a folder or a tokenizer file; unset is that of `init_from` or the data."""
     eod_token: Text | None = None
     """The token that ends a document, for a tokenizer that does not say."""
+    split_pattern: Text | None = None
+    """For a `.tiktoken` file: the regular expression that splits a text before merging, or the name of a known one."""
+    start_token: Literal["auto"] | bool = "auto"
+    """Put the tokenizer's start token before each document; `auto` does if `init_from` was trained with it."""
     seq_len: Positive = 128
     """Tokens that one sample predicts."""
     text_field: Text | None = None
@@ -45,6 +49,8 @@ class DataConfig:
     """Encoding of text files that have no byte order mark; unset is UTF-8."""
     text_split: Literal["none", "paragraphs", "lines"] = "none"
     """What makes a document in a plain text file: all of it, the lines between blank ones, or each line."""
+    dtype: Text | None = None
+    """The integer type of a flat `.bin` file of token ids, such as `uint16`."""
     skip_bad: bool = False
     """Leave out broken records, and report them."""
     special_tokens: bool = False
@@ -55,6 +61,8 @@ class DataConfig:
     """`hf`: the split to train on."""
     val_split: Text | None = None
     """`hf`: a split to validate on; with it, nothing is held out of the training data."""
+    revisions: dict[str, Text] = field(default_factory=dict)
+    """The revision of each hub dataset, by its name. A run pins those that are missing when it starts."""
     workers: Count = 0
     """Processes that tokenise; 0 is one a core."""
     tokenize_limit_gb: Real = 5.0
@@ -65,6 +73,12 @@ class DataConfig:
     """Tokens see only their own document or example; on for `data=sft`."""
     template: Template = "auto"
     """`sft`: the chat template. `auto` is TeleChat's for TeleChat, else the tokenizer's, else the family's."""
+    template_date: Text | None = None
+    """`sft`: the date, as 2025-01-31, for a chat template that prints one; unset is the day that the run started."""
+    fields: dict[str, Text] = field(default_factory=dict)
+    """`sft`: your own names for the fields of a record, as in `data.fields.prompt=Frage`."""
+    ignore_fields: Annotated[list[Text], OneOrMany] = field(default_factory=list)
+    """`sft`: fields to leave out, which would otherwise be read or refused."""
     loss_mask: bool = True
     """`sft`: the loss falls only on the answers; false trains on every token."""
     pack: bool = True

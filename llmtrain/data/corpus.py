@@ -7,7 +7,8 @@ from llmtrain.config.schema import DataConfig, listed
 from llmtrain.console import counted, warn
 from llmtrain.data import embedded
 from llmtrain.data.converting.cache import TokenCache
-from llmtrain.data.converting.encoders import ExampleEncoder, TextEncoder
+from llmtrain.data.converting.encoders import TextEncoder
+from llmtrain.data.converting.examples import ExampleEncoder
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
 from llmtrain.data.paths import SourceFiles, find_source, looks_like_a_dataset

@@ -9,14 +9,11 @@ import numpy as np
 from llmtrain.config.schema import DataConfig
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
-from llmtrain.data.chat import ChatTemplate, Scoring
 from llmtrain.data.readers.chunks import Chunk, gathered
-from llmtrain.data.readers.conversations import Message, messages_of
 from llmtrain.data.readers.documents import Document, Notes, text_of
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.data.tokenizers.base import Ids, as_array
 from llmtrain.data.tokenizers.long_texts import encode_documents
-from llmtrain.errors import InputError
 
 
 class Encoded(NamedTuple):
@@ -69,36 +66,3 @@ class TextEncoder(Encoder):
 
     def embedded_records(self) -> list[Any]:
         return list(map(Document, embedded.documents()))
-
-
-class ExampleEncoder(Encoder):
-    """Each token is stored as twice its id, plus 1 if the loss falls on it."""
-
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        super().__init__(config, tokenizer, ("loss_mask", "seq_len"))
-        self._template = ChatTemplate(config.template, tokenizer)
-        self.options["template"] = self._template.key
-        self.id_limit = 2 * tokenizer.vocab_size
-
-    def __call__(self, chunk: Chunk) -> Encoded:
-        config, notes, room = self.config, Notes(), self.config.seq_len + 1
-
-        def read(record: Any, where: str) -> np.ndarray | None:
-            messages = [Message(role, notes.mended(text, where)) for role, text in messages_of(record, where)]
-            try:
-                ids, roles = self._template.encode(messages)
-            except InputError as error:
-                raise InputError(f"{where}: {error} Mend or remove that line.") from None
-            notes.counts["examples"] += 1
-            if len(ids) < 2 or (config.loss_mask and Scoring.ANSWER not in roles[1:room]):
-                notes.counts["no answer"] += 1
-                return None
-            notes.counts["cut"] += len(ids) > room
-            scored = np.array(roles[:room]) != Scoring.PROMPT if config.loss_mask else 1
-            return 2 * np.array(ids[:room]) + scored
-
-        examples = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
-        return self._joined(examples, list(map(len, examples)), notes)
-
-    def embedded_records(self) -> list[Any]:
-        return embedded.examples()

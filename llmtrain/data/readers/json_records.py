@@ -17,8 +17,8 @@ DEEPEST_NESTING = 200
 """The most containers around a value. It is also the limit of pydantic's parser."""
 BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 NOT_BLANK = re.compile(f"[^{BLANK}]")
-# Numbers are never used, and Python refuses to parse a very long one. Raw tabs in strings are common and unambiguous.
-_DECODER = json.JSONDecoder(parse_int=lambda _: 0, strict=False)
+# Python refuses to parse a very long integer. Raw tabs in strings are common and unambiguous.
+_DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 640 else float(digits), strict=False)
 _CONTAINERS = (dict, list)
 _TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
 

@@ -3,11 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
+from llmtrain.data.tokenizers.side_files import chat_templates_in, named_tokens_in
 from llmtrain.errors import InputError, did_you_mean
 
 Ids = Sequence[int] | np.ndarray
@@ -29,10 +32,33 @@ class Tokenizer(ABC):
     """Of whatever decides the ids; the same wherever the files are and however they were saved."""
     files: dict[str, bytes]
     """The tokenizer's own files by name, held in memory so that a save never depends on the originals."""
+    files_checksum = ""
+    """The `content_checksum` of these very files, which differs where llmtrain rewrote them and kept their ids."""
+    bare_checksum = ""
+    """Of the vocabulary file alone, without the tokens that its side files add."""
+    ignores_added_tokens = False
+    """It was stored by a release that did not read them from the side files, and keeps the ids that it had then."""
+    model_config: Mapping[str, str] = MappingProxyType({})
+    """The keys of the folder's config.json by which transformers chooses a tokenizer class."""
 
     @property
     def fingerprint(self) -> str:
         return f"{self.kind}-{self.content_checksum}-{self.eod_id}"
+
+    @property
+    def fingerprint_without_added_tokens(self) -> str:
+        """What a release that did not read added tokens from the side files stored for the same folder."""
+        return f"{self.kind}-{self.bare_checksum or self.content_checksum}-{self.eod_id}"
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Its own Jinja templates by name, such as `default` and `tool_use`."""
+        return chat_templates_in(self.files)
+
+    @property
+    def named_tokens(self) -> dict[str, Any]:
+        """What a chat template knows as `bos_token`, `eos_token` and so on."""
+        return named_tokens_in(self.files)
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]: ...

@@ -9,25 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.data.tokenizers.base import Ids, Tokenizer
+from llmtrain.data.tokenizers.side_files import (
+    FLAGS,
+    AddedToken,
+    Files,
+    added_token,
+    added_tokens_in,
+    end_token_in,
+    settings_in,
+)
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum, read_bytes, read_json_object
+from llmtrain.files import checksum
 
-SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+JSON_FILE, PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-
-
-def _side_files(path: Path) -> dict[str, bytes]:
-    """The settings that belong to a folder's standard tokenizer file. A file of another name stands alone."""
-    if path.name not in ("tokenizer.json", "tokenizer.model"):
-        return {}
-    return {name: read_bytes(path.parent / name) for name in SIDE_FILES if (path.parent / name).is_file()}
-
-
-def _settings(path: Path, files: dict[str, bytes]) -> dict[str, Any]:
-    names = [name for name in ("special_tokens_map.json", "tokenizer_config.json") if name in files]
-    return {
-        key: value for name in names for key, value in read_json_object(path.parent / name).items() if value is not None
-    }
 
 
 def _is_marker(token: str) -> bool:
@@ -35,127 +30,173 @@ def _is_marker(token: str) -> bool:
     return re.fullmatch(r"<_[a-z]+>|<\|\w+\|>", token) is not None
 
 
-def _end_token(settings: dict[str, Any]) -> str | None:
-    token = settings.get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
+def _checksum_with(plain: str, added: list[Any]) -> str:
+    return checksum(json.dumps([plain, added]).encode()) if added else plain
+
+
+def added_tokens_of(backend: Any) -> dict[int, AddedToken]:
+    tokens = sorted(backend.get_added_tokens_decoder().items())
+    return {number: {key: getattr(token, key) for key in ("content", *FLAGS)} for number, token in tokens}
 
 
 class JsonTokenizer(Tokenizer):
     kind = "tokenizers"
+    backend: Any
+    """A `tokenizers.Tokenizer` that neither truncates nor pads, with `encode_special_tokens` on."""
 
-    def __init__(self, path: Path, eod_token: str | None, content: bytes | None = None) -> None:
-        """`content` stands in for the file at `path`, where it was converted from an older form."""
+    def __init__(
+        self, files: Files, eod_token: str | None, path: Path = Path(JSON_FILE), ignores_added_tokens: bool = False
+    ) -> None:
+        """`path` is for messages."""
         import tokenizers
 
-        content = (content or read_bytes(path)).removeprefix(b"\xef\xbb\xbf")
+        content = files[JSON_FILE].removeprefix(b"\xef\xbb\xbf")
         try:
-            self._backend = tokenizers.Tokenizer.from_buffer(content)
+            self.backend = tokenizers.Tokenizer.from_buffer(content)
         except Exception as error:  # The library raises no narrower type.
             raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}.") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True
-        self.files = {"tokenizer.json": content} | _side_files(path)
-        self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
-        self.content_checksum = checksum(json.dumps(json.loads(content), sort_keys=True).encode())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.files, self.ignores_added_tokens = files | {JSON_FILE: content}, ignores_added_tokens
 
-        usual = (token for token in _USUAL_END_TOKENS if self._backend.token_to_id(token) is not None)
+        vocabulary, known = self.backend.get_vocab(), added_tokens_of(self.backend)
+        added = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, known, path)
+        self.backend.add_tokens([tokenizers.AddedToken(**token) for token in added.values()])
+        self.backend.encode_special_tokens = True
+        self.vocab_size = max([*vocabulary.values(), *added], default=-1) + 1
+        self.bare_checksum = checksum(json.dumps(json.loads(content), sort_keys=True).encode())
+        changing_ids = [
+            token
+            for number, token in added.items()
+            if token["content"] not in vocabulary or not (token["special"] and known.get(number, token)["special"])
+        ]
+        self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
+
+        usual = (token for token in _USUAL_END_TOKENS if self.backend.token_to_id(token) is not None)
         # TeleChat-7B's settings name an end token that its models never use.
-        telechats = "<_end>" if self._backend.token_to_id("<_end>") is not None else None
-        end = eod_token or telechats or _end_token(_settings(path, self.files)) or next(usual, None)
+        telechats = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
+        end = eod_token or telechats or end_token_in(files) or next(usual, None)
         if end is None:
             raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
         self.eod_id = self.id_of(end)
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
-        self._backend.encode_special_tokens = False
+        self.backend.encode_special_tokens = False
         try:
             return self.encode_batch(texts)
         finally:
-            self._backend.encode_special_tokens = True
+            self.backend.encode_special_tokens = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._backend.encode_special_tokens = True  # The library's own pickle leaves it out.
+        self.backend.encode_special_tokens = True  # The library's own pickle leaves it out.
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
+        return self.backend.decode(ids, skip_special_tokens=False)
 
     def token_strings(self) -> list[str]:
-        return [self._backend.id_to_token(number) or f"<unused {number}>" for number in range(self.vocab_size)]
+        added = {number: token.content for number, token in self.backend.get_added_tokens_decoder().items()}
+        return [added.get(n) or self.backend.id_to_token(n) or f"<unused {n}>" for n in range(self.vocab_size)]
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        added = self._backend.get_added_tokens_decoder().items()
+        added = self.backend.get_added_tokens_decoder().items()
         return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
 
     def start_ids(self) -> list[int]:
-        marked = self._backend.encode("a")
-        return marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
+        if start := marks_around_a_text(self.backend)[0]:
+            return start
+        wanted = settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
+        return [number] if wanted and (number := self.backend.token_to_id(wanted)) is not None else []
+
+
+def marks_around_a_text(backend: Any) -> tuple[list[int], list[int]]:
+    """What the post-processor puts before and after a text."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import models
+
+    probe = Backend(models.WordLevel({"a": 0}, unk_token="a"))
+    probe.post_processor = backend.post_processor
+    marked = probe.encode("a")
+    place = marked.special_tokens_mask.index(0)
+    return marked.ids[:place], marked.ids[place + 1 :]
 
 
 class SentencePieceTokenizer(Tokenizer):
     kind = "sentencepiece"
 
-    def __init__(self, path: Path, eod_token: str | None) -> None:
+    def __init__(self, files: Files, eod_token: str | None, path: Path, ignores_added_tokens: bool = False) -> None:
         import sentencepiece
 
-        content = read_bytes(path)
-        self._backend = sentencepiece.SentencePieceProcessor()
+        self._processor = sentencepiece.SentencePieceProcessor()
         try:
-            self._backend.load_from_serialized_proto(content)
+            self._processor.load_from_serialized_proto(files[PIECES_FILE])
         except (RuntimeError, ValueError):
             raise InputError(f"{path} is not a sentencepiece model. It may be truncated: copy it again.") from None
-        self.files = {"tokenizer.model": content} | _side_files(path)
-        self.vocab_size = self._backend.vocab_size()
-        self.content_checksum = checksum(content)
+        self.files, self.ignores_added_tokens = files, ignores_added_tokens
+        pieces = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
+        vocabulary = {piece: number for number, piece in enumerate(pieces)}
+        declared = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, {}, path)
+        # Settings often repeat the model's user-defined symbols, which it finds by itself.
+        self._added = {n: token for n, token in declared.items() if token["special"] or n >= len(pieces)}
+        new = [token for number, token in self._added.items() if number >= len(pieces)]
+        self._tokens = pieces + [token["content"] for token in new]
+        self.vocab_size = len(self._tokens)
 
-        settings = _settings(path, self.files)
-        self.adds_start = bool(settings.get("add_bos_token", True)) and self._backend.bos_id() >= 0
-        end = eod_token or _end_token(settings)
-        self.eod_id = self.id_of(end) if end else self._backend.eos_id()
+        start = self.named_tokens.get("bos_token")
+        self._start_id = self._tokens.index(start) if start in self._tokens else self._processor.bos_id()
+        self.adds_start = settings_in(files).get("add_bos_token") is not False
+        end = eod_token or end_token_in(files)
+        self.eod_id = self.id_of(end) if end else self._processor.eos_id()
         if self.eod_id < 0:
             raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
 
+        self._has_added_words = any(token["content"] not in self.special_ids for token in new)
+        self.bare_checksum = checksum(files[PIECES_FILE])
+        changing_ids = [
+            [token["content"]] if token["content"] in self.special_ids else token | {"normalized": None}
+            for token in new
+        ]
+        self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
+
+    @cached_property
+    def converted(self) -> JsonTokenizer:
+        """The same tokenizer in the `tokenizers` library, with nothing put around a text."""
+        from llmtrain.data.tokenizers.piece_conversion import sentencepiece_backend
+
+        special = self.special_ids | {self._tokens[n]: n for n in (self.eod_id, *self.start_ids())}
+        added = self._added | {number: added_token(token, special=True) for token, number in special.items()}
+        backend = sentencepiece_backend(self.files[PIECES_FILE], dict(sorted(added.items())), self.special_ids)
+        return JsonTokenizer({JSON_FILE: backend.to_str().encode()}, self._tokens[self.eod_id])
+
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
-        threads = (
-            int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1
-        )  # As the Rust tokenizers take it.
-        return self._backend.encode(list(texts), num_threads=min(len(texts), threads)) if texts else []
+        if self._has_added_words:
+            return self.converted.encode_batch(texts)
+        # As the Rust tokenizers take it.
+        threads = int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1
+        return self._processor.encode(list(texts), num_threads=min(len(texts), threads)) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode([number for number in ids if number < self.vocab_size])
+        ids = [number for number in ids if number < self.vocab_size]
+        has_added = max(ids, default=0) >= self._processor.vocab_size()
+        return self.converted.decode(ids) if has_added else self._processor.decode(ids)
 
     def token_strings(self) -> list[str]:
-        return self._backend.id_to_piece(list(range(self.vocab_size)))
+        return list(self._tokens)
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        pieces = enumerate(self.token_strings())
-        return {piece: number for number, piece in pieces if self._backend.is_control(number) or _is_marker(piece)}
-
-    def scores(self) -> list[float]:
-        return self._backend.get_score(list(range(self.vocab_size)))
-
-    def _spell_out(self, token: str) -> list[int]:
-        """Piece by piece: `encode` would put a word-start marker before each character."""
-        piece, unknown = self._backend.piece_to_id, self._backend.unk_id()
-        return [piece(f"<0x{ord(char):02X}>") if piece(char) == unknown else piece(char) for char in token]
+        size = self._processor.vocab_size()
+        return {
+            token: number
+            for number, token in enumerate(self._tokens)
+            if (number < size and self._processor.is_control(number))
+            or (number in self._added and (self._added[number]["special"] or number == self.eod_id))
+            or _is_marker(token)
+        }
 
     def start_ids(self) -> list[int]:
-        return [self._backend.bos_id()] if self.adds_start else []
-
-
-def convert_older_folder(folder: Path, eod_token: str | None) -> JsonTokenizer:
-    """A folder with only `vocab.json` and `merges.txt`, or the like, which transformers can convert."""
-    from transformers import AutoTokenizer
-
-    try:
-        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        content = converted.backend_tokenizer.to_str().encode()
-    except Exception as error:  # transformers raises many types here.
-        raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from None
-    return JsonTokenizer(folder / "tokenizer.json", eod_token or converted.eos_token, content)
+        return [self._start_id] if self.adds_start and self._start_id >= 0 else []

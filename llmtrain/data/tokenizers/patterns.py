@@ -1,0 +1,25 @@
+"""Regular expressions for the `tokenizers` library, which runs Oniguruma."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+
+def literal(text: str) -> str:
+    return "".join(char if char.isascii() and char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)
+
+
+def longest_of(strings: Iterable[str]) -> str:
+    """Matches the longest of `strings`. It follows their trie, so it is quick however many they are."""
+    endings, may_end = defaultdict(list), False
+    for string in strings:
+        if string:
+            endings[string[0]].append(string[1:])
+        else:
+            may_end = True
+    firsts: dict[str, str] = defaultdict(str)
+    for first, rest in sorted(endings.items()):
+        firsts[longest_of(rest) if rest != [""] else ""] += first
+    choices = "|".join(
+        (f"[{literal(chars)}]" if len(chars) > 1 else literal(chars)) + rest for rest, chars in firsts.items()
+    )
+    return f"(?:{choices}){'?' * may_end}" if choices else ""

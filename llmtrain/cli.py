@@ -59,6 +59,7 @@ def _dispatch(arguments: list[str]) -> int:
 def _with_flags(message: str) -> str:
     """The readers speak of config keys, which some commands have as flags."""
     keys = "text_field|encoding|text_split|skip_bad|subset|split|workers|seq_len|cache_dir|tokenizer|eod_token"
+    keys += "|split_pattern|ignore_fields"
     flagged = re.sub(
         rf"(?<![\w/.-])data\.({keys})\b(=?)", lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message
     )

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from llmtrain.errors import InputError
 from llmtrain.files import checksum, file_checksum, json_bytes, json_object, listing, read_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
 OPTIMIZER_FILE = re.compile(r".*-(?P<step>\d+)\.rank-\d+\.opt")
 _BACKUP = re.compile(r"_bak_\d{14}$")
@@ -109,9 +109,10 @@ class Checkpoint:
         version, own = content.get("format_version"), content.pop("xxh3_128", None)
         # A later format may be checksummed otherwise. It is none if only the version's digit is damaged.
         is_later = isinstance(version, int) and version > FORMAT_VERSION
-        if is_later and own != _own_checksum(content | {"format_version": FORMAT_VERSION}):
+        known = range(1, FORMAT_VERSION + 1)
+        if is_later and all(own != _own_checksum(content | {"format_version": number}) for number in known):
             raise InputError(
-                f"{folder} has checkpoint format {version}, and this version of llmtrain reads format "
+                f"{folder} has checkpoint format {version}, and this version of llmtrain reads formats up to "
                 f"{FORMAT_VERSION}. Upgrade llmtrain."
             )
         if own != _own_checksum(content):

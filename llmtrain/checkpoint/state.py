@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from llmtrain.checkpoint.layout import FORMAT_VERSION
+from llmtrain.config.validation import upgraded
 from llmtrain.data.order import Phase, Span
 from llmtrain.optim.parameters import ParameterSpec
 
@@ -64,9 +66,9 @@ class LoopState:
     """The batches that were passed over so far."""
     divergence: dict[str, Any] | None = None
     """The detector's state."""
+    format_version: int = FORMAT_VERSION
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "LoopState":
-        values = {key: value for key, value in plain.items() if key != "format_version"}
-        values["phases"] = [Phase.from_plain(phase) for phase in plain["phases"]]
-        return LoopState(**values)
+        phases = [Phase.from_plain(phase) for phase in plain["phases"]]
+        return LoopState(**plain | {"phases": phases, "config": upgraded(plain["config"])})

@@ -49,6 +49,7 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
         self.add_argument("--eod-token", help="the token that ends a document, for a tokenizer that does not say")
+        self.add_argument("--split-pattern", metavar="REGEX", help="for a .tiktoken file: its pattern, or a known name")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one. export needs none")
         self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
@@ -70,7 +71,7 @@ def open_model(options: argparse.Namespace, *, needs_tokenizer: bool) -> tuple["
 
     pretrained = open_pretrained(options.model, base=options.base)
     name, end = options.tokenizer, options.eod_token
-    tokenizer = load_tokenizer(name, end) if name else pretrained.tokenizer(end)
+    tokenizer = load_tokenizer(name, end, options.split_pattern) if name else pretrained.tokenizer(end)
     if tokenizer is None and needs_tokenizer:
         raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
     return pretrained, tokenizer

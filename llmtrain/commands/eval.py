@@ -13,7 +13,6 @@ from llmtrain.config.validation import check_data
 if TYPE_CHECKING:
     from llmtrain.inference.evaluation import Scores
 
-_USUAL_SEQ_LEN = 1024
 _TOKENS_A_BATCH = 4096
 _READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir")
 
@@ -27,7 +26,7 @@ def main(arguments: list[str]) -> int:
     parser.add_model_arguments()
     parser.add_argument("--data", required=True, metavar="PATH", help="text, jsonl, binidx or fine-tuning examples")
     parser.add_argument("--format", choices=["binidx", "jsonl", "sft"], help="by default, what the data looks like")
-    parser.add_argument("--seq-len", type=positive, metavar="N", help=f"by default the run's, else {_USUAL_SEQ_LEN}")
+    parser.add_argument("--seq-len", type=positive, metavar="N", help="by default the run's, else 1024")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="sequences a pass; it changes no result")
     parser.add_reading_arguments()
     parser.add_argument("--cache-dir", metavar="DIR", help="where tokenised text is kept")
@@ -63,8 +62,8 @@ def _scores(options: argparse.Namespace) -> "Scores":
     check_data(reading)
     source = find_source(options.data, options.format or "auto", "--data")
     pretrained, tokenizer = open_model(options, needs_tokenizer=source.is_text)
-    habits = pretrained.habits or Habits(_USUAL_SEQ_LEN, "auto", special_tokens=False)
-    config = replace(reading, seq_len=options.seq_len or habits.seq_len, special_tokens=habits.special_tokens)
+    habits = pretrained.habits or Habits.of_published(tokenizer)
+    config = replace(habits.applied_to(reading), seq_len=options.seq_len or habits.seq_len)
     guesses = source.is_text and not options.format and not options.text_field
     if tokenizer and (
         options.format == "sft"

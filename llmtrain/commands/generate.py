@@ -1,5 +1,7 @@
 """`llmtrain generate`."""
 
+from dataclasses import replace
+
 from llmtrain.commands.arguments import Parser, count, open_model, real
 from llmtrain.errors import InputError
 
@@ -21,23 +23,27 @@ def main(arguments: list[str]) -> int:
     if any("\ud800" <= character <= "\udfff" for character in options.prompt + options.system):
         raise InputError("--prompt is not valid UTF-8. Check the terminal's encoding.")
 
-    from llmtrain.data.chat import ChatTemplate
-    from llmtrain.data.readers.conversations import SYSTEM, USER, Message
+    from llmtrain.config.schema import DataConfig
+    from llmtrain.data.chat.template import ChatTemplate
+    from llmtrain.data.readers.conversations import Conversation
+    from llmtrain.data.readers.turns import SYSTEM, USER, message
     from llmtrain.inference.generation import generate_text
+    from llmtrain.inference.habits import Habits
 
     pretrained, tokenizer = open_model(options, needs_tokenizer=True)
     assert tokenizer is not None
+    habits = pretrained.habits or Habits.of_published(tokenizer)
+    stop_ids: list[int] = []
     if options.chat or options.system:
-        template = ChatTemplate(pretrained.template(tokenizer), tokenizer)
-        messages = [Message(SYSTEM, options.system)] * bool(options.system) + [Message(USER, options.prompt)]
-        prompt, end_id = template.encode(messages)[0], template.end_id()
+        data = replace(habits.applied_to(DataConfig()), template=pretrained.template(tokenizer))
+        template = ChatTemplate(data, tokenizer)
+        messages = [message(SYSTEM, options.system)] * bool(options.system) + [message(USER, options.prompt)]
+        prompt, stop_ids = template.prompt_ids(Conversation(messages)), template.stop_ids
     else:
-        # Models from elsewhere were trained on texts that start with the tokenizer's start marker; ours are not.
-        start = [] if pretrained.habits else tokenizer.start_ids()
-        prompt, end_id = start + tokenizer.encode(options.prompt), None
+        prompt = (tokenizer.start_ids() if habits.start_token else []) + tokenizer.encode(options.prompt)
     model = pretrained.load(options.dtype or "fp32", options.device)
     sampling = options.max_new_tokens, options.temperature, options.seed
-    for piece in generate_text(model, tokenizer, prompt, *sampling, end_id):
+    for piece in generate_text(model, tokenizer, prompt, *sampling, stop_ids):
         print(piece, end="", flush=True)
     print()
     return 0

@@ -9,7 +9,7 @@ from typing import Any
 from llmtrain import launch
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.compose import Job
-from llmtrain.config.validation import parse_config
+from llmtrain.config.validation import parse_config, upgraded
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.monitor.events import Event, lineage, read_events, run_folder, working_folder_of
 
@@ -51,7 +51,7 @@ def _stages(starts: list[Event], output: Path, devices: int | None) -> Iterator[
     """The starts at which a setting changed, each with the config that repeats it."""
     before = None
     for start in starts:
-        config = copy.deepcopy(start["config"])
+        config = copy.deepcopy(upgraded(start["config"]))
         config["run"] |= {"dir": str(output), "job_id": "0", "devices": devices or start["hardware"]["ranks"]}
         config["train"] |= {"stop_at": None, "max_minutes": None, "skip_batches": starts[-1]["skipped"]}
         config["checkpoint"] |= {"resume": "auto", "new_data": True}

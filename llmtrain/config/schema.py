@@ -4,7 +4,18 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from llmtrain.config.model import DecoderConfig, ModelConfig
-from llmtrain.config.values import BelowOne, Count, OneOrMany, Positive, PositiveReal, Ratio, Real, Template, Text
+from llmtrain.config.values import (
+    BelowOne,
+    Count,
+    FieldNames,
+    OneOrMany,
+    Positive,
+    PositiveReal,
+    Ratio,
+    Real,
+    Template,
+    Text,
+)
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -75,7 +86,7 @@ class DataConfig:
     """`sft`: the chat template. `auto` is TeleChat's for TeleChat, else the tokenizer's, else the family's."""
     template_date: Text | None = None
     """`sft`: the date, as 2025-01-31, for a chat template that prints one; unset is the day that the run started."""
-    fields: dict[str, Text] = field(default_factory=dict)
+    fields: FieldNames = field(default_factory=dict)
     """`sft`: your own names for the fields of a record, as in `data.fields.prompt=Frage`."""
     ignore_fields: Annotated[list[Text], OneOrMany] = field(default_factory=list)
     """`sft`: fields to leave out, which would otherwise be read or refused."""

@@ -4,6 +4,7 @@ import codecs
 import json
 from collections.abc import Hashable
 from dataclasses import asdict, fields
+from datetime import date
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -51,6 +52,12 @@ def parse_config(tree: dict[str, Any]) -> Config:
     return Config(**{name: _parse(type(getattr(template, name)), name, tree.get(name, {})) for name in known})
 
 
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's resolved config, with the keys that format 1 lacks set to what that run did."""
+    data = stored["data"]
+    return stored | {"data": {"start_token": data["template"] == "llama2", "template_date": None} | data}
+
+
 def parse_model_config(section: dict[str, Any]) -> ModelConfig:
     """An architecture read from a file."""
     kind = _model_class(section.get("family"))
@@ -94,6 +101,14 @@ def check_data(data: DataConfig) -> None:
             "".encode(codecs.lookup(data.encoding).name)
     except LookupError:
         raise InputError(f"data.encoding={data.encoding} is unknown. Try utf-8, gb18030 or cp1252.") from None
+    try:
+        if data.template_date:
+            date.fromisoformat(data.template_date)
+    except ValueError:
+        raise InputError(f"data.template_date={data.template_date} is no date. Write it as 2025-01-31.") from None
+    if data.format != "sft" and (data.fields or data.ignore_fields):
+        key = "data.fields" if data.fields else "data.ignore_fields"
+        raise InputError(f"{key} applies to fine-tuning records. Add data=sft, or name the text with data.text_field.")
 
 
 def _model_class(family: Any) -> type[ModelConfig]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 
 def _not_bool(value: Any) -> Any:
@@ -26,3 +26,37 @@ Ratio = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Template = Literal["auto", "tokenizer", "llama2", "telechat", "telechat2", "plain"]
 Text = Annotated[str, Field(min_length=1)]
+
+FIELD_NAMES = {
+    "messages": ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "inputs", "input"),
+    "context": ("input", "context", "passage"),
+    "answer": ("output", "completion", "response", "answer", "solution", "target", "targets", "tgt", "assistant"),
+    "reasoning": ("reasoning_content", "thinking", "reasoning"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "role": ("role", "from", "speaker"),
+    "content": ("content", "value", "text", "message"),
+    "tool_calls": ("tool_calls", "function_call"),
+    "weight": ("weight", "train", "training", "trainable", "loss", "loss_mask"),
+}
+"""The keys of `data.fields`: each part of a fine-tuning record or of its turns, with the names that datasets use."""
+
+
+def _by_part(chosen: dict[str, str]) -> dict[str, str]:
+    """A part may also go by one of its usual names, as in `data.fields.output`."""
+    by_part = {}
+    for key, name in chosen.items():
+        if not (parts := [part for part, usual in FIELD_NAMES.items() if key == part or key in usual]):
+            raise ValueError(f"{key} is none of {', '.join(FIELD_NAMES)}")
+        has_prompt = any(other != key and other in FIELD_NAMES["prompt"] for other in chosen)
+        if (part := parts[-1] if has_prompt else parts[0]) in by_part or name in by_part.values():
+            raise ValueError(f"should name each part once, and each field once, but {key}={name} repeats one")
+        by_part[part] = name
+    return by_part
+
+
+FieldNames = Annotated[dict[str, Text], AfterValidator(_by_part)]

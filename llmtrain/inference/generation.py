@@ -37,9 +37,9 @@ def generate_text(
     count: int,
     temperature: float,
     seed: int,
-    end_id: int | None = None,
+    stop_ids: Sequence[int] = (),
 ) -> Iterator[str]:
-    """The continuation of `prompt` in pieces, up to the end of the document or `end_id`."""
+    """The continuation of `prompt` in pieces, up to the end of the document or one of `stop_ids`."""
     ids = list(prompt) or [tokenizer.eod_id]
     if max(ids) >= model.config.vocab_size:
         raise InputError(
@@ -49,7 +49,7 @@ def generate_text(
     # A token's spelling depends on those before it, and a character may span several, so decode them together.
     shown = len(tokenizer.decode(ids))
     for token in generate_ids(model, list(ids), count, temperature, seed, tokenizer.vocab_size):
-        if token in (tokenizer.eod_id, end_id):
+        if token == tokenizer.eod_id or token in stop_ids:
             break
         ids.append(token)
         if not (text := tokenizer.decode(ids)).endswith("\ufffd"):

@@ -13,14 +13,13 @@ from llmtrain.checkpoint.load import read_architecture, read_lora, read_tokenize
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
-from llmtrain.config.schema import Config
-from llmtrain.config.values import Template
+from llmtrain.config.schema import Config, DataConfig
 from llmtrain.console import warn
-from llmtrain.data.chat import choose_template
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.sidecar import TokenizerRecord
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.errors import InputError
+from llmtrain.inference.habits import Habits
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
@@ -30,6 +29,7 @@ from llmtrain.ranks import Ranks
 from llmtrain.training import tuning
 from llmtrain.training.changes import absolute, differences, refusal
 from llmtrain.training.history import Saved
+from llmtrain.training.text_format import resolve_text_format
 
 # A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
@@ -93,9 +93,7 @@ class Blueprint:
         return read_lora(self.saved.checkpoint)[1] if self.saved else None
 
     def draft(self, files: CorpusFiles, tokenizer: Tokenizer | None, device: torch.device) -> Draft:
-        config = self.job.config
-        if tokenizer and config.data.format == "sft":
-            config = replace(config, data=replace(config.data, template=self._template(tokenizer)))
+        config = replace(self.job.config, data=self._text_format(tokenizer))
         if files.is_prepared_with_special_tokens:  # So that text is given to this model as its data was.
             config = replace(config, data=replace(config.data, special_tokens=True))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
@@ -105,21 +103,21 @@ class Blueprint:
         model.check_run(config)
         return Draft(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
 
-    def _template(self, tokenizer: Tokenizer) -> Template:
-        """Left open, it is the one that the weights were last fine-tuned with, if they were."""
-        wanted, family = self.job.config.data.template, self.job.config.model
+    def _text_format(self, tokenizer: Tokenizer | None) -> DataConfig:
+        config, base, saved = self.job.config, None, None
+        family = config.model
         if self.saved:
-            earlier, family = self.saved.state.config["data"]["template"], read_architecture(self.saved.checkpoint)
+            family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config["data"]
         elif self.base:
-            earlier, family = self.base.last_template, self.base.weights.config
-        else:
-            earlier = "auto"
-        return choose_template(earlier if wanted == "auto" else wanted, family.CHAT_TEMPLATE, tokenizer)
+            family, base = self.base.weights.config, self.base.habits or Habits.of_published(tokenizer)
+        return resolve_text_format(config.data, tokenizer, family.CHAT_TEMPLATE, base, saved)
 
     def tokenizer(self, files: CorpusFiles) -> Tokenizer | None:
         config, data, has_text, prepared = self.job.config, self.job.config.data, files.has_text, files.prepared_with()
+        if data.split_pattern and not data.tokenizer:
+            raise InputError("data.split_pattern belongs to a .tiktoken file. Name that with data.tokenizer.")
         if data.tokenizer:
-            tokenizer: Tokenizer | None = load_tokenizer(data.tokenizer, data.eod_token)
+            tokenizer: Tokenizer | None = load_tokenizer(data.tokenizer, data.eod_token, data.split_pattern)
         elif self.saved:
             tokenizer = read_tokenizer(self.saved.checkpoint, data.eod_token)
         elif self.base:

@@ -46,6 +46,8 @@ def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
         refused["model.init_from"] = changes["model.init_from"]
     if saved.config["data"]["format"] == config.data.format == "sft" and not config.checkpoint.new_data:
         refused |= {key: change for key, change in changes.items() if key in ("data.pack", "data.loss_mask")}
+    if config.data.start_token != "auto" and not config.checkpoint.new_data:
+        refused |= {key: change for key, change in changes.items() if key == "data.start_token"}
     if refused:
         raise refusal(refused, config)
 
@@ -65,12 +67,30 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share]) ->
     order = Order(config.run.seed, saved.phases, saved.skipped)
     phase = order.phases[-1]
     change = _data_change(phase.shares, shares)
+    if not config.checkpoint.new_data and (reason := reading_change(saved, config, shares)):
+        raise InputError(
+            f"This run cannot resume as it is. {reason} Add checkpoint.new_data=true to continue from step "
+            f"{saved.step} on the corrected tokens, or finish the run with the version of llmtrain that started it."
+        )
     if change and not config.checkpoint.new_data:
         raise InputError(
             f"A resume cannot change {change}. Set it back, or add checkpoint.new_data=true to go on from step "
             f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
         )
     return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
+
+
+def reading_change(saved: LoopState, config: Config, shares: list[Share]) -> str | None:
+    """Why a run of an earlier release now gets other tokens from the same `data.path`, if it does."""
+    is_same_path = saved.config["data"]["path"] == config.data.path
+    has_same_tokens = [share.fingerprint for share in saved.phases[-1].shares] == [one.fingerprint for one in shares]
+    if saved.format_version > 1 or has_same_tokens or not is_same_path:
+        return None
+    return (
+        f"{', '.join(share.name for share in shares)} no longer gives the tokens that the run trained on. Unless the "
+        "files have changed, the cause is that an earlier version of llmtrain started the run, and misread some data: "
+        "chat templates, fields of examples, or the files of a folder (see CHANGELOG.md)."
+    )
 
 
 def with_skips(order: Order, steps_done: int, config: Config, of_rollbacks: list[Span]) -> Order:

@@ -1,94 +1,169 @@
-"""Fine-tuning records, in each shape that people have them, as lists of messages."""
+"""Fine-tuning records, in the shapes that datasets have, as conversations. Every field is used, listed or refused."""
 
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from llmtrain.errors import InputError
+from llmtrain.config.schema import DataConfig
+from llmtrain.config.values import FIELD_NAMES
+from llmtrain.data.readers.example_fields import is_empty, is_metadata, refuse_if_unsupported
+from llmtrain.data.readers.records import FIX_IT, Fields, json_in, plain_name, text_in
+from llmtrain.data.readers.turns import (
+    ASSISTANT,
+    CONTEXT_ONLY,
+    REASONING,
+    SYSTEM,
+    USER,
+    Message,
+    as_function,
+    leave_out_metadata,
+    message,
+    read_turn,
+)
+from llmtrain.errors import InputError, did_you_mean
 
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), SYSTEM),
-    **dict.fromkeys(("user", "human"), USER),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model"), ASSISTANT),
-}
-_SHAPES = "messages, conversations (ShareGPT), instruction and output (Alpaca), or input and output"
+_SHAPES = "messages, conversations (ShareGPT), instruction and output (Alpaca), or a prompt and an answer"
 
 
-class Message(NamedTuple):
-    role: str
-    content: str
+@dataclass(frozen=True)
+class Conversation:
+    """The arguments of `apply_chat_template`."""
+
+    messages: list[Message]
+    variables: dict[str, Any] = field(default_factory=dict)
+    """`tools`, `documents`, and any other variable of the template."""
 
 
 def is_conversation(record: Any) -> bool:
-    return isinstance(record, dict) and bool(_lowered(record).keys() & {"messages", "conversations", "output"})
+    names = {*FIELD_NAMES["messages"], *FIELD_NAMES["answer"]}
+    return isinstance(record, dict) and any(plain_name(key) in names for key in record)
 
 
-def messages_of(record: Any, where: str) -> list[Message]:
-    """`where` is the file and line, for errors."""
-    if not is_conversation(record):
-        found = f"the fields {', '.join(list(record)[:10])}" if isinstance(record, dict) else "no object"
-        raise InputError(f"{where}: a record of data=sft has {_SHAPES}; this has {found}. Mend or remove that line.")
-    fields = _lowered(record)
-    system = [Message(SYSTEM, text)] if (text := _text(fields, "system", where, optional=True)) else []
-    if "messages" in fields or "conversations" in fields:
-        turns = fields.get("messages", fields.get("conversations"))
-        if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-            raise InputError(f"{where}: the turns should be a list of objects. Mend or remove that line.")
-        return system + [_message(_lowered(turn), where) for turn in turns]
-    # Alpaca has `input` too, so it is tested for first.
-    return system + (_alpaca(fields, where) if "instruction" in fields else _telechat(fields, where))
-
-
-def _message(turn: dict[str, Any], where: str) -> Message:
-    role = str(turn.get("role", turn.get("from")))
-    if role.lower() not in _ROLES:
-        raise InputError(f"{where}: the role {role} is none of {', '.join(_ROLES)}. Mend or remove that line.")
-    if turn.get("tool_calls") or turn.get("function_call"):
-        raise InputError(f"{where}: tool calls are not supported. Write them into the content, or remove that line.")
-    key = "value" if "value" in turn else "content"
-    if isinstance(parts := turn.get(key), list):
-        texts = (
-            _text(part, "text", where) if isinstance(part, dict) else _text({key: part}, key, where) for part in parts
-        )
-        return Message(_ROLES[role.lower()], "".join(texts))
-    return Message(_ROLES[role.lower()], _text(turn, key, where))
-
-
-def _alpaca(fields: dict[str, Any], where: str) -> list[Message]:
-    history = fields.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise InputError(f"{where}: history should be a list of [question, answer] pairs. Mend or remove that line.")
-    earlier = [
-        Message(role, _text({"history": text}, "history", where))
-        for pair in history
-        for role, text in zip((USER, ASSISTANT), pair, strict=True)
-    ]
-    parts = _text(fields, "instruction", where), _text(fields, "input", where, optional=True)
-    question = Message(USER, "\n\n".join(filter(None, parts)))
-    return [*earlier, question, Message(ASSISTANT, _text(fields, "output", where))]
-
-
-def _telechat(fields: dict[str, Any], where: str) -> list[Message]:
-    """`input` may hold earlier turns, as `<_user>q1<_bot>a1<_user>q2`."""
-    first, *rest = re.split("(<_user>|<_bot>)", _text(fields, "input", where).removeprefix("<_user>"))
-    if rest[::2] != ["<_bot>", "<_user>"] * (len(rest) // 4):
+def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Conversation:
+    """The names of the fields that it leaves out are added to `ignored`."""
+    if not isinstance(record, dict):
+        raise InputError(f"a record of data=sft is an object with {_SHAPES}. {FIX_IT}")
+    _refuse_misspelt_names(record, config)
+    fields = Fields(record, config.fields, config.ignore_fields, ignored)
+    variables = _template_variables(fields)
+    messages = _messages(fields)
+    for name, value in fields.rest.items():
+        refuse_if_unsupported(name, value)
+    if not messages:
         raise InputError(
-            f"{where}: in input, <_user> and <_bot> should alternate and end with a question. Mend or remove that line."
+            f"a record of data=sft has {_SHAPES}; this has the fields {', '.join(list(record)[:10])}. "
+            "Say which is which, as in data.fields.prompt=NAME data.fields.answer=NAME."
         )
-    texts = [first, *rest[1::2], _text(fields, "output", where).removeprefix("<_bot>")]
+    for name in [name for name, value in fields.rest.items() if _repeats(value, messages)]:
+        ignored.add(name)
+        del fields.rest[name]
+    for part in ("messages", "prompt", "context", "answer", "reasoning", "system"):
+        if (names := fields.names_for(part)) and not is_empty(fields.rest[names[0]]):
+            raise InputError(
+                f"the field {names[0]} has no place in the conversation that the record's other fields make. Leave it "
+                f"out with data.ignore_fields=[{names[0]}], or leave out the field that it should replace."
+            )
+    leave_out_metadata(fields)
+    return Conversation(messages, variables)
+
+
+def _refuse_misspelt_names(record: dict[str, Any], config: DataConfig) -> None:
+    """A record may lack a field, but a misspelt name must not let the real one pass for metadata."""
+    chosen = set(map(plain_name, config.fields.values()))
+    others = [name for name, value in record.items() if plain_name(name) not in chosen and is_metadata(name, value)]
+    for part, name in config.fields.items():
+        if plain_name(name) not in map(plain_name, record) and (hint := did_you_mean(name, others)):
+            raise InputError(f"data.fields.{part}={name}, but the record has no such field.{hint}")
+
+
+def _template_variables(fields: Fields) -> dict[str, Any]:
+    name, tools = fields.take("tools")
+    tools = None if is_empty(tools) else json_in(name, tools, list)
+    if tools and plain_name(name) == "functions":
+        tools = list(map(as_function, tools))
+    named = {"tools": tools, "documents": fields.take_json("documents", list)}
+    options = fields.take_json("chat_template_kwargs", dict) or {}
+    return {key: value for key, value in options.items() if value is not None} | {k: v for k, v in named.items() if v}
+
+
+def _messages(fields: Fields) -> list[Message]:
+    """Empty if the record has no shape that we know."""
+    system = fields.take_text("system")
+    history = _turns("history", fields.take_json("history", list) or [], fields)
+    name, given = fields.take("messages")
+    turns = _prompt(fields) if is_empty(given) else _turns(name, json_in(name, given, list), fields)
+    if turns and (is_empty(given) or turns[-1]["role"] != ASSISTANT):
+        answer = _answer(fields)
+        turns = turns + answer if answer or not is_empty(given) else []
+    if not turns:
+        return []
+    has_system = not system or turns[0] == message(SYSTEM, system)
+    return [*([] if has_system else [message(SYSTEM, system or "")]), *history, *turns]
+
+
+def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
+    """An item is a turn, a question with its answer, or a text. Texts alternate between user and assistant."""
+    turns: list[Message] = []
+    for number, item in enumerate(items):
+        if isinstance(item, str):
+            turns.append(message((USER, ASSISTANT)[number % 2], item))
+        elif isinstance(item, list) and len(item) == 2:
+            turns += [message(USER, text_in(name, item[0])), message(ASSISTANT, text_in(name, item[1]))]
+        elif not isinstance(item, dict):
+            raise InputError(f"the field {name} should be a list of objects, or of [question, answer] pairs. {FIX_IT}")
+        elif (fields := record.inner(item)).names_for("role"):
+            turns.append(read_turn(fields))
+        elif exchange := _messages(fields):
+            leave_out_metadata(fields)
+            turns += exchange
+        else:
+            raise InputError(f"a turn in {name} has no role. Name its field with data.fields.role=NAME.")
+    return turns
+
+
+def _prompt(fields: Fields) -> list[Message]:
+    has_target = any(plain_name(name) in ("target", "tgt") for name in fields.names_for("answer"))
+    name, prompt = fields.take("prompt")
+    if isinstance(prompt, list):
+        # As in TRL, only the completion of a conversational prompt is trained on.
+        turns = _turns(name, prompt, fields)
+        return [turn | {CONTEXT_ONLY: True} if turn["role"] == ASSISTANT else turn for turn in turns]
+    parts = [] if prompt is None else [text_in(name, prompt)]
+    if has_target:  # Beside a target, the source is the text to translate, not where the record came from.
+        parts += [text_in(key, fields.rest.pop(key)) for key in ("source", "src") if fields.rest.get(key)]
+    while (context := fields.take_text("context")) is not None:
+        parts.append(context)
+    text = "\n\n".join(filter(None, parts))
+    if plain_name(name) == "input":
+        return _telechat_turns(text)
+    return [message(USER, text)] if parts else []
+
+
+def _telechat_turns(text: str) -> list[Message]:
+    """TeleChat's `input` may hold earlier turns, as `<_user>q1<_bot>a1<_user>q2`."""
+    first, *rest = re.split("(<_user>|<_bot>)", text.removeprefix("<_user>"))
+    if rest[::2] != ["<_bot>", "<_user>"] * (len(rest) // 4):
+        raise InputError(f"in input, <_user> and <_bot> should alternate and end with a question. {FIX_IT}")
     return [
-        Message(ASSISTANT, text.removesuffix("<_end>")) if number % 2 else Message(USER, text)
-        for number, text in enumerate(texts)
+        message(ASSISTANT, turn.removesuffix("<_end>")) if number % 2 else message(USER, turn)
+        for number, turn in enumerate([first, *rest[1::2]])
     ]
 
 
-def _text(fields: dict[str, Any], key: str, where: str, *, optional: bool = False) -> str:
-    value = fields.get(key)
-    if isinstance(value, str) or (optional and value is None):
-        return value or ""
-    problem = "is not a string" if key in fields else "is missing"
-    raise InputError(f"{where}: the field {key} {problem}. Mend or remove that line.")
+def _answer(fields: Fields) -> list[Message]:
+    name, answer = fields.take("answer")
+    if answer is None:
+        return []
+    if isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer):
+        return _turns(name, answer, fields)
+    text = text_in(name, answer)
+    turn = message(ASSISTANT, text.removeprefix("<_bot>").removesuffix("<_end>") if name == "output" else text)
+    return [turn | {REASONING: reasoning} if (reasoning := fields.take_text("reasoning")) else turn]
 
 
-def _lowered(record: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in record.items()}
+def _repeats(value: Any, messages: list[Message]) -> bool:
+    """Many datasets repeat a turn as `prompt`, or all of them as one formatted `text`."""
+    if not isinstance(value, str) or not value.strip():
+        return False
+    texts = [text.strip() for turn in messages if isinstance(text := turn.get("content"), str)]
+    return value.strip() in texts or all(part.strip() in value for text in texts for part in text.split("\n\n"))

@@ -1,0 +1,143 @@
+"""From a rendered conversation to ids. The text is encoded whole, as `apply_chat_template` encodes it."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llmtrain.data.chat.jinja import Span
+from llmtrain.data.readers.conversations import Conversation
+from llmtrain.data.tokenizers.subword import JsonTokenizer
+from llmtrain.errors import InputError
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def touching(self, span: Span) -> np.ndarray:
+        return (self.ends > span[0]) & (self.starts < span[1])
+
+
+def pattern_for(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): map_strings(one, change) for key, one in value.items()}
+    if isinstance(value, list):
+        return [map_strings(one, change) for one in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def masked_text(
+    conversation: Conversation, text: str, render: Callable[[Conversation], str], specials: re.Pattern[str]
+) -> str:
+    """`text` with the first character changed in each special token that the record spells out.
+
+    The special tokens that remain are the template's own. One that the template acts on, as it may split an answer at
+    `</think>`, changes the length of the text when it is masked, and so remains too.
+    """
+    parts, masked = [*conversation.messages, conversation.variables], text
+    for number, part in enumerate(parts):
+        spelt: set[str] = set()
+        map_strings(part, partial(_collect, specials, spelt))
+        for token in sorted(spelt, key=lambda token: (-len(token), token)):
+            changed = map_strings(parts[number], partial(_mask, token))
+            *messages, variables = [*parts[:number], changed, *parts[number + 1 :]]
+            try:
+                attempt = render(Conversation(messages, variables))
+            except InputError:
+                continue
+            if len(attempt) == len(text):
+                parts[number], masked = changed, attempt
+    return masked
+
+
+def _collect(specials: re.Pattern[str], found: set[str], text: str) -> str:
+    found.update(specials.findall(text))
+    return text
+
+
+def _mask(token: str, text: str) -> str:
+    return text.replace(token, ("^" if token[0] == "~" else "~") + token[1:])
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: JsonTokenizer, special_ids: dict[str, int]) -> None:
+        self._source, self._spellings = tokenizer, {number: token for token, number in special_ids.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_source": self._source, "_spellings": self._spellings}
+
+    def __call__(self, text: str, masked: str) -> Tokens:
+        """A special token that is in `text` but not in `masked` is encoded as ordinary text."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        if masked != text:
+            ids, offsets = self._encode_with_aliases(text, masked, ids, offsets)
+        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+        # Some tokenizers leave whitespace out of a token's offsets.
+        return Tokens(ids, np.minimum(starts, np.append(0, ends[:-1])), ends)
+
+    def _encode_with_aliases(
+        self, text: str, masked: str, ids: list[int], offsets: list[Span]
+    ) -> tuple[list[int], list[Span]]:
+        """The template's tokens are replaced by aliases, for a tokenizer that matches those and not the originals."""
+        backend, originals = self._aliased
+        pieces, places, done = [], [], 0  # `places` has the position in `text` of each character of the new text.
+        for number, (start, end) in zip(ids, offsets, strict=True):
+            if (token := self._spellings.get(number)) and (at := masked.find(token, start, end)) >= 0:
+                pieces += [text[done:at], _alias(number)]
+                places += [*range(done, at), *[at] * len(_alias(number))]
+                done = at + len(token)
+        places += range(done, len(text) + 1)
+        encoding = backend.encode("".join(pieces) + text[done:], add_special_tokens=False)
+        ids, offsets = [], []
+        for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            span = places[start], places[end]
+            token = self._spellings.get(number)
+            # A vocabulary can also hold a special token as an ordinary piece.
+            parts = self._spelt_out(token) if token and token in text[slice(*span)] else [originals.get(number, number)]
+            ids += parts
+            offsets += [span] * len(parts)
+        return ids, offsets
+
+    def _spelt_out(self, token: str) -> list[int]:
+        """Encoding each character alone could put a word-start marker before it."""
+        ids = []
+        for character in token:
+            number = self._backend.token_to_id(character)
+            ids += self._backend.encode(character, add_special_tokens=False).ids[-1:] if number is None else [number]
+        return ids
+
+    @cached_property
+    def _backend(self) -> Any:
+        """A copy that matches special tokens, which the tokenizer's own backend does not."""
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_str(self._source.backend.to_str())
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """The tokenizer for aliases, and the original's id for the id of each alias."""
+        from tokenizers import AddedToken, Tokenizer
+
+        backend = Tokenizer.from_str(self._backend.to_str())
+        added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._spellings}
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        backend.add_special_tokens([token.content for token in added.values()])
+        backend.add_tokens(
+            [AddedToken(_alias(n), **{flag: getattr(token, flag) for flag in flags}) for n, token in added.items()]
+        )
+        backend.encode_special_tokens = True
+        return backend, {backend.token_to_id(_alias(number)): number for number in added}
+
+
+def _alias(number: int) -> str:
+    """Unicode reserves these noncharacters for a program's own use."""
+    return f"\ufdd0\ufdef{number}\ufdef\ufdd1"

@@ -1,0 +1,224 @@
+"""A chat template applied to a whole conversation: the ids, and which of them the loss falls on."""
+
+import json
+import re
+from contextlib import suppress
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.chat.builtin import SCORED_MARKERS, builtin_source
+from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text, pattern_for
+from llmtrain.data.chat.jinja import Renderer
+from llmtrain.data.chat.transcript import PRINTED_FIELDS, Transcript
+from llmtrain.data.readers.conversations import Conversation
+from llmtrain.data.readers.example_fields import is_empty, is_metadata, refusal
+from llmtrain.data.readers.turns import (
+    ASSISTANT,
+    CONTEXT_ONLY,
+    REASONING,
+    SYSTEM,
+    TOOL,
+    TOOL_CALLS,
+    USER,
+    Message,
+    message,
+)
+from llmtrain.data.tokenizers import Tokenizer
+from llmtrain.data.tokenizers.fast import as_transformers_loads, fast_form
+from llmtrain.errors import InputError
+
+_EXCHANGE = [message(USER, "?"), message(ASSISTANT, "!")]
+_USUAL_ROLES = {"developer": SYSTEM, "ipython": TOOL, "function": TOOL}
+
+
+class Scoring(IntEnum):
+    """What a token is to the loss."""
+
+    CONTEXT_ONLY = -1
+    """An answer that the record excludes from training."""
+    PROMPT = 0
+    MARKER = 1
+    """Scored, but no answer: TeleChat's turn markers."""
+    ANSWER = 2
+
+
+class ChatTemplate:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        """`config.template` is resolved, not `auto`."""
+        is_own = config.template == "tokenizer"
+        self.tokenizer = as_transformers_loads(tokenizer) if is_own else fast_form(tokenizer)
+        """The tokenizer that gives the template's ids in transformers."""
+        self.sources = (
+            self.tokenizer.chat_templates
+            if is_own
+            else {"default": builtin_source(config.template, tokenizer, start_token=config.start_token is True)}
+        )
+        self._render = Renderer(self.sources, self.tokenizer.named_tokens if is_own else {}, config.template_date)
+        self._special_ids = self._control_tokens()
+        self._specials = pattern_for(list(self._special_ids))
+        self._markers = pattern_for(list(SCORED_MARKERS.get(config.template, ())))
+        kept_as_text = [*self._special_ids, *SCORED_MARKERS.get(config.template, ())]
+        self._kept_as_text = pattern_for([] if config.special_tokens else kept_as_text)
+        self._encode = ChatEncoder(self.tokenizer, self._special_ids)
+        self.key = [config.template, self._render.sources, self._render.named_tokens, self.tokenizer.fingerprint]
+        """Whatever decides the ids."""
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """The ids up to where the next answer begins."""
+        transcript = Transcript(self._render, conversation, as_prompt=True)
+        self._check_turns(transcript, len(transcript.text), set())
+        return self._encode(transcript.text, self._masked(transcript, as_prompt=True)).ids
+
+    def encode(
+        self, conversation: Conversation, ignored: set[str], max_length: int | None = None
+    ) -> tuple[list[int], np.ndarray]:
+        """All the ids, and the `Scoring` of the first `max_length`. Fields that are left out go into `ignored`."""
+        try:
+            return self._encode_as_given(conversation, ignored, max_length)
+        except InputError:
+            messages = list(map(_in_usual_form, conversation.messages))
+            if messages == conversation.messages:
+                raise
+            return self._encode_as_given(Conversation(messages, conversation.variables), ignored, max_length)
+
+    @cached_property
+    def end_id(self) -> int | None:
+        """The special token that ends an answer, if the template writes one."""
+        return next((self._special_ids[token] for token in self._closing_tokens), None)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which generation stops."""
+        return list(dict.fromkeys(number for number in (self.end_id, self.tokenizer.eod_id) if number is not None))
+
+    @property
+    def writes_start_token(self) -> bool:
+        with suppress(InputError):
+            start = self.tokenizer.start_ids()
+            return bool(start) and self.prompt_ids(Conversation(_EXCHANGE[:1]))[: len(start)] == start
+        return False
+
+    def _encode_as_given(
+        self, conversation: Conversation, ignored: set[str], max_length: int | None
+    ) -> tuple[list[int], np.ndarray]:
+        transcript = Transcript(self._render, conversation)
+        masked = self._masked(transcript, as_prompt=False)
+        tokens = self._encode(transcript.text, masked)
+        kept = Tokens(tokens.ids[:max_length], tokens.starts[:max_length], tokens.ends[:max_length])
+        self._check_variables(transcript)
+        turns = self._check_turns(transcript, int(kept.ends.max(initial=0)), ignored)
+        return tokens.ids, self._scoring(transcript, turns, kept, masked)
+
+    def _scoring(self, transcript: Transcript, turns: int, tokens: Tokens, masked: str) -> np.ndarray:
+        scoring = np.full(len(tokens.ids), Scoring.PROMPT, np.int8)
+        for marker in self._markers.finditer(masked):
+            scoring[tokens.touching(marker.span())] = Scoring.MARKER
+        blocks = self._render.generation_blocks(transcript.messages, transcript.variables)
+        usual_ends = [*self._closing_tokens, self.tokenizer.backend.id_to_token(self.tokenizer.eod_id)]
+        for number, turn in enumerate(transcript.messages[:turns]):
+            if turn["role"] == ASSISTANT and (span := transcript.answer_span(number, self._specials, usual_ends)):
+                if own := [block for block in blocks if block[0] < span[1] and block[1] > span[0]]:
+                    span = own[0][0], max(own[-1][1], span[1])
+                scoring[tokens.touching(span)] = Scoring.CONTEXT_ONLY if CONTEXT_ONLY in turn else Scoring.ANSWER
+        return scoring
+
+    def _masked(self, transcript: Transcript, *, as_prompt: bool) -> str:
+        def render(conversation: Conversation) -> str:
+            return self._render(conversation.messages, conversation.variables, as_prompt=as_prompt)
+
+        given = Conversation(transcript.messages, transcript.variables)
+        return masked_text(given, transcript.text, render, self._kept_as_text)
+
+    def _check_variables(self, transcript: Transcript) -> None:
+        source = self._render.source_for(transcript.variables)
+        for name, value in transcript.variables.items():
+            if name in ("tools", "documents"):
+                if not transcript.uses_variable(name):
+                    raise _no_use_for(name)
+            # A switch such as `enable_thinking` need not change every conversation.
+            elif not (is_empty(value) or re.search(rf"\b{re.escape(name)}\b", source)):
+                raise _no_use_for("chat_template_kwargs", f"{name} in ")
+
+    def _check_turns(self, transcript: Transcript, length: int, ignored: set[str]) -> int:
+        """Refuse what the template drops. Returns the number of turns that the first `length` characters reach."""
+        source = self._render.source_for(transcript.variables)
+        for number, turn in enumerate(transcript.messages):
+            for name, value in turn.items():
+                if name in ("role", CONTEXT_ONLY) or is_empty(value):
+                    continue
+                if name in PRINTED_FIELDS:
+                    if transcript.field_span(number, name) is None:
+                        ignored.add(self._dropped_on_purpose(turn, name))
+                elif not re.search(rf"""[.'"]{re.escape(name)}\b""", source):
+                    if not is_metadata(name, value):
+                        raise refusal(name, value)
+                    ignored.add(name)
+            if turn["role"] == ASSISTANT and (span := transcript.turn_span(number)) and span[0] > length:
+                return number + 1
+        return len(transcript.messages)
+
+    def _dropped_on_purpose(self, turn: Message, name: str) -> str:
+        """How to list a field that the template leaves out of this turn, though it prints it in others."""
+        if name == REASONING and self._prints_reasoning:
+            return f"{REASONING} of earlier turns"
+        if name == "content" and TOOL_CALLS in turn:
+            return f"content beside {TOOL_CALLS}"
+        if name == "content":
+            raise InputError(
+                f"the chat template drops the content of a turn of {turn['role']}. "
+                "Move that text into another turn, or choose another data.template."
+            )
+        raise _no_use_for(name)
+
+    @cached_property
+    def _prints_reasoning(self) -> bool:
+        with suppress(InputError):
+            exchange = [_EXCHANGE[0], _EXCHANGE[1] | {REASONING: "."}]
+            return Transcript(self._render, Conversation(exchange)).field_span(1, REASONING) is not None
+        return False
+
+    @cached_property
+    def _closing_tokens(self) -> list[str]:
+        """The token after the last answer, and the one after an earlier answer."""
+        tokens = []
+        for messages in (_EXCHANGE, 2 * _EXCHANGE):
+            with suppress(InputError):
+                if token := Transcript(self._render, Conversation(messages)).closing_token(1, self._specials, ()):
+                    tokens.append(token[0])
+        return tokens
+
+    def _control_tokens(self) -> dict[str, int]:
+        """The special tokens, and the markers that the template writes though the vocabulary does not call them so."""
+        added = self.tokenizer.backend.get_added_tokens_decoder()
+        ours = self.tokenizer.special_ids
+        return {
+            token.content: number
+            for number, token in added.items()
+            if token.special
+            or number == self.tokenizer.eod_id
+            or (token.content in ours and any(token.content in source for source in self.sources.values()))
+        }
+
+
+def _no_use_for(name: str, inner: str = "") -> InputError:
+    return InputError(
+        f"the chat template has no use for {inner}the field {name}. Choose a tokenizer whose template prints it. "
+        f"To train without that field, set data.ignore_fields=[{name}]."
+    )
+
+
+def _in_usual_form(turn: Message) -> Message:
+    """For a template that refuses OpenAI's spellings: its roles, no content, and arguments as JSON text."""
+    usual = {"content": ""} | turn | {"role": _USUAL_ROLES.get(turn["role"], turn["role"])}
+    return usual | {TOOL_CALLS: list(map(_with_parsed_arguments, turn[TOOL_CALLS]))} if TOOL_CALLS in turn else usual
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        function = function | {"arguments": json.loads(function["arguments"])}
+    return (call if "function" in call else {"type": "function"}) | {"function": function}

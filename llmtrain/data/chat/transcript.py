@@ -1,0 +1,110 @@
+"""A rendered conversation, and where each of its turns lies in the text.
+
+A template may trim, move or drop what it is given, so a field is found by experiment: render the conversation again
+with that field replaced, and see which part of the text changes.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from llmtrain.data.chat.jinja import Renderer, Span
+from llmtrain.data.readers.conversations import Conversation
+from llmtrain.data.readers.turns import REASONING, TOOL_CALLS, Message
+from llmtrain.errors import InputError
+
+_PROBE = "\ue000"
+PRINTED_FIELDS = (REASONING, "content", TOOL_CALLS)
+
+
+class Transcript:
+    def __init__(self, render: Renderer, conversation: Conversation, *, as_prompt: bool = False) -> None:
+        self._render, self._as_prompt = render, as_prompt
+        self.messages, self.variables = conversation.messages, conversation.variables
+        self.text = render(self.messages, self.variables, as_prompt=as_prompt)
+        self._field_spans: dict[tuple[int, str], Span | None] = {}
+
+    def field_span(self, turn: int, field: str) -> Span | None:
+        """None if the template does not print that field."""
+        if (turn, field) not in self._field_spans:
+            messages = self.messages.copy()
+            messages[turn] = _with_probe(messages[turn], field)
+            probed = self._render(messages, self.variables, as_prompt=self._as_prompt)
+            self._field_spans[turn, field] = _changed_span(self.text, probed)
+        return self._field_spans[turn, field]
+
+    def turn_span(self, turn: int) -> Span | None:
+        message = self.messages[turn]
+        # Empty content has a place too, but beside tool calls it could switch the template to another form.
+        fields = [TOOL_CALLS] if TOOL_CALLS in message else ["content"]
+        fields += [field for field in (REASONING, "content") if message.get(field)]
+        spans = [span for field in fields if (span := self.field_span(turn, field))]
+        return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None
+
+    def uses_variable(self, name: str) -> bool:
+        others = {key: value for key, value in self.variables.items() if key != name}
+        with suppress(InputError):
+            return self._render(self.messages, others, as_prompt=self._as_prompt) != self.text
+        return True
+
+    def answer_span(self, turn: int, specials: re.Pattern[str], usual_ends: Collection[str]) -> Span | None:
+        """What the model has to write: from the end of the generation prompt through the token that ends the turn."""
+        if (span := self.turn_span(turn)) is None:
+            return None
+        closing = self.closing_token(turn, specials, usual_ends)
+        is_last = turn == len(self.messages) - 1 and not self._as_prompt
+        return self._answer_start(turn, span[0]), closing.end() if closing else len(self.text) if is_last else span[1]
+
+    def closing_token(self, turn: int, specials: re.Pattern[str], usual_ends: Collection[str]) -> re.Match[str] | None:
+        """Among the special tokens before the next turn's text: one of `usual_ends`, or else the first."""
+        if (span := self.turn_span(turn)) is None:
+            return None
+        later = filter(None, map(self.turn_span, range(turn + 1, len(self.messages))))
+        limit = next((start for start, _ in later if start >= span[1]), len(self.text))
+        # A probe can change a token in part, as from `<|eom_id|>` to `<|eot_id|>`.
+        found = [token for token in specials.finditer(self.text, span[0], limit) if token.end() > span[1]]
+        return next((token for token in found if token[0] in usual_ends), found[0] if found else None)
+
+    def _answer_start(self, turn: int, first_field: int) -> int:
+        with suppress(InputError):  # A template need not accept the conversation up to this turn.
+            if turn:
+                prompt = Transcript(self._render, Conversation(self.messages[:turn], self.variables), as_prompt=True)
+                if self.text.startswith(prompt.text):
+                    return len(prompt.text)
+                # Earlier turns look different once others follow, so compare from the end of the turn before.
+                if (here := self.turn_span(turn - 1)) and (there := prompt.turn_span(turn - 1)):
+                    return min(here[1] + _shared_length(self.text[here[1] :], prompt.text[there[1] :]), first_field)
+        return first_field
+
+
+def _with_probe(message: Message, field: str) -> Message:
+    if field == TOOL_CALLS:
+        return message | {field: list(map(_call_with_probe, message[field]))}
+    return message | {field: _probe_like(message.get(field))}
+
+
+def _call_with_probe(call: dict[str, Any]) -> dict[str, Any]:
+    """The name stays, since some templates print it again with the tool's result."""
+    if "function" in call:
+        return call | {"function": _call_with_probe(call["function"])}
+    return call | {"arguments": _probe_like(call.get("arguments", {}))}
+
+
+def _probe_like(value: Any) -> Any:
+    probe = _PROBE * 2 if value in (_PROBE, {_PROBE: _PROBE}) else _PROBE
+    return {probe: probe} if isinstance(value, dict) else probe
+
+
+def _changed_span(text: str, other: str) -> Span | None:
+    if text == other:
+        return None
+    start = _shared_length(text, other)
+    return start, len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+
+
+def _shared_length(first: str, second: str) -> int:
+    return bisect_left(
+        range(min(len(first), len(second))), True, key=lambda end: not second.startswith(first[: end + 1])
+    )

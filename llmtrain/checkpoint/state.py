@@ -1,7 +1,7 @@
 """What a checkpoint holds: named tensors, and the loop's little state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -71,4 +71,4 @@ class LoopState:
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "LoopState":
         phases = [Phase.from_plain(phase) for phase in plain["phases"]]
-        return LoopState(**plain | {"phases": phases, "config": upgraded(plain["config"])})
+        return replace(LoopState(**plain), phases=phases, config=upgraded(plain["config"]))

@@ -41,10 +41,10 @@ def resolve_text_format(
         data = replace(data, template_date=(saved and saved["template_date"]) or date.today().isoformat())
     if saved is None and data.template in ("tokenizer", "llama2"):
         template = ChatTemplate(data, tokenizer)
-        if template.end_id is None:
+        if not template.ends_the_last_answer:
             warn(
-                "The tokenizer's chat template ends an answer with no special token, so the model will not learn to "
-                "stop. data.template=plain ends each answer with the end token."
+                "The tokenizer's chat template ends the last answer with no special token, so the model may not "
+                "learn to stop. data.template=plain ends each answer with the end token."
             )
         if is_open and template.writes_start_token:
             data = replace(data, start_token=True)

@@ -138,6 +138,15 @@ def test_a_turn_of_weight_zero_is_context_only():
     assert scored_text(template, {"prompt": TURNS[:3], "completion": TURNS[3:]}) == "a2<|im_end|>"
 
 
+@pytest.mark.parametrize(
+    ("closing", "expected"), [(" [end] ", " [end] "), ("<|im_end|><|endoftext|>.", "<|im_end|><|endoftext|>")]
+)
+def test_an_answer_is_trained_on_through_what_closes_it(closing, expected):
+    turn = "{{ 'Q: ' + m.content + ' A:' if m.role == 'user' else m.content + '" + closing + "' }}"
+    template, _ = own_template("{% for m in messages %}" + turn + "{% endfor %}")
+    assert scored_text(template, {"messages": TURNS}) == f"a1{expected}a2{expected}"
+
+
 def test_a_templates_own_generation_blocks_decide_the_loss():
     block = "{% generation %}<|im_start|>{{ m.content }}<|im_end|>.{% endgeneration %}"
     source = (

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -47,14 +48,10 @@ def masked_text(
         spelt: set[str] = set()
         map_strings(part, partial(_collect, specials, spelt))
         for token in sorted(spelt, key=lambda token: (-len(token), token)):
-            changed = map_strings(parts[number], partial(_mask, token))
-            *messages, variables = [*parts[:number], changed, *parts[number + 1 :]]
-            try:
-                attempt = render(Conversation(messages, variables))
-            except InputError:
-                continue
-            if len(attempt) == len(text):
-                parts[number], masked = changed, attempt
+            changed = [*parts[:number], map_strings(parts[number], partial(_mask, token)), *parts[number + 1 :]]
+            with suppress(InputError):
+                if len(attempt := render(Conversation(changed[:-1], changed[-1]))) == len(text):
+                    parts, masked = changed, attempt
     return masked
 
 
@@ -109,7 +106,7 @@ class ChatEncoder:
 
     def _spelt_out(self, token: str) -> list[int]:
         """Encoding each character alone could put a word-start marker before it."""
-        ids = []
+        ids: list[int] = []
         for character in token:
             number = self._backend.token_to_id(character)
             ids += self._backend.encode(character, add_special_tokens=False).ids[-1:] if number is None else [number]
@@ -123,7 +120,7 @@ class ChatEncoder:
         return Tokenizer.from_str(self._source.backend.to_str())
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """The tokenizer for aliases, and the original's id for the id of each alias."""
         from tokenizers import AddedToken, Tokenizer
 

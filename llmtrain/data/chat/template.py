@@ -13,7 +13,7 @@ from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import SCORED_MARKERS, builtin_source
 from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text, pattern_for
 from llmtrain.data.chat.jinja import Renderer
-from llmtrain.data.chat.transcript import PRINTED_FIELDS, Transcript
+from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
 from llmtrain.data.readers.conversations import Conversation
 from llmtrain.data.readers.example_fields import is_empty, is_metadata, refusal
 from llmtrain.data.readers.turns import (
@@ -59,7 +59,13 @@ class ChatTemplate:
         )
         self._render = Renderer(self.sources, self.tokenizer.named_tokens if is_own else {}, config.template_date)
         self._special_ids = self._control_tokens()
-        self._specials = pattern_for(list(self._special_ids))
+        end = str(self.tokenizer.backend.id_to_token(self.tokenizer.eod_id))
+        control = ControlTokens(pattern_for(list(self._special_ids)), end)
+        last, earlier = self._closing_tokens(control)
+        self._control = control._replace(closing=list(filter(None, (last, earlier))))
+        self.ends_the_last_answer = last is not None
+        self.stop_ids = [self._special_ids[token] for token in dict.fromkeys([last or earlier or end, end])]
+        """The tokens at which generation stops."""
         self._markers = pattern_for(list(SCORED_MARKERS.get(config.template, ())))
         kept_as_text = [*self._special_ids, *SCORED_MARKERS.get(config.template, ())]
         self._kept_as_text = pattern_for([] if config.special_tokens else kept_as_text)
@@ -85,16 +91,6 @@ class ChatTemplate:
                 raise
             return self._encode_as_given(Conversation(messages, conversation.variables), ignored, max_length)
 
-    @cached_property
-    def end_id(self) -> int | None:
-        """The special token that ends an answer, if the template writes one."""
-        return next((self._special_ids[token] for token in self._closing_tokens), None)
-
-    @property
-    def stop_ids(self) -> list[int]:
-        """The tokens at which generation stops."""
-        return list(dict.fromkeys(number for number in (self.end_id, self.tokenizer.eod_id) if number is not None))
-
     @property
     def writes_start_token(self) -> bool:
         with suppress(InputError):
@@ -118,9 +114,8 @@ class ChatTemplate:
         for marker in self._markers.finditer(masked):
             scoring[tokens.touching(marker.span())] = Scoring.MARKER
         blocks = self._render.generation_blocks(transcript.messages, transcript.variables)
-        usual_ends = [*self._closing_tokens, self.tokenizer.backend.id_to_token(self.tokenizer.eod_id)]
         for number, turn in enumerate(transcript.messages[:turns]):
-            if turn["role"] == ASSISTANT and (span := transcript.answer_span(number, self._specials, usual_ends)):
+            if turn["role"] == ASSISTANT and (span := transcript.answer_span(number, self._control)):
                 if own := [block for block in blocks if block[0] < span[1] and block[1] > span[0]]:
                     span = own[0][0], max(own[-1][1], span[1])
                 scoring[tokens.touching(span)] = Scoring.CONTEXT_ONLY if CONTEXT_ONLY in turn else Scoring.ANSWER
@@ -181,15 +176,15 @@ class ChatTemplate:
             return Transcript(self._render, Conversation(exchange)).field_span(1, REASONING) is not None
         return False
 
-    @cached_property
-    def _closing_tokens(self) -> list[str]:
-        """The token after the last answer, and the one after an earlier answer."""
-        tokens = []
-        for messages in (_EXCHANGE, 2 * _EXCHANGE):
-            with suppress(InputError):
-                if token := Transcript(self._render, Conversation(messages)).closing_token(1, self._specials, ()):
-                    tokens.append(token[0])
-        return tokens
+    def _closing_tokens(self, control: ControlTokens) -> tuple[str | None, str | None]:
+        """The token that ends the last answer, and the one that ends an earlier answer."""
+        last = earlier = None
+        with suppress(InputError):
+            last = Transcript(self._render, Conversation(_EXCHANGE)).closing_token(1, control)
+            earlier = Transcript(self._render, Conversation(2 * _EXCHANGE)).closing_token(1, control)
+        if earlier and earlier.string.startswith(control.end, earlier.end()):  # Every answer closes with two tokens.
+            return control.end, control.end
+        return last[0] if last else None, earlier[0] if earlier else None
 
     def _control_tokens(self) -> dict[str, int]:
         """The special tokens, and the markers that the template writes though the vocabulary does not call them so."""

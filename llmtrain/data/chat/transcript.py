@@ -6,9 +6,9 @@ with that field replaced, and see which part of the text changes.
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtrain.data.chat.jinja import Renderer, Span
 from llmtrain.data.readers.conversations import Conversation
@@ -17,6 +17,14 @@ from llmtrain.errors import InputError
 
 _PROBE = "\ue000"
 PRINTED_FIELDS = (REASONING, "content", TOOL_CALLS)
+
+
+class ControlTokens(NamedTuple):
+    pattern: re.Pattern[str]
+    end: str
+    """The token that ends a document."""
+    closing: Sequence[str] = ()
+    """The tokens with which the template usually ends an answer."""
 
 
 class Transcript:
@@ -49,23 +57,22 @@ class Transcript:
             return self._render(self.messages, others, as_prompt=self._as_prompt) != self.text
         return True
 
-    def answer_span(self, turn: int, specials: re.Pattern[str], usual_ends: Collection[str]) -> Span | None:
+    def answer_span(self, turn: int, tokens: ControlTokens) -> Span | None:
         """What the model has to write: from the end of the generation prompt through the token that ends the turn."""
         if (span := self.turn_span(turn)) is None:
             return None
-        closing = self.closing_token(turn, specials, usual_ends)
-        is_last = turn == len(self.messages) - 1 and not self._as_prompt
-        return self._answer_start(turn, span[0]), closing.end() if closing else len(self.text) if is_last else span[1]
+        closing = self.closing_token(turn, tokens)
+        return self._answer_start(turn, span[0]), closing.end() if closing else self._closing_text_end(turn, span[1])
 
-    def closing_token(self, turn: int, specials: re.Pattern[str], usual_ends: Collection[str]) -> re.Match[str] | None:
-        """Among the special tokens before the next turn's text: one of `usual_ends`, or else the first."""
+    def closing_token(self, turn: int, tokens: ControlTokens) -> re.Match[str] | None:
+        """Among the special tokens before the next turn's text: one that usually ends a turn, or else the first."""
         if (span := self.turn_span(turn)) is None:
             return None
         later = filter(None, map(self.turn_span, range(turn + 1, len(self.messages))))
         limit = next((start for start, _ in later if start >= span[1]), len(self.text))
         # A probe can change a token in part, as from `<|eom_id|>` to `<|eot_id|>`.
-        found = [token for token in specials.finditer(self.text, span[0], limit) if token.end() > span[1]]
-        return next((token for token in found if token[0] in usual_ends), found[0] if found else None)
+        found = [token for token in tokens.pattern.finditer(self.text, span[0], limit) if token.end() > span[1]]
+        return next((token for token in found if token[0] in (tokens.end, *tokens.closing)), next(iter(found), None))
 
     def _answer_start(self, turn: int, first_field: int) -> int:
         with suppress(InputError):  # A template need not accept the conversation up to this turn.
@@ -73,10 +80,22 @@ class Transcript:
                 prompt = Transcript(self._render, Conversation(self.messages[:turn], self.variables), as_prompt=True)
                 if self.text.startswith(prompt.text):
                     return len(prompt.text)
-                # Earlier turns look different once others follow, so compare from the end of the turn before.
-                if (here := self.turn_span(turn - 1)) and (there := prompt.turn_span(turn - 1)):
-                    return min(here[1] + _shared_length(self.text[here[1] :], prompt.text[there[1] :]), first_field)
+                return min(self._end_of_shared_text(prompt, turn - 1) or first_field, first_field)
         return first_field
+
+    def _closing_text_end(self, turn: int, last_field_end: int) -> int:
+        """Without a special token, a turn ends with the text that follows it when it is the last."""
+        with suppress(InputError):
+            shorter = Transcript(self._render, Conversation(self.messages[: turn + 1], self.variables))
+            return self._end_of_shared_text(shorter, turn) or last_field_end
+        return last_field_end
+
+    def _end_of_shared_text(self, other: "Transcript", turn: int) -> int | None:
+        """How far the two agree after `turn`. They can differ before it, as a turn changes when others follow."""
+        if not ((here := self.turn_span(turn)) and (there := other.turn_span(turn))):
+            return None
+        shared = self.text[here[1] :][: _shared_length(self.text[here[1] :], other.text[there[1] :])]
+        return here[1] + len(re.sub("<[^<>]*$", "", shared))  # `<think>` and `<tool_call>` share no part.
 
 
 def _with_probe(message: Message, field: str) -> Message:

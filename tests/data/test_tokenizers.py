@@ -20,6 +20,7 @@ TEXT = "The ferry leaves at dawn. 清晨的菜市场很热闹 🙂\n"
 def stored_and_loaded(tokenizer):
     Path("stored").mkdir()
     for name, content in stored_files(tokenizer).items():
+        Path("stored", name).parent.mkdir(exist_ok=True)
         Path("stored", name).write_bytes(content)
     return tokenizer_in(Path("stored"))
 

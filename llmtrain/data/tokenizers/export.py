@@ -18,7 +18,7 @@ from llmtrain.data.tokenizers.fast import (
 )
 from llmtrain.data.tokenizers.side_files import SETTINGS, Files, settings_in, template_files
 from llmtrain.data.tokenizers.stored import stored_files
-from llmtrain.data.tokenizers.subword import JsonTokenizer, SentencePieceTokenizer, added_tokens_of
+from llmtrain.data.tokenizers.subword import PIECES_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of
 from llmtrain.errors import Failure, first_line
 from llmtrain.files import json_bytes, read_json_object
 
@@ -34,6 +34,7 @@ _PROBES = (
     "\U0001f642\U0001f469\u200d\U0001f4bb \x01\x7f <0x41> <b>",
 )
 _VOCABULARY_PROBES, _TOKENS_IN_A_PROBE = 400, 12
+_UNKNOWN = "\u2047"  # How sentencepiece decodes an unknown character.
 _OWN_CLASS_FILE = "tokenization_as_saved.py"
 _OWN_CLASS = f'''from transformers import {PLAIN_CLASS}
 
@@ -46,8 +47,8 @@ class TokenizerAsSaved({PLAIN_CLASS}):
 def transformers_files(
     tokenizer: Tokenizer,
     *,
-    adds_start: bool = False,
-    chat_templates: dict[str, str] | None = None,
+    adds_start: bool,
+    chat_templates: dict[str, str] | None,
     may_need_remote_code: bool,
     model_type: str | None = None,
 ) -> Files:
@@ -56,13 +57,13 @@ def transformers_files(
     `chat_templates` replace the tokenizer's own. `model_type` is that of the export's config.json.
     """
     fast = fast_form(tokenizer)
-    backend = copy_of(fast.backend)
+    backend, end = copy_of(fast.backend), added_tokens_of(fast.backend)[fast.eod_id]["content"]
     templates = tokenizer.chat_templates if chat_templates is None else chat_templates
     theirs = as_transformers_loads(tokenizer) if _names_a_class(tokenizer) else fast
     named = theirs.named_tokens | fast.named_tokens
     # A template that ends turns with `eos_token` must render as it did in training.
     if not ("eos_token" in named and any("eos_token" in template for template in templates.values())):
-        named["eos_token"] = added_tokens_of(backend)[fast.eod_id]["content"]
+        named["eos_token"] = end
     start_ids = _start_ids(tokenizer) if adds_start else []
     if start_ids:
         named.setdefault("bos_token", backend.id_to_token(start_ids[0]))
@@ -76,11 +77,11 @@ def transformers_files(
     settings, original = json.loads(files[SETTINGS]), settings_in(tokenizer.files)
     if may_need_remote_code and "auto_map" in original and original.get("tokenizer_class") != PLAIN_CLASS:
         settings |= {key: original[key] for key in ("auto_map", "tokenizer_class") if key in original}
-    elif _is_overruled(model_type, backend, files, tokenizer):
+    elif model_type and _is_overruled(model_type, JsonTokenizer(files, end)):
         settings["auto_map"] = {"AutoTokenizer": [None, f"{Path(_OWN_CLASS_FILE).stem}.TokenizerAsSaved"]}
         files[_OWN_CLASS_FILE] = _OWN_CLASS.encode()
     files |= {SETTINGS: json_bytes(settings)} | template_files(templates)
-    return stored_files(_with_files(tokenizer, files, adds_start))
+    return stored_files(_with_files(tokenizer, files))
 
 
 def _names_a_class(tokenizer: Tokenizer) -> bool:
@@ -97,24 +98,20 @@ def _start_ids(tokenizer: Tokenizer) -> list[int]:
     raise Failure("The model was trained with a start token, but this tokenizer has none. Export with its own.")
 
 
-def _is_overruled(model_type: str | None, backend: Any, files: Files, tokenizer: Tokenizer) -> bool:
-    """For a few model types, such as qwen2, transformers 5 builds the family's tokenizer whatever class the settings
-    name, unless they have an `auto_map`."""
-    if model_type is None:
-        return False
-    plain = JsonTokenizer(files, added_tokens_of(backend)[tokenizer.eod_id]["content"])
+def _is_overruled(model_type: str, plain: JsonTokenizer) -> bool:
+    """For a few model types, such as qwen2, transformers 5 ignores the named class unless there is an `auto_map`."""
     plain.model_config = {"model_type": model_type}
     return as_transformers_loads(plain).content_checksum != plain.content_checksum
 
 
-def _with_files(tokenizer: Tokenizer, files: Files, adds_start: bool) -> Tokenizer:
+def _with_files(tokenizer: Tokenizer, files: Files) -> Tokenizer:
     """The tokenizer that llmtrain will read from the export."""
     if isinstance(tokenizer, JsonTokenizer):
         rewritten = JsonTokenizer(files, tokenizer.token_strings()[tokenizer.eod_id])
         rewritten.content_checksum = tokenizer.content_checksum
         return rewritten
     if isinstance(tokenizer, SentencePieceTokenizer):
-        return SentencePieceTokenizer(files, tokenizer.token_strings()[tokenizer.eod_id], Path("tokenizer.model"))
+        return SentencePieceTokenizer(files, tokenizer.token_strings()[tokenizer.eod_id], Path(PIECES_FILE))
     same = copy.copy(tokenizer)
     same.files = files
     return same
@@ -144,7 +141,8 @@ def verify_ids(loaded: Any, tokenizer: Tokenizer, *, adds_start: bool) -> None:
         ours = tokenizer.encode(text)
         if theirs != start + ours and not _is_tie(tokenizer, start + ours, theirs):
             raise Failure(f"The exported tokenizer encodes {text!r} as {theirs}, but training saw {start + ours}.")
-        if tokenizer.decode(ours) == text and (decoded := loaded.decode(ours)) != text:
+        is_lossless = tokenizer.decode(ours) == text and _UNKNOWN not in text
+        if is_lossless and (decoded := loaded.decode(ours)) != text:
             raise Failure(f"The exported tokenizer decodes the ids of {text!r} as {decoded!r}.")
     for token, number in tokenizer.special_ids.items():
         if number not in (theirs := loaded(token)["input_ids"])[len(start) :]:

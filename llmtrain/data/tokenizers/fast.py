@@ -41,7 +41,6 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
 
     Each stretch of text between special tokens is encoded as the original encodes it alone.
     """
-    end = tokenizer.token_strings()[tokenizer.eod_id]
     if isinstance(tokenizer, ByteStrings):
         backend = longest_match_backend(tokenizer.tokens, tokenizer.token_strings()[tokenizer.tokens.index(b"")])
     elif isinstance(tokenizer, SentencePieceTokenizer):
@@ -54,9 +53,10 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
     marks = {tokenizer.eod_id, *tokenizer.start_ids()} - added_tokens_of(backend).keys()
     backend.add_special_tokens([backend.id_to_token(number) for number in sorted(marks)])
     start_texts_with(backend, tokenizer.start_ids())
-    end = end if isinstance(tokenizer, SentencePieceTokenizer) else backend.id_to_token(tokenizer.eod_id)
+    end = added_tokens_of(backend)[tokenizer.eod_id]["content"]
     fast = JsonTokenizer(plain_files(backend, tokenizer, tokenizer.named_tokens), end)
-    fast.content_checksum = tokenizer.content_checksum if tokenizer.kind == fast.kind else fast.content_checksum
+    if isinstance(tokenizer, JsonTokenizer):
+        fast.content_checksum = tokenizer.content_checksum
     return fast
 
 
@@ -69,6 +69,7 @@ def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
     backend.no_padding()
     if backend.token_to_id(end) not in added_tokens_of(backend):
         backend.add_special_tokens([end])
+    start_texts_with(backend, marks_around_a_text(backend)[0] or tokenizer.start_ids())
     defaults = {"padding_side": loaded.padding_side} if loaded.padding_side != "right" else {}
     result = JsonTokenizer(plain_files(backend, tokenizer, loaded.special_tokens_map, defaults), end)
     if isinstance(tokenizer, JsonTokenizer) and _steps(result.backend) == _steps(tokenizer.backend):
@@ -119,12 +120,12 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
 
-    if marks_around_a_text(backend) != (start_ids, []):
-        start = ["start"] if start_ids else []
-        token = {"id": "start", "ids": start_ids, "tokens": list(map(backend.id_to_token, start_ids))}
-        backend.post_processor = processors.TemplateProcessing(
-            single=[*start, "$A"], pair=[*start, "$A", *start, "$B:1"], special_tokens=[token] if start_ids else []
-        )
+    if marks_around_a_text(backend) == (start_ids, []):
+        return
+    backend.post_processor = None
+    if start_ids:
+        start = {"id": "start", "ids": start_ids, "tokens": list(map(backend.id_to_token, start_ids))}
+        backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B:1", [start])
 
 
 def plain_files(

@@ -37,9 +37,8 @@ def sentencepiece_backend(content: bytes, added: dict[int, dict[str, Any]], spec
     if splits:
         backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if proto.normalizer_spec.add_dummy_prefix:
-        is_suffix = proto.trainer_spec.treat_whitespace_as_suffix
-        steps.append(decoders.Replace(Regex(r" \z"), "") if is_suffix else decoders.Strip(" ", 1, 0))
+    if proto.normalizer_spec.add_dummy_prefix or proto.normalizer_spec.remove_extra_whitespaces:
+        steps.append(decoders.Strip(" ", 1, 0))
     backend.decoder = decoders.Sequence(steps)
     for token in added.values():
         # A word is found in the normalised text, so that what follows it gets no dummy prefix.

@@ -1,17 +1,21 @@
 """Verifying and reading a checkpoint, under any number of ranks."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
 from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.console import warn
 from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
-from llmtrain.files import read_json_object
+from llmtrain.errors import InputError
+from llmtrain.files import read_bytes, read_json_object
+from llmtrain.models.inheritance import INHERITED_FILES, Inheritance
 from llmtrain.models.lora import Adapters
 from llmtrain.ranks import Ranks
 from llmtrain.tensor_files import LazyTensor, open_tensors
@@ -65,6 +69,17 @@ def read_tokenizer(checkpoint: Checkpoint, eod_token: str | None = None) -> Toke
         tokenizer = tokenizer_in(checkpoint.folder, eod_token)
     checkpoint.confirm_presence()  # Each of its files is optional, so a removal need not have raised anything.
     return tokenizer
+
+
+def read_inheritance(checkpoint: Checkpoint) -> Inheritance:
+    state, inheritance = read_loop_state(checkpoint), Inheritance()
+    if stored := [path for path in checkpoint.model_files if path.parent == checkpoint.folder / "base"]:
+        with checkpoint.being_read():
+            inheritance = Inheritance.from_stored({path.name: read_bytes(path) for path in stored})
+    elif state.init_from:  # Format 1 has only the base's name.
+        with suppress(InputError):
+            inheritance = Inheritance.of_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
+    return replace(inheritance, seq_len=max(inheritance.seq_len, state.config["data"]["seq_len"]))
 
 
 def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, ranks: Ranks) -> None:

@@ -34,13 +34,18 @@ from llmtrain.config.validation import to_plain
 from llmtrain.data.tokenizers import Tokenizer, stored_files, vocabulary_listing
 from llmtrain.errors import Failure, first_line
 from llmtrain.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
+from llmtrain.models.inheritance import Inheritance
 from llmtrain.models.lora import Adapters
 from llmtrain.ranks import Ranks
 from llmtrain.tensor_files import TorchFileWriter
 
 
 def describing_files(
-    model: ModelConfig, tokenizer: Tokenizer | None, adapters: Adapters | None, base: Base | None
+    model: ModelConfig,
+    tokenizer: Tokenizer | None,
+    adapters: Adapters | None,
+    base: Base | None,
+    inheritance: Inheritance,
 ) -> dict[str, bytes]:
     """The files that are the same in every checkpoint of a run."""
     architecture = {key: value for key, value in to_plain(model).items() if key != "init_from"}
@@ -50,6 +55,7 @@ def describing_files(
         "config.json": json_bytes({"format_version": FORMAT_VERSION} | architecture),
         "vocabs.txt": vocabulary_listing(tokenizer, model.vocab_size),
         **{f"tokenizer/{name}": content for name, content in (stored_files(tokenizer) if tokenizer else {}).items()},
+        **{f"base/{name}": content for name, content in inheritance.to_stored().items()},
     }
 
 

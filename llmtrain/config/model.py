@@ -47,6 +47,13 @@ class ModelConfig:
         """With the keys filled in whose default depends on the rest of the run."""
         return self
 
+    def with_vocab_size(self, size: int) -> Self:
+        return replace(self, vocab_size=size)
+
+    def untied(self) -> Self:
+        """With a head of its own."""
+        return self
+
     def architecture(self) -> dict[str, Any]:
         """The keys that cannot change once there are weights."""
         return {key: value for key, value in asdict(self).items() if key not in self.TRAINING_KEYS}
@@ -87,6 +94,9 @@ class DecoderConfig(ModelConfig):
     """Dropout on attention weights; unset is none, or that of `init_from`."""
     hidden_dropout: BelowOne | None = None
     """Dropout on each branch before it joins the residual stream; unset is none, or that of `init_from`."""
+
+    def untied(self) -> Self:
+        return replace(self, tie_embeddings=False)
 
     def rotary(self, length: int) -> tuple[float, float]:
         """For a sequence of that length: the rotary base, and a factor on the cosines and sines."""
@@ -215,6 +225,18 @@ class HfConfig(ModelConfig):
         given = wanted.settings if isinstance(wanted, HfConfig) else {}
         dropouts = {key: value for key, value in given.items() if "drop" in key and key in self.settings}
         return replace(self, init_from=wanted.init_from, settings=self.settings | dropouts)
+
+    def with_vocab_size(self, size: int) -> Self:
+        return self if size == self.vocab_size else replace(self._with(vocab_size=size), vocab_size=size)
+
+    def untied(self) -> Self:
+        return self._with(tie_word_embeddings=False)
+
+    def _with(self, **changes: Any) -> Self:
+        """A model that also sees or hears has these settings in its text part."""
+        if text := self.settings.get("text_config"):
+            changes = changes | {"text_config": text | changes}
+        return replace(self, settings=self.settings | changes)
 
 
 def _checked_heads(heads: int, width: int, possible: list[int]) -> int:

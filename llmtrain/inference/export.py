@@ -1,23 +1,24 @@
 """Writing a model, a tensor at a time, in the form that its family's own tools read."""
 
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from llmtrain import hub
+from llmtrain.config.model import TelechatConfig
 from llmtrain.console import warn
-from llmtrain.data.tokenizers import Tokenizer, stored_files
-from llmtrain.data.tokenizers.export import transformers_files
+from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.files import json_bytes, read_json_object, sync_folder, temporary_name, write_synced
+from llmtrain.files import json_bytes, sync_folder, temporary_name, write_synced
+from llmtrain.inference.export_config import configs
+from llmtrain.inference.export_tokenizer import ExportedTokenizer
 from llmtrain.inference.habits import HABITS_FILE
 from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models.formats import published_name, to_published
+from llmtrain.models.inheritance import CONFIG, GENERATION, without_code
 from llmtrain.models.lora import DOWN
+from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights import Published
 from llmtrain.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 
@@ -50,14 +51,7 @@ def export(
         else:
             shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
             scratch.mkdir()
-            if published.format == "adapter":
-                write_safetensors(scratch / "adapter_model.safetensors", published.tensors)
-                files = {"adapter_config.json": json_bytes(published.config)}
-            else:
-                _write_shards(scratch, published.tensors, shard_bytes)
-                files = _small_files(published, pretrained, tokenizer)
-            for name, content in files.items():
-                write_synced(scratch / name, content)
+            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes)
         scratch.rename(out)
         sync_folder(out.parent)
     except OSError as error:
@@ -75,6 +69,8 @@ def _adapter(pretrained: Pretrained) -> Published:
     lora, config = pretrained.lora, pretrained.weights.config
     if lora is None or lora.base is None:
         raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
+    if Path(lora.base.name, ADAPTER_CONFIG).is_file():
+        warn(f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder.")
     theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
     layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
     tensors = {}
@@ -125,36 +121,38 @@ def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int
     write_synced(folder / "model.safetensors.index.json", json_bytes(index))
 
 
-def _small_files(published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None) -> dict[str, bytes]:
-    config = dict(published.config or {})
-    dtype = str(max(published.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
-    config |= {"dtype": dtype, "torch_dtype": dtype}
-    files = {}
-    if tokenizer:
-        files = stored_files(tokenizer) | transformers_files(tokenizer, may_need_remote_code="auto_map" in config)
-        ends = config.get("eos_token_id")
-        ends = ends if isinstance(ends, list) and tokenizer.eod_id in ends else tokenizer.eod_id
-        config = {"bos_token_id": next(iter(tokenizer.start_ids()), None)} | config | {"eos_token_id": ends}
-    else:
+def _write_folder(
+    folder: Path, published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None, shard_bytes: int
+) -> None:
+    """The small files come first, so that a tokenizer that fails its check does so before the long part."""
+    base, habits, is_adapter = pretrained.weights.inheritance(), pretrained.habits, published.format == "adapter"
+    base = replace(base, seq_len=max(base.seq_len, habits.seq_len if habits else 0))
+    needs_code = "auto_map" in (published.config or {})
+    exported = ExportedTokenizer(tokenizer, habits, may_need_remote_code=needs_code) if tokenizer else None
+    config, generation = configs(published, base, tokenizer, exported)
+
+    files = {name: content for name, content in base.files.items() if name != CONFIG}
+    if is_adapter or "auto_map" not in config:
+        files = without_code(files)
+    elif files == without_code(files) and needs_code:
+        warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
+    ours = pretrained.weights.config
+    if published.format == "llama" and isinstance(ours, TelechatConfig) and base.seq_len > ours.context_length:
+        warn(f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens.")
+    if exported:
+        files |= exported.files
+    elif not is_adapter:
         warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
-    if (generation := pretrained.weights.path / "generation_config.json").is_file():
-        files[generation.name] = generation.read_bytes()
-    if pretrained.habits:
-        files[HABITS_FILE] = pretrained.habits.to_bytes()
-    if "auto_map" in config:
-        code, classes = _authors_code(pretrained)
-        files, config = files | code, config | classes
-        if not code:
-            warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
-    return files | {"config.json": json_bytes(config)}
+    if habits:
+        files[HABITS_FILE] = habits.to_bytes()
+    files[GENERATION] = json_bytes(generation)
+    files |= {ADAPTER_CONFIG: json_bytes(published.config)} if is_adapter else {CONFIG: json_bytes(config)}
+    for name, content in files.items():
+        write_synced(folder / name, content)
+    if exported:
+        exported.verify(folder)
 
-
-def _authors_code(pretrained: Pretrained) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The files that came with the weights, and the config's keys that name them. We may not ship a copy."""
-    source = (pretrained.state and pretrained.state.init_from) or pretrained.name
-    with suppress(InputError):
-        folder = hub.locate(source, ["*.py", "config.json"], "model")
-        if code := {file.name: file.read_bytes() for file in folder.glob("*.py")}:
-            theirs = read_json_object(folder / "config.json")
-            return code, {key: theirs[key] for key in ("architectures", "auto_map") if key in theirs}
-    return {}, {}
+    if is_adapter:
+        write_safetensors(folder / ADAPTER_WEIGHTS[0], published.tensors)
+    else:
+        _write_shards(folder, published.tensors, shard_bytes)

@@ -1,34 +1,40 @@
-"""Opening a MODEL: a run folder, a checkpoint folder, a Hugging Face folder or hub name, or an RWKV `.pth`."""
+"""Opening a MODEL: a run folder, a checkpoint folder, a Hugging Face or peft folder or hub name, or an RWKV `.pth`."""
 
 import os
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError
 from llmtrain.checkpoint.load import (
     checkpoints_in,
     read_architecture,
+    read_inheritance,
     read_loop_state,
     read_lora,
     read_tensors,
     read_tokenizer,
 )
 from llmtrain.checkpoint.state import Base, LoopState
+from llmtrain.config.model import ModelConfig
 from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
-from llmtrain.data.tokenizers import HUB_FILES, Tokenizer, tokenizer_in
+from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.data.tokenizers.fast import as_transformers_loads
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import listing
 from llmtrain.hardware import DTYPES
-from llmtrain.inference.habits import HABITS_FILE, Habits
+from llmtrain.inference.habits import Habits
+from llmtrain.inference.locating import base_of_adapter, has_weights, locate
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.formats import read_published
+from llmtrain.models.inheritance import CONFIG, Inheritance
 from llmtrain.models.lora import Adapters
+from llmtrain.models.merging import ADAPTER_CONFIG, merged
 from llmtrain.models.weights import Weights
 from llmtrain.tensor_files import LazyTensor
 
@@ -52,22 +58,28 @@ class Pretrained:
     """Of the run that saved it, if it is a checkpoint."""
     checkpoint: Checkpoint | None = None
     lora: Lora | None = None
+    base: "Pretrained | None" = None
+    """Of a peft adapter. It supplies whatever the adapter's folder lacks."""
 
     @property
     def habits(self) -> Habits | None:
         """None for a model from elsewhere."""
-        return Habits.among(self.state.config["data"]) if self.state else Habits.of_export(self.weights.path)
+        if self.state:
+            return Habits.among(self.state.config["data"])
+        return Habits.of_export(self.weights.path) or (self.base.habits if self.base else None)
 
     @property
     def last_template(self) -> Template:
         return self.habits.template if self.habits else "auto"
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
-        return (
-            read_tokenizer(self.checkpoint, eod_token)
-            if self.checkpoint
-            else tokenizer_in(self.weights.path, eod_token)
-        )
+        if self.checkpoint:
+            found = read_tokenizer(self.checkpoint, eod_token)
+        else:
+            found = tokenizer_in(self.weights.path, eod_token) or (
+                self.base.tokenizer(eod_token) if self.base else None
+            )
+        return as_transformers_loads(found) if found and self.last_template == "tokenizer" else found
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
@@ -104,16 +116,39 @@ def open_pretrained(
 
     `verify` compares a checkpoint's files with their checksums. `family="hf"` leaves any folder to transformers' code.
     """
-    path = _locate(name)
+    path = locate(name)
     folder = path.parent if path.is_file() and path.with_suffix(".data.json").exists() else path
     checkpoint = None if folder.is_file() else _checkpoint_in(folder, verify)
-    if base and not (checkpoint and read_lora(checkpoint)[1]):
+    is_adapter = not checkpoint and (folder / ADAPTER_CONFIG).is_file()
+    if base and not (is_adapter or (checkpoint and read_lora(checkpoint)[1])):
         raise InputError(f"{name} is no LoRA on a base, so it takes no --base. Leave that out.")
     if checkpoint:
         return _open_checkpoint(checkpoint, name, base, verify)
-    if not (folder.is_file() or (folder / "config.json").is_file()):
+    if is_adapter:
+        return _open_adapter(folder, name, base, verify, family)
+    if not (folder.is_file() or (folder / CONFIG).is_file()):
         raise InputError(f"{name} holds no model: it is not a checkpoint, a run with one, or a Hugging Face folder.")
     return Pretrained(read_published(folder, family), name)
+
+
+def _open_adapter(folder: Path, name: str, moved_base: str | None, verify: bool, family: str | None) -> Pretrained:
+    if not moved_base and has_weights(folder):  # As in transformers, a base in the same folder comes first.
+        base = Pretrained(read_published(folder, family), name)
+    else:
+        try:
+            base = open_pretrained(moved_base or base_of_adapter(folder), verify=verify, family=family)
+        except InputError as error:
+            raise InputError(
+                f"Cannot open the base of the adapter {name}. {error} Say where the base is with --base, or in "
+                f"base_model_name_or_path in {folder / ADAPTER_CONFIG}."
+            ) from None
+
+    def inheritance() -> Inheritance:
+        theirs, own = base.weights.inheritance(), Inheritance.of_folder(folder)
+        files = theirs.files | {name: content for name, content in own.files.items() if name != CONFIG}
+        return Inheritance(files, own.tokens | theirs.tokens, theirs.seq_len)
+
+    return Pretrained(replace(merged(base.weights, folder), inheritance=inheritance), name, base=base)
 
 
 def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
@@ -131,29 +166,29 @@ def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
 def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, verify: bool) -> Pretrained:
     config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_loop_state(checkpoint)
     adapters, base = read_lora(checkpoint)
+    weights = partial(Weights, checkpoint.folder, config, inheritance=cache(partial(read_inheritance, checkpoint)))
     if adapters is None:
-        return Pretrained(Weights(checkpoint.folder, config, stored), name, state, checkpoint)
-    frozen = {}
-    if base:
-        base = replace(base, name=moved_base or base.name)
-        advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
-        try:
-            weights = open_pretrained(base.name, verify=verify, family=config.family).weights
-        except InputError as error:
-            raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
-        if verify and f"{weights.fingerprint():x}" != base.fingerprint:
-            raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
-        frozen = weights.tensors
-    merged = Weights(checkpoint.folder, config, adapters.merged_into(frozen | stored))
-    return Pretrained(merged, name, state, checkpoint, Lora(adapters, base, stored))
+        return Pretrained(weights(stored), name, state, checkpoint)
+    base = base and replace(base, name=moved_base or base.name)
+    frozen = _frozen_tensors(base, config, checkpoint, verify) if base else {}
+    lora = Lora(adapters, base, stored)
+    return Pretrained(weights(adapters.merged_into(frozen | stored)), name, state, checkpoint, lora)
 
 
-def _locate(name: str) -> Path:
-    small = [*HUB_FILES, HABITS_FILE, "generation_config.json"]
-    path = hub.locate(name, [*small, "model*.safetensors", "model.safetensors.index.json"], "model")
-    if path.is_dir() and not listing(path, "*.safetensors"):  # Many repositories hold both forms; fetch only one.
-        path = hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"], "model")
-    return path
+def _frozen_tensors(base: Base, config: ModelConfig, checkpoint: Checkpoint, verify: bool) -> dict[str, LazyTensor]:
+    advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
+    try:
+        weights = open_pretrained(base.name, verify=verify, family=config.family).weights
+    except InputError as error:
+        raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
+    # Runs of checkpoint format 1 passed over an adapter beside the base, and a head that contradicts the tie flag.
+    candidates = [weights, weights.unmerged[0]] if weights.unmerged else [weights]
+    names = build_model(config).specs
+    for candidate in candidates:
+        used = {name: tensor for name, tensor in candidate.tensors.items() if name in names}
+        if not (verify or weights.unmerged) or f"{candidate.fingerprint(used):x}" == base.fingerprint:
+            return used
+    raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:

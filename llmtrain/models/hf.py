@@ -44,17 +44,15 @@ class HfModel(LanguageModel):
     def __init__(self, config: HfConfig) -> None:
         inner = _on_meta_device(config)
         settings = json.loads(inner.config.to_json_string(use_diff=False)) | {"architectures": [type(inner).__name__]}
-        sizes = {
-            key: next((n for name in names if (n := _size(inner.config, name))), 0) for key, names in _SIZES.items()
-        }
+        text = getattr(inner.config, "text_config", None) or inner.config
+        sizes = {key: next((n for name in names if (n := _size(text, name))), 0) for key, names in _SIZES.items()}
         kept = {key: value for key, value in settings.items() if key not in _NOT_ARCHITECTURE}
         super().__init__(replace(config, settings=kept, **sizes))  # type: ignore[arg-type]
         # Its children become ours, so that parameters keep transformers' names, with no prefix.
         self.__dict__.update(
             inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers
         )
-        if stored := inner.state_dict().keys() & dict(inner.named_buffers()).keys():
-            raise InputError(f"model=hf saves only parameters, and this architecture also has state in {min(stored)}.")
+        self._constants = _buffers_as_parameters(inner)
 
     @classmethod
     def on_meta_device(cls, config: ModelConfig) -> Self:
@@ -90,6 +88,8 @@ class HfModel(LanguageModel):
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Run the architecture's own initialisation on a copy in which only this parameter is real."""
+        if name in self._constants:
+            return self._constants[name].float()
         twin, (*path, leaf) = self._twins[0], name.split(".")
         lineage = [twin.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
         owner, meta = lineage[-1], getattr(lineage[-1], leaf)
@@ -117,6 +117,10 @@ class HfModel(LanguageModel):
         super().check_run(config)
         if config.data.seq_len > (limit := self._position_limit() or config.data.seq_len):
             raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
+        if self._constants and config.train.precision != "fp32":
+            raise InputError(
+                f"Half precision would round this architecture's {min(self._constants)}. Set train.precision=fp32."
+            )
         if config.train.gradient_checkpointing and not self.inner.supports_gradient_checkpointing:
             raise InputError("This architecture has no gradient checkpointing. Set train.gradient_checkpointing=false.")
 
@@ -144,6 +148,27 @@ def _size(config: Any, name: str) -> int:
     return value if isinstance(value, int) else 0
 
 
+def _buffers_as_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Checkpoints hold only parameters, so a stored buffer, such as a router's bias, becomes a frozen one."""
+    stored = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    for name, buffer in buffers.items():
+        if not buffer.is_floating_point():  # Among them the counter of a batch norm, whose state training changes.
+            raise InputError(f"model=hf saves only parameters, and this architecture also has state in {name}.")
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, nn.Parameter(buffer.to("meta"), requires_grad=False))
+    return buffers
+
+
+def with_special_floats(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes infinity as an object, which only its own reader of files turns back into a number."""
+
+    def decoded(part: dict[str, Any]) -> Any:
+        return float(part["__float__"]) if part.keys() == {"__float__"} else part
+
+    return json.loads(json.dumps(settings), object_hook=decoded)
+
+
 def _on_meta_device(config: HfConfig) -> Any:
     """Parameters go to the meta device as they are made, but buffers, such as rotary tables, keep their values."""
 
@@ -154,7 +179,7 @@ def _on_meta_device(config: HfConfig) -> Any:
             else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         )
 
-    settings = _settings(config)
+    settings = with_special_floats(_settings(config))
     try:
         with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
             built = transformers.AutoConfig.for_model(**settings)
@@ -183,7 +208,7 @@ def _settings(config: HfConfig) -> dict[str, Any]:
     for key in config.settings:
         if key not in settings and not hasattr(usual, key):
             raise InputError(f"model.settings.{key} is no key of {kind}.{did_you_mean(key, usual.to_dict())}")
-    sizes = _changed_sizes(config, transformers.AutoConfig.for_model(**settings))
+    sizes = _changed_sizes(config, transformers.AutoConfig.for_model(**with_special_floats(settings)))
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # These were meant for another vocabulary.
         if isinstance(token := settings.get(key, getattr(usual, key, None)), int) and token >= config.vocab_size:
             settings[key] = None

@@ -1,15 +1,30 @@
 """Weights on disk: an architecture, and tensors that are read when asked for."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmtrain.config.model import ModelConfig
+from llmtrain.console import warn
 from llmtrain.errors import InputError
-from llmtrain.files import new_checksum, read_json_object
+from llmtrain.files import listing, new_checksum, read_json_object
 from llmtrain.models import build_model
+from llmtrain.models.inheritance import Inheritance
 from llmtrain.tensor_files import LazyTensor, open_tensors
+
+# What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
+_WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+# Masks and rotary tables that older releases stored, and that follow from the config.
+_DERIVED = re.compile(r".*(\.inv_freq|\.position_ids|\.masked_bias|\.causal_mask|att(n|ention)\.bias)")
+# In the order that transformers looks for them. A variant, such as fp16, goes before the last ending.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,8 @@ class Published:
     tensors: dict[str, LazyTensor]
     config: dict[str, Any] | None
     """The `config.json` of a Hugging Face folder; None for a bare `.pth`."""
+    fixed_keys: tuple[str, ...] = ()
+    """The token ids in `config` that the architecture cannot do without."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,9 @@ class Weights:
     """As they were read, if they were published rather than trained here."""
     spell: Callable[[str], str] = str
     """From our name of a tensor to the one in the file, for messages."""
+    inheritance: Callable[[], Inheritance] = Inheritance
+    unmerged: "tuple[Weights, str] | None" = None
+    """If a peft adapter was merged into them: its base, and its checksum."""
 
     def fingerprint(self, names: Iterable[str] | None = None) -> int:
         """Of the names and values, however they are stored. Those of disjoint `names` add up to that of all."""
@@ -40,8 +60,12 @@ class Weights:
         for name in self.tensors if names is None else names:
             digest = new_checksum()
             digest.update(name.encode())
-            for part in self.tensors[name].read().flatten().split(1 << 22):
-                digest.update(part.float().contiguous().numpy().data)
+            if self.unmerged:  # A merge rounds differently from one processor to the next.
+                base, adapter = self.unmerged
+                digest.update(f"{adapter} {base.fingerprint({name} & base.tensors.keys())}".encode())
+            else:
+                for part in self.tensors[name].read().flatten().split(1 << 22):
+                    digest.update(part.float().contiguous().numpy().data)
             total += digest.intdigest()
         return total
 
@@ -69,15 +93,56 @@ class Weights:
             )
 
 
-def tensors_in_folder(folder: Path) -> dict[str, LazyTensor]:
-    """The tensors of a Hugging Face folder: safetensors or `.bin`, whole or in shards."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).is_file():
-            return open_tensors(folder / name)
-        if (index := folder / f"{name}.index.json").is_file():
-            shards = read_json_object(index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise InputError(f"{index} has no weight_map. Copy the file again.")
-            files = (folder / shard for shard in sorted(set(map(str, shards.values()))))
-            return {key: tensor for file in files for key, tensor in open_tensors(file).items()}
-    raise InputError(f"{folder} holds no model.safetensors or pytorch_model.bin, whole or in shards.")
+def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
+    return one is other or one.read().float().equal(other.read().float())
+
+
+def unwrapped(tensors: dict[Any, LazyTensor]) -> dict[str, LazyTensor]:
+    """Without the wrappers' parts of their names, unless another tensor has that name."""
+    renamed: dict[str, LazyTensor] = {}
+    for name, tensor in tensors.items():
+        bare = ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+        renamed[str(name) if bare in tensors or bare in renamed else bare] = tensor
+    return renamed
+
+
+def without_extras(
+    tensors: dict[str, LazyTensor], wanted: Collection[str], folder: Path, spell: Callable[[str], str] = str
+) -> dict[str, LazyTensor]:
+    """transformers passes over what the model has no place for, such as a value head."""
+    extras = tensors.keys() - set(wanted)
+    named = sorted(spell(name) for name in extras if not _DERIVED.fullmatch(name))
+    if tensors.keys() < {*wanted, *extras}:  # Then they may be the missing ones, misnamed, and the error lists both.
+        return {name: tensor for name, tensor in tensors.items() if name in wanted or not _DERIVED.fullmatch(name)}
+    if named:
+        more = f", and {len(named) - 3} more" if len(named) > 3 else ""
+        warn(f"Leaving out tensors of {folder} that its config has no place for: {', '.join(named[:3])}{more}.")
+    return {name: tensor for name, tensor in tensors.items() if name not in extras}
+
+
+def weights_file(folder: Path, config: dict[str, Any]) -> Path | None:
+    """Of a Hugging Face folder: safetensors or `.bin`, whole or as an index of shards."""
+    if named := config.get("transformers_weights"):
+        return folder / str(named)
+    if usual := next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None):
+        return usual
+    for name in _WEIGHT_FILES:
+        variants = sorted(path for path in listing(folder, ".*.".join(name.rsplit(".", 1))) if "-of-" not in path.name)
+        if len(variants) > 1:
+            names = ", ".join(path.name for path in variants)
+            raise InputError(f"{folder} has several variants of its weights: {names}. Rename one to {name}.")
+        if variants:
+            return variants[0]
+    return None
+
+
+def tensors_in_folder(folder: Path, config: dict[str, Any]) -> dict[str, LazyTensor]:
+    if (file := weights_file(folder, config)) is None:
+        raise InputError(f"{folder} holds no model.safetensors or pytorch_model.bin, whole or in shards.")
+    files = [file]
+    if file.suffix == ".json":
+        shards = read_json_object(file).get("weight_map")
+        if not isinstance(shards, dict):
+            raise InputError(f"{file} has no weight_map. Copy the file again.")
+        files = [folder / shard for shard in sorted(set(map(str, shards.values())))]
+    return unwrapped({name: tensor for path in files for name, tensor in open_tensors(path).items()})

@@ -15,6 +15,7 @@ from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES, peak_flops, using_tf32
+from llmtrain.models.inheritance import Inheritance
 from llmtrain.monitor.events import note_event
 from llmtrain.monitor.metrics import MetricsFile
 from llmtrain.monitor.monitor import Monitor, Sink
@@ -45,13 +46,14 @@ def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None, sig
             say(note)
         loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
         detector = _detector(setup)
+        files = _describing_files(setup, ranks)  # Now, since the base may be among what is about to be moved aside.
 
         interruptions = Interruptions(config, job.started_at, signals, reads_stop_file=ranks.is_first)
         signals.listen()
         ranks.from_first(lambda: _begin_in_run_dir(job, setup, ranks))
         metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
         monitor = _monitor(setup, ranks, metrics, stack)
-        saver = _saver(setup, engine, ranks, metrics, lock)
+        saver = _saver(setup, engine, ranks, files, metrics, lock)
         saves = stack.enter_context(Saves(setup, ranks, saver, detector, watchdog))
         yield Run(setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock)
 
@@ -116,7 +118,25 @@ def _monitor(setup: Setup, ranks: Ranks, metrics: MetricsFile | None, stack: Exi
     return Monitor(sinks, setup.timeline.tokens_through(done), peak)
 
 
-def _saver(setup: Setup, engine: Engine, ranks: Ranks, metrics: MetricsFile | None, lock: FolderLock | None) -> Saver:
+def _describing_files(setup: Setup, ranks: Ranks) -> dict[str, bytes]:
+    with ranks.together():
+        if not ranks.is_first:
+            return {}
+        if setup.start:
+            inheritance = load.read_inheritance(setup.start.checkpoint)
+        else:
+            inheritance = setup.base.inheritance() if setup.base else Inheritance()
+        return describing_files(setup.config.model, setup.tokenizer, setup.adapters, setup.lora_base, inheritance)
+
+
+def _saver(
+    setup: Setup,
+    engine: Engine,
+    ranks: Ranks,
+    files: dict[str, bytes],
+    metrics: MetricsFile | None,
+    lock: FolderLock | None,
+) -> Saver:
     def before_publishing() -> None:
         assert lock and metrics
         lock.confirm()
@@ -124,5 +144,4 @@ def _saver(setup: Setup, engine: Engine, ranks: Ranks, metrics: MetricsFile | No
 
     config = setup.config
     names = [name for name, spec in engine.specs.items() if spec.trains or not setup.lora_base]
-    files = describing_files(config.model, setup.tokenizer, setup.adapters, setup.lora_base) if ranks.is_first else {}
     return Saver(config.run, ranks, engine, names, files, before_publishing)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain.cli import main
-from tests.helpers import FAMILIES, GOLDEN, outside_data, random_binidx, run_cli, train
+from tests.helpers import FAMILIES, GOLDEN, outside_data, run_cli, train
 
 CASES = sorted(path.name for path in GOLDEN.iterdir())
 IDS = torch.randint(100, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -48,7 +48,7 @@ def test_import_then_export_returns_the_same_names_shapes_types_and_values(case,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_every_missing_extra_or_misshapen_tensor_is_refused_by_name(case):
+def test_every_missing_extra_or_misshapen_tensor_is_named(case, capsys):
     from llmtrain.models.formats import read_published
 
     source, tensors = published_copy(case)
@@ -71,8 +71,12 @@ def test_every_missing_extra_or_misshapen_tensor_is_refused_by_name(case):
                 or name in ("emb.weight", "head.weight")
             )
     save(tensors | {"blocks.0.tiny_q.weight": torch.ones(2)})
-    with pytest.raises(llmtrain.InputError, match="tiny_q"):
+    if "rwkv" in case:
+        with pytest.raises(llmtrain.InputError, match="tiny_q"):
+            read_published(Path(source))
+    else:  # transformers passes over it too.
         read_published(Path(source))
+        assert "tiny_q" in capsys.readouterr().err
 
 
 def test_rwkv7_loads_without_its_unused_tensors():
@@ -113,7 +117,7 @@ def test_exported_tokenizer_gives_our_ids_in_transformers(name):
     assert main(["export", "out", "again"]) == 0
     assert Path("again/tokenizer.json").read_bytes() == Path("out/tokenizer.json").read_bytes()
     ours, theirs, again = load_tokenizer(source), AutoTokenizer.from_pretrained("again"), load_tokenizer("again")
-    assert (theirs(TEXT).input_ids, theirs.eos_token_id) == (ours.encode(TEXT), ours.eod_id)
+    assert (theirs(TEXT).input_ids, theirs.eos_token_id) == (ours.start_ids() + ours.encode(TEXT), ours.eod_id)
     assert (again.encode(TEXT), again.eod_id, again.start_ids()) == (ours.encode(TEXT), ours.eod_id, ours.start_ids())
 
 
@@ -183,15 +187,3 @@ def test_an_export_reads_and_writes_text_as_its_run_does(capsys):
     for data in ("text.jsonl", "prepared"):
         assert main(["eval", "on-prepared", "--data", data, "--json", "--device=cpu", "--dtype=fp32"]) == 0
     assert len(set(capsys.readouterr().out.splitlines())) == 1
-
-
-def test_a_fine_tuned_telechat_names_the_classes_of_the_code_that_it_takes_along():
-    source, _ = published_copy("telechat2")
-    classes = {"auto_map": {"AutoModelForCausalLM": "modeling_two.Two"}, "architectures": ["Two"]}
-    Path("in/config.json").write_text(json.dumps(json.loads(Path("in/config.json").read_text()) | classes))
-    Path("in/modeling_two.py").write_text("raise SystemExit")
-    random_binidx("ids")
-    train("run", f"model.init_from={source}", "data.path=ids", "train.steps=1")
-    assert main(["export", "run", "out"]) == 0
-    assert json.loads(Path("out/config.json").read_text()).items() >= classes.items()
-    assert Path("out/modeling_two.py").exists()

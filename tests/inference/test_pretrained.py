@@ -69,7 +69,7 @@ def test_pickled_code_is_refused_not_run(folder):
     ("change", "message"),
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "model.norm.weight is missing"),
-        (lambda tensors: tensors.update(stray=torch.ones(1)), "stray is not"),
+        (lambda tensors: tensors.update(stray=tensors.pop("model.norm.weight")), "stray is not"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), "model.norm.weight has shape"),
     ],
 )
@@ -81,16 +81,9 @@ def test_wrong_tensor_is_named(folder, change, message):
         llmtrain.load_model(folder)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"tie_word_embeddings": True}, "differs"),
-        ({"num_hidden_layers": None}, "num_layers"),
-    ],
-)
-def test_config_that_we_would_misread_is_refused(folder, changes, message):
-    edit_config(folder, **changes)
-    with pytest.raises(InputError, match=message):
+def test_config_that_we_would_misread_is_refused(folder):
+    edit_config(folder, num_hidden_layers=None)
+    with pytest.raises(InputError, match="num_layers"):
         llmtrain.load_model(folder)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.files import read_json_object
 from llmtrain.models.formats import hf, llama, rwkv, telechat
-from llmtrain.models.weights import Published, Weights, tensors_in_folder
+from llmtrain.models.inheritance import Inheritance
+from llmtrain.models.weights import Published, Weights, tensors_in_folder, unwrapped
 from llmtrain.tensor_files import open_tensors
 
 _READERS: dict[str, Callable[[Path, ModelConfig, Published], Weights]] = {
@@ -34,13 +36,14 @@ def published_name(config: ModelConfig, name: str) -> str:
 def read_published(path: Path, family: str | None = None) -> Weights:
     """A Hugging Face folder, or a file of RWKV weights."""
     if path.is_file():
-        return rwkv.read(path, Published("pth", open_tensors(path), None))
+        return rwkv.read(path, Published("pth", unwrapped(open_tensors(path)), None))
     config: dict[str, Any] = read_json_object(path / "config.json")
-    tensors = tensors_in_folder(path)
+    tensors = tensors_in_folder(path, config)
     if rwkv.EMBEDDING in tensors and config.get("model_type") == "rwkv":  # transformers' own RWKV has other names.
         return rwkv.read(path, Published("pth", tensors, None))
     architecture = published_architecture(path, family)
-    return _READERS[architecture.family](path, architecture, Published(architecture.family, tensors, config))
+    weights = _READERS[architecture.family](path, architecture, Published(architecture.family, tensors, config))
+    return replace(weights, inheritance=cache(partial(Inheritance.of_folder, path)))
 
 
 def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:
@@ -61,13 +64,18 @@ def _as_they_are(weights: Weights) -> Published:
 
 
 def to_published(weights: Weights, wanted: str | None) -> Published:
-    """In the format `wanted`, or the family's own. What was read in that format is given back exactly as it was."""
+    """In the format `wanted`, or the family's own. Tensors read in that format are given back as they were."""
     writers = _WRITERS.get(weights.config.family, {"safetensors": _as_they_are})
     own = next(iter(writers))
     name = own if wanted is None or (wanted == "hf" and own != "pth") else wanted
     if name not in writers:
         raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
     written, read = writers[name](weights), weights.published
-    if read and read.format == name:
-        return replace(read, config=read.config and written.config and written.config | read.config)
+    if read and read.format == name and (read.config is None or _has_published_names(read, written)):
+        return replace(written, tensors=read.tensors)
     return written
+
+
+def _has_published_names(read: Published, written: Published) -> bool:
+    """With or without the base model's prefix. transformers 5 also loads names that nothing else does."""
+    return all(name in read.tensors or name.partition(".")[2] in read.tensors for name in written.tensors)

@@ -1,31 +1,41 @@
 """LLaMA as Hugging Face folders publish it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from llmtrain.config.model import DecoderConfig, ModelConfig
 from llmtrain.config.validation import parse_model_config
-from llmtrain.errors import InputError
-from llmtrain.models.weights import Published, Weights
+from llmtrain.models import build_model
+from llmtrain.models.weights import Published, Weights, are_equal, without_extras
 from llmtrain.tensor_files import LazyTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# transformers' sizes, for a config that leaves them out.
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+}
 
 
 def is_llama2(published: dict[str, Any]) -> bool:
     """Later models of this type have options that our decoder lacks, and are left to transformers' code."""
+    published = _DEFAULTS | published
     rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
     usual_head = published["hidden_size"] // published["num_attention_heads"] if published.get("head_dim") else None
     return (
         (rope.get("rope_type") or rope.get("type")) in (None, "default")
         and published.get("hidden_act") in (None, "silu")
         and published.get("head_dim") == usual_head
+        and published.get("is_causal", True)
     )
 
 
 def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
+    published = _DEFAULTS | published
     rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
     return parse_model_config(
         {
@@ -50,7 +60,7 @@ def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
 
 
 def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
-    return Weights(folder, config, parameters_among(source.tensors, folder, config), source)
+    return decoder_weights(folder, config, source, "model.")
 
 
 def write(weights: Weights) -> Published:
@@ -74,7 +84,9 @@ def write(weights: Weights) -> Published:
         "hidden_act": "silu",
         "tie_word_embeddings": config.tie_embeddings,
         "rms_norm_eps": config.norm_eps,
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
         "rope_theta": config.rotary(1)[0],
+        "attention_dropout": config.attention_dropout or 0.0,
         "max_position_embeddings": config.context_length,
         "attention_bias": attention_bias,
         "mlp_bias": mlp_bias,
@@ -82,15 +94,20 @@ def write(weights: Weights) -> Published:
     return Published("llama", tensors, published)
 
 
-def parameters_among(stored: dict[str, LazyTensor], folder: Path, config: ModelConfig) -> dict[str, LazyTensor]:
-    """Older checkpoints also store the rotary frequencies, and a tied matrix under either name or both."""
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(".inv_freq")}
-    if isinstance(config, DecoderConfig) and config.tie_embeddings and HEAD in tensors:
-        head = tensors.pop(HEAD)
-        embedding = tensors.setdefault(EMBEDDING, head)
-        if embedding is not head and not torch.equal(embedding.read(), head.read()):
-            raise InputError(
-                f"{folder / 'config.json'} ties the head to the embedding, but {HEAD} differs from it. "
-                "Set tie_word_embeddings to false there."
-            )
-    return tensors
+def decoder_weights(
+    folder: Path, config: ModelConfig, source: Published, prefix: str, spell: Callable[[str], str] = str
+) -> Weights:
+    """As transformers reads them: `prefix` may be missing or doubled, and a tied matrix may have either name."""
+    assert isinstance(config, DecoderConfig)
+    ours = {spell(name): name for name in build_model(config.untied()).specs}
+    tensors = {}
+    for stored, tensor in source.tensors.items():
+        others = (name for name in (prefix + stored, stored.removeprefix(prefix)) if name not in source.tensors)
+        tensors[next((ours[name] for name in (stored, *others) if name in ours), stored)] = tensor
+    if config.tie_embeddings and HEAD in tensors:
+        if are_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD]):
+            del tensors[HEAD]
+        else:  # transformers believes the tensors, not the flag.
+            config = config.untied()
+    wanted = [name for name in ours.values() if name != HEAD or not config.tie_embeddings]
+    return Weights(folder, config, without_extras(tensors, wanted, folder, spell), source, spell)

@@ -32,14 +32,6 @@ def published_name(name: str) -> str:
     return name
 
 
-def _our_name(name: str) -> str:
-    if name.startswith(("word_embeddings.", "ln_f.", "h.")):  # As TeleChat-7B has them.
-        name = _PREFIX + name
-    for ours, theirs in _NAMES:
-        name = name.replace(theirs, ours)
-    return name
-
-
 def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
     for key in ("embed_layernorm", "apply_residual_connection_post_layernorm"):
         if published.get(key):
@@ -67,21 +59,31 @@ def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
 
 
 def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
-    tensors = llama.parameters_among(
-        {_our_name(name): tensor for name, tensor in source.tensors.items()}, folder, config
-    )
-    return Weights(folder, config, tensors, source, spell=published_name)
+    weights = llama.decoder_weights(folder, config, source, _PREFIX, published_name)
+    if weights.config == config:
+        return weights
+    # The head is its own after all, and what `architecture` inferred from the flag must be inferred again.
+    return replace(weights, config=architecture(folder, (source.config or {}) | {"tie_word_embeddings": False}))
 
 
 def write(weights: Weights) -> Published:
     config = weights.config
     assert isinstance(config, TelechatConfig)
-    published = {
-        "architectures": ["TelechatForCausalLM"],
+    theirs = weights.inheritance().settings()
+    # The base's own code needs the base's own values of these.
+    for_the_code = {
         "auto_map": {
             "AutoConfig": "configuration_telechat.TelechatConfig",
             "AutoModelForCausalLM": "modeling_telechat.TelechatForCausalLM",
         },
+        "seq_length": config.context_length,
+        "logn": False,
+        "flash_attn": True,
+    }
+    # vLLM runs both of its names with one class, and the second has been registered for longer.
+    is_first = theirs.get("architectures") == ["TeleChatForCausalLM"]
+    published = {key: theirs.get(key, usual) for key, usual in for_the_code.items()} | {
+        "architectures": ["TeleChatForCausalLM" if is_first else "TeleChat2ForCausalLM"],
         "model_type": "telechat",
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -92,15 +94,12 @@ def write(weights: Weights) -> Published:
         "tie_word_embeddings": config.tie_embeddings,
         "layer_norm_epsilon": config.norm_eps,
         "rope_theta": config.rope_theta,
-        "seq_length": config.context_length,
         "training_seqlen": config.context_length,
         "base_seqlen": config.base_length,
         "attention_dropout": config.attention_dropout or 0.0,
         "hidden_dropout": config.hidden_dropout or 0.0,
         "embed_layernorm": False,
         "apply_residual_connection_post_layernorm": False,
-        "logn": False,
-        "flash_attn": True,
     }
     return Published("telechat", {published_name(name): tensor for name, tensor in weights.tensors.items()}, published)
 

@@ -1,0 +1,57 @@
+"""Finding a model's files, on disk or on the hub, and the base that an adapter names."""
+
+from pathlib import Path
+
+from llmtrain import hub
+from llmtrain.data.tokenizers import HUB_FILES
+from llmtrain.errors import InputError
+from llmtrain.files import listing, read_json_object
+from llmtrain.inference.habits import HABITS_FILE
+from llmtrain.models.inheritance import CONFIG, INHERITED_FILES
+from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from llmtrain.models.weights import weights_file
+
+
+def locate(name: str) -> Path:
+    """`name` itself if it is on disk, else the folder into which its files were downloaded."""
+    small = [*HUB_FILES, HABITS_FILE, *INHERITED_FILES, ADAPTER_CONFIG]
+    path = hub.locate(
+        name, [*small, "model*.safetensors", "model.safetensors.index*.json", ADAPTER_WEIGHTS[0]], "model"
+    )
+    # Many repositories hold several forms of the weights; fetch only the first that there is.
+    if (path / ADAPTER_CONFIG).is_file() and not (path / ADAPTER_WEIGHTS[0]).is_file():
+        hub.locate(name, [ADAPTER_WEIGHTS[1]], "model")
+    if (path / CONFIG).is_file() and not Path(name).expanduser().exists():
+        if named := read_json_object(path / CONFIG).get("transformers_weights"):
+            hub.locate(name, [f"{str(named).partition('.safetensors')[0]}*.safetensors*"], "model")
+        elif not listing(path, "model*.safetensors"):
+            hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index*.json"], "model")
+    return path
+
+
+def base_of_adapter(folder: Path, visited: tuple[Path, ...] = ()) -> str:
+    """A relative path is tried from the working directory, as peft does, and then from the adapter's folder upwards."""
+    settings, here = read_json_object(folder / ADAPTER_CONFIG), folder.resolve()
+    name = settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise InputError("It names none.")
+    places = [Path(name).expanduser(), *(start / name for start in (here, *here.parents))]
+    if found := next((place for place in places if _is_model(place) and place.resolve() != here), None):
+        if found.resolve() in visited:
+            raise InputError("Its base is an adapter that leads back to it.")
+        if (found / ADAPTER_CONFIG).is_file() and not has_weights(found):
+            base_of_adapter(found, (*visited, here))
+        return str(found)
+    if places[0].resolve() == here:
+        raise InputError("It names its own folder, which holds no base.")
+    if hub.is_name(name) and settings.get("revision") not in (None, "main"):
+        raise InputError(f"It was trained on revision {settings['revision']} of {name}. Download that revision.")
+    return name
+
+
+def _is_model(path: Path) -> bool:
+    return path.is_file() or any(listing(path, mark) for mark in (CONFIG, ADAPTER_CONFIG, "job_*_ckpt_*"))
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and weights_file(folder, read_json_object(folder / CONFIG)) is not None

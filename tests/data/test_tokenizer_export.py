@@ -261,3 +261,22 @@ def test_verification_names_a_text_that_differs():
     loaded.backend_tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
     with pytest.raises(Failure, match="encodes ' '"):
         verify_ids(loaded, ours, adds_start=False)
+
+
+@pytest.mark.slow
+def test_family_whose_own_class_gives_the_same_ids_gets_no_code():
+    from transformers import Qwen2Tokenizer
+
+    model = json.loads(trained_json("byte-level").to_str())["model"]
+    Qwen2Tokenizer(model["vocab"], list(map(tuple, model["merges"])), unk_token=None).save_pretrained("base")
+    assert export(load_tokenizer("base"), model_type="qwen2").unk_token is None
+    assert not list(Path("out").glob("*.py"))
+
+
+@pytest.mark.slow
+def test_unigram_export_differs_only_between_splits_of_equal_score():
+    lines = iter([f"gate {number * 37}" for number in range(500)])
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_prefix="sp", vocab_size=90, minloglevel=2)
+    original, loaded = sentencepiece.SentencePieceProcessor("sp.model"), export(load_tokenizer("sp.model"))
+    for text in (f"gate {number**3}" for number in range(2000)):
+        assert sorted(loaded(text).input_ids) == sorted(original.encode(text))

@@ -82,6 +82,13 @@ def test_gap_or_clash_in_added_ids_is_refused(vocabulary, added, problem):
         load_tokenizer(folder_with(vocabulary, {"added_tokens.json": added}))
 
 
+def test_ordinary_piece_that_is_listed_as_added_is_matched_first():
+    bare = load_tokenizer(folder_with("tokenizer.model", {}, "bare"))
+    tokenizer = load_tokenizer(folder_with("tokenizer.model", {"added_tokens.json": {"y": bare.id_of("y")}}))
+    assert tokenizer.encode("ferry")[-1] == bare.id_of("y") != bare.encode("ferry")[-1]
+    assert tokenizer.fingerprint != bare.fingerprint
+
+
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
 def test_settings_that_add_nothing_keep_the_fingerprint(vocabulary):
     settings = {"unk_token": "<unk>", "added_tokens_decoder": {"2": {"content": "</s>", "special": True}}}

@@ -97,15 +97,6 @@ class Tokenizer(ABC):
         markers = {token: number for token, number in special.items() if number not in self.encode(token)}
         return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})"), markers
 
-    def encode_as_text(self, text: str) -> list[int]:
-        """Some vocabularies match chat markers in any text, whatever they are told; spell those out again."""
-        ids = self.encode(text)
-        spelt = {number: token for token, number in self.special_ids.items() if token in text}
-        return [part for number in ids for part in (self._spell_out(spelt[number]) if number in spelt else [number])]
-
-    def _spell_out(self, token: str) -> list[int]:
-        return [number for character in token for number in self.encode(character)]
-
     def start_ids(self) -> list[int]:
         """What the tokenizer's publisher puts before a text."""
         return []

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -79,8 +80,12 @@ def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
 
 def _steps(backend: Any) -> list[Any]:
     """All that decides the ids of a document. Classes differ in how they spell an option that is off."""
-    saved = json.loads(backend.to_str(), object_hook=lambda part: {key: v for key, v in part.items() if v or v == 0})
-    words = [token for token in saved.get("added_tokens", []) if not token["special"]]
+
+    def in_effect(part: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in part.items() if value and key != "trim_offsets"}
+
+    saved = json.loads(backend.to_str(), object_hook=in_effect)
+    words = [token for token in saved.get("added_tokens", []) if "special" not in token]
     return [words, backend.get_vocab_size(), *map(saved.get, ("normalizer", "pre_tokenizer", "model"))]
 
 
@@ -120,12 +125,16 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
 
-    if marks_around_a_text(backend) == (start_ids, []):
+    if marks_around_a_text(backend) == (start_ids, []) and not isinstance(
+        backend.post_processor, processors.TemplateProcessing
+    ):
         return
     backend.post_processor = None
     if start_ids:
-        start = {"id": "start", "ids": start_ids, "tokens": list(map(backend.id_to_token, start_ids))}
-        backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B:1", [start])
+        tokens = list(map(backend.id_to_token, start_ids))
+        name = re.sub(r"[$:]", "_", "".join(tokens))  # Converters compare it with bos_token; these two are syntax.
+        start = {"id": name, "ids": start_ids, "tokens": tokens}
+        backend.post_processor = processors.TemplateProcessing([name, "$A"], [name, "$A", name, "$B:1"], [start])
 
 
 def plain_files(
@@ -141,7 +150,7 @@ def plain_files(
     settings = {
         key: value
         for key, value in ((defaults or {}) | settings_in(original.files)).items()
-        if key not in _REPLACED_SETTINGS.split() and not key.endswith("_token")
+        if key not in _REPLACED_SETTINGS.split() and (value is None or not key.endswith("_token"))
     }
     settings |= named | {
         "tokenizer_class": PLAIN_CLASS,

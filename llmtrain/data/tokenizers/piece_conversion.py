@@ -43,7 +43,8 @@ def sentencepiece_backend(content: bytes, added: dict[int, dict[str, Any]], spec
     for token in added.values():
         # A word is found in the normalised text, so that what follows it gets no dummy prefix.
         is_word = not token["special"] and token["content"] == backend.normalizer.normalize_str(token["content"])
-        backend.add_tokens([AddedToken(**token | {"normalized": is_word})])
+        flags = {flag: token[flag] for flag in ("single_word", "lstrip", "rstrip", "special")}
+        backend.add_tokens([AddedToken(token["content"], normalized=is_word, **flags)])
     return backend
 
 
@@ -112,9 +113,10 @@ def _normalizers(proto: Any, symbols: list[str], words: list[str], space: str) -
     spec, replace = proto.normalizer_spec, normalizers.Replace
     has_suffix = spec.add_dummy_prefix and proto.trainer_spec.treat_whitespace_as_suffix
     has_prefix = spec.add_dummy_prefix and not has_suffix
-    steps = [normalizers.Prepend(space)] if has_prefix and not spec.remove_extra_whitespaces else []
+    dummy = " " if spec.precompiled_charsmap else space  # The usual rules turn U+2581 into a space.
+    steps: list[Any] = [normalizers.Prepend(dummy)] if has_prefix and not spec.remove_extra_whitespaces else []
     if spec.precompiled_charsmap:
-        steps = [normalizers.Prepend(" ")] * len(steps) + _character_map(spec.precompiled_charsmap, symbols)
+        steps += _character_map(spec.precompiled_charsmap, symbols)
     if spec.remove_extra_whitespaces:
         steps += [replace(Regex(" {2,}"), " "), replace(Regex(rf"\A |[ {space}]+\z"), "")]
         steps += [normalizers.Prepend(space)] * has_prefix

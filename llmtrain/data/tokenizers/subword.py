@@ -62,6 +62,8 @@ class JsonTokenizer(Tokenizer):
         vocabulary, known = self.backend.get_vocab(), added_tokens_of(self.backend)
         added = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, known, path)
         self.backend.add_tokens([tokenizers.AddedToken(**token) for token in added.values()])
+        if moved := [token["content"] for n, token in added.items() if self.backend.token_to_id(token["content"]) != n]:
+            raise InputError(f"{path} has gaps in its ids, so {moved[0]!r} cannot be added. List it in {path.name}.")
         self.backend.encode_special_tokens = True
         self.vocab_size = max([*vocabulary.values(), *added], default=-1) + 1
         self.bare_checksum = checksum(json.dumps(json.loads(content), sort_keys=True).encode())
@@ -107,7 +109,7 @@ class JsonTokenizer(Tokenizer):
         return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
 
     def start_ids(self) -> list[int]:
-        if start := marks_around_a_text(self.backend)[0]:
+        if (start := marks_around_a_text(self.backend)[0]) or self.ignores_added_tokens:
             return start
         wanted = settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
         return [number] if wanted and (number := self.backend.token_to_id(wanted)) is not None else []
@@ -140,10 +142,9 @@ class SentencePieceTokenizer(Tokenizer):
         pieces = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
         vocabulary = {piece: number for number, piece in enumerate(pieces)}
         declared = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, {}, path)
-        # Settings often repeat the model's user-defined symbols, which it finds by itself.
-        self._added = {n: token for n, token in declared.items() if token["special"] or n >= len(pieces)}
-        new = [token for number, token in self._added.items() if number >= len(pieces)]
-        self._tokens = pieces + [token["content"] for token in new]
+        symbols = self._own_symbols() if any(not token["special"] for token in declared.values()) else set()
+        self._added = {n: token for n, token in declared.items() if token["special"] or n not in symbols}
+        self._tokens = pieces + [token["content"] for number, token in self._added.items() if number >= len(pieces)]
         self.vocab_size = len(self._tokens)
 
         start = self.named_tokens.get("bos_token")
@@ -154,13 +155,18 @@ class SentencePieceTokenizer(Tokenizer):
         if self.eod_id < 0:
             raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
 
-        self._has_added_words = any(token["content"] not in self.special_ids for token in new)
+        words = [token for token in self._added.values() if token["content"] not in self.special_ids]
+        self._has_added_words = bool(words)
         self.bare_checksum = checksum(files[PIECES_FILE])
-        changing_ids = [
-            [token["content"]] if token["content"] in self.special_ids else token | {"normalized": None}
-            for token in new
-        ]
+        changing_ids = [*self._tokens[len(pieces) :], *(token | {"normalized": None} for token in words)]
         self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
+
+    def _own_symbols(self) -> set[int]:
+        """Settings often list these as added tokens, but the model deals with them itself."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        pieces = ModelProto.FromString(self.files[PIECES_FILE]).pieces
+        return {number for number, piece in enumerate(pieces) if piece.type != piece.NORMAL}
 
     @cached_property
     def converted(self) -> JsonTokenizer:

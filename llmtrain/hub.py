@@ -1,15 +1,36 @@
 """Names on the Hugging Face hub, as local folders."""
 
 import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
+from llmtrain.console import write
 from llmtrain.errors import InputError, first_line
 
 _SECONDS_FOR_AN_ANSWER = 8
 _SECONDS_BEFORE_A_BAR = 2
+_RETRY_SECONDS = (1, 2, 4, 8, 16)
+_LONGEST_WAIT = 300  # The hub counts requests over five minutes.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_FILE_ENDINGS = (".json", ".model", ".txt", ".pt", ".pth", ".bin", ".safetensors", ".jsonl", ".gz", ".zst", ".parquet")
+_FILE_ENDINGS: tuple[str, ...] = (
+    ".json",
+    ".model",
+    ".txt",
+    ".pt",
+    ".pth",
+    ".bin",
+    ".safetensors",
+    ".jsonl",
+    ".gz",
+    ".zst",
+    ".parquet",
+)
+_FILE_ENDINGS += (".csv", ".tsv", ".npy", ".arrow", ".tiktoken")
 
 
 def is_name(name: str) -> bool:
@@ -21,14 +42,67 @@ def absolute(name: str) -> str:
     return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
 
-def unreachable(name: str, kind: str) -> str | None:
-    """Why the hub does not give that repository. Its clients would retry, or wait for an answer, for minutes."""
+@contextmanager
+def retrying() -> Iterator[None]:
+    """Within it, each request that the hub answers with 429 or 5xx is sent again.
+
+    This is done beneath the libraries, which retry only some requests and take other failures for a missing file.
+    """
+    from huggingface_hub import get_session
+
+    client: Any = get_session()
+    send, failures = client.send, list[Exception]()
+
+    def send_with_retries(request: Any, **options: Any) -> Any:
+        waits = iter(_RETRY_SECONDS)
+        while not failures:
+            response = send(request, **options)
+            if response.status_code != 429 and response.status_code < 500:
+                return response
+            response.close()
+            if (usual := next(waits, None)) is None:
+                failures.append(RuntimeError(f"the hub keeps answering with status {response.status_code}"))
+            else:
+                seconds = _seconds_to_wait(response.headers, usual)
+                write(f"The hub answered with status {response.status_code}. Retrying in {seconds:.0f} s.", sys.stderr)
+                time.sleep(seconds)
+        raise failures[0]
+
+    client.send = send_with_retries
+    try:
+        yield
+    finally:
+        client.send = send
+        if failures:
+            raise failures[0]
+
+
+def _seconds_to_wait(headers: Any, usual: float) -> float:
+    asked = headers.get("Retry-After", "")
+    if used_up := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
+        asked = asked or used_up[1]
+    with suppress(ValueError):
+        usual = int(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
+    return min(max(usual, 0), _LONGEST_WAIT)
+
+
+def commit_of(name: str, kind: str, revision: str | None = None) -> str:
+    """The commit that a branch or tag stands at. Where nothing answers, the hub's clients would wait for minutes."""
     from huggingface_hub import HfApi
 
     try:
-        HfApi().repo_info(name, repo_type=kind, timeout=_SECONDS_FOR_AN_ANSWER)
+        with retrying():
+            return str(HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=_SECONDS_FOR_AN_ANSWER).sha)
     except Exception as error:  # The client lets its HTTP library's errors through.
-        return first_line(error)
+        raise InputError(first_line(error)) from None
+
+
+def unreachable(name: str, kind: str) -> str | None:
+    """Why the hub does not give that repository."""
+    try:
+        commit_of(name, kind)
+    except InputError as error:
+        return str(error)
     return None
 
 

@@ -19,6 +19,7 @@ _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
 # Codes 6 and 7 are floats, and the writers disagree on which.
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _MOST_SEQUENCES_TO_CHECK = 1 << 24
+_BLOCK = 1 << 22
 
 
 class _Column(NamedTuple):
@@ -64,10 +65,19 @@ def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
 
 
 @lru_cache(maxsize=256)
-def _mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
+def mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
     """Each map holds a file descriptor, and a corpus can have more shards than a process may have of those."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+
+
+def highest_in(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> int:
+    """Reads in blocks and past the memory map, so that the process stays small."""
+    blocks = (
+        np.fromfile(path, dtype, min(_BLOCK, count - start), offset=offset + start * dtype.itemsize)
+        for start in range(0, count, _BLOCK)
+    )
+    return max((int(block.max()) for block in blocks), default=0)
 
 
 class BinIdx(Sequence[np.ndarray]):
@@ -144,7 +154,13 @@ class BinIdx(Sequence[np.ndarray]):
     @property
     def tokens(self) -> np.ndarray:
         """Every id, end to end."""
-        return np.frombuffer(_mapped(self.bin_path, self._version), self.dtype)
+        return np.frombuffer(mapped(self.bin_path, self._version), self.dtype)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        return self.tokens[start:end].astype(np.int64)
+
+    def highest_id(self) -> int:
+        return highest_in(self.bin_path, self.dtype, self.token_count)
 
     def origin_of(self, number: int) -> tuple[str, int]:
         """The file that the user knows a document by, and its number there."""
@@ -163,9 +179,13 @@ class BinIdx(Sequence[np.ndarray]):
             return self.token_count
         return int(self._column(self._starts)[sequence]) // self._start_unit
 
-    def document_starts(self) -> np.ndarray:
-        starts = np.append(self._column(self._starts) // self._start_unit, self.token_count)
-        return starts[self._column(self._documents)[:-1]] if self._has_documents else starts[:-1]
+    def document_starts(self, first: int = 0, end: int | None = None) -> np.ndarray:
+        """`document_start` of each document from `first` and before `end`."""
+        end = len(self) if end is None else end
+        sequences = self._column(self._documents)[first:end] if self._has_documents else np.arange(first, end)
+        starts, is_inside = np.full(len(sequences), self.token_count), sequences < self._sequences
+        starts[is_inside] = self._column(self._starts)[sequences[is_inside]] // self._start_unit
+        return starts
 
     def __len__(self) -> int:
         return self._documents.length - 1 if self._has_documents else self._sequences
@@ -188,7 +208,7 @@ class BinIdx(Sequence[np.ndarray]):
         return int(start) // self._start_unit + int(length)
 
     def _column(self, column: _Column) -> np.ndarray:
-        return np.frombuffer(_mapped(self.idx_path, self._version), *column)
+        return np.frombuffer(mapped(self.idx_path, self._version), *column)
 
     def _damaged(self, problem: str) -> InputError:
         return InputError(f"{self.idx_path} is not a usable binidx index: {problem}. Copy or convert the pair again.")

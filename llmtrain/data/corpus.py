@@ -1,72 +1,28 @@
 """The `data` section, opened: each source's training samples, and the validation samples."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from llmtrain.config.schema import DataConfig, listed
+from llmtrain.config.schema import DataConfig
 from llmtrain.console import counted, warn
-from llmtrain.data import embedded
+from llmtrain.data.binidx import BinIdx
 from llmtrain.data.converting.cache import TokenCache
-from llmtrain.data.converting.encoders import TextEncoder
+from llmtrain.data.converting.encoders import TextEncoder, TokenIdEncoder
 from llmtrain.data.converting.examples import ExampleEncoder
+from llmtrain.data.corpus_files import CorpusFiles
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
-from llmtrain.data.paths import SourceFiles, find_source, looks_like_a_dataset
+from llmtrain.data.paths import SourceFiles
 from llmtrain.data.samples import Samples, every_token, split
-from llmtrain.data.sidecar import TokenizerRecord
-from llmtrain.data.stream import READ_AT_START, TokenStream
+from llmtrain.data.sidecar import TOKEN_IDS, Sidecar, ignored_fields
+from llmtrain.data.start_tokens import WithStartTokens
+from llmtrain.data.stream import READ_AT_START, Shard, TokenStream
+from llmtrain.data.token_arrays import TokenArray
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
 
 MOST_TOKENS_TO_SCAN = 1 << 31
-
-
-@dataclass(frozen=True)
-class CorpusFiles:
-    """The files that the config names. Finding them is quick; opening them may mean tokenising."""
-
-    training: list[SourceFiles]
-    validation: list[SourceFiles]
-
-    @staticmethod
-    def find(config: DataConfig) -> "CorpusFiles":
-        def sources(paths: str | list[str] | None, key: str, split: str) -> list[SourceFiles]:
-            return [find_source(name, config.format, key, config.subset, split) for name in listed(paths)]
-
-        def of_any_kind(name: str) -> SourceFiles:
-            is_alike = config.format == "sft" or (config.format == "hf" and looks_like_a_dataset(name))
-            return find_source(name, config.format if is_alike else "auto", "data.val_path", config.subset)
-
-        training = sources(config.path, "data.path", config.split)
-        if config.val_split:
-            validation = sources(config.val_path or config.path, "data.val_path", config.val_split)
-            if validation == training:
-                raise InputError(f"data.val_split={config.val_split} gives the training files. Name a dataset's split.")
-        else:
-            validation = list(map(of_any_kind, listed(config.val_path)))
-        return CorpusFiles(training or [SourceFiles(embedded.NAME, [], is_text=True)], validation)
-
-    @property
-    def has_text(self) -> bool:
-        return any(source.is_text for source in self.training + self.validation)
-
-    @property
-    def is_prepared_with_special_tokens(self) -> bool:
-        return all(
-            source.sidecars and all(one.options.get("special_tokens") for _, one in source.sidecars)
-            for source in self.training
-        ) and bool(self.training)
-
-    def prepared_with(self) -> TokenizerRecord | None:
-        """The one tokenizer that the sidecars name."""
-        found = [item for source in self.training + self.validation for item in source.tokenizers.items()]
-        for record, shard in found:
-            if record.tokens_checksum != found[0][0].tokens_checksum:
-                raise InputError(
-                    f"{shard} was prepared with the tokenizer {record.name}, and {found[0][1]} with "
-                    f"{found[0][0].name}, which has other tokens. Prepare one of them again."
-                )
-        return found[0][0] if found else None
 
 
 def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
@@ -74,27 +30,61 @@ def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
 
 
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
+    if source.kind == "binary":
+        _check_binary(source, config, tokenizer)
+        sidecars = dict(source.sidecars)
+        return _pretraining_stream(
+            source, [(one, sidecars.get(one.bin_path)) for one in source.shards], config, tokenizer
+        )
     if not source.is_text:
-        for record, shard in source.tokenizers.items():
-            if tokenizer and not record.agrees_with(tokenizer):
-                raise InputError(
-                    f"{shard} was prepared with the tokenizer {record.name}, and "
-                    f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
-                    "right one, or change data.tokenizer."
-                )
-        return TokenStream(source.name, source.shards)
+        return _pretraining_stream(source, TokenCache(TokenIdEncoder(config)).shards(source), config, tokenizer)
     assert tokenizer is not None
     cached = _token_cache(config, tokenizer).shards(source)
-    shards = [shard for shard, _ in cached]
     if config.format != "sft":
-        return TokenStream(source.name, shards)
+        return _pretraining_stream(source, cached, config, tokenizer)
     counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
     if counts["cut"] or counts["no answer"]:
         warn(
             f"Of {counted(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
             f"data.seq_len={config.seq_len}, and {counts['no answer']:,} with no answer in that length were left out."
         )
-    return ExampleStream(source.name, shards)
+    return ExampleStream(source.name, [shard for shard, _ in cached], ignored_fields([one for _, one in cached]))
+
+
+def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> None:
+    for record, shard in source.tokenizers.items():
+        if tokenizer and not record.agrees_with(tokenizer):
+            raise InputError(
+                f"{shard} was prepared with the tokenizer {record.name}, and "
+                f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
+                "right one, or change data.tokenizer."
+            )
+    is_flat = any(isinstance(shard, TokenArray) and len(shard) == 1 for shard in source.shards)
+    if config.mask_documents and is_flat and not tokenizer:
+        raise InputError(
+            f"data.mask_documents=true needs to know which token ends a document in {source.name}. Set data.tokenizer."
+        )
+
+
+def _pretraining_stream(
+    source: SourceFiles,
+    stored: Sequence[tuple[BinIdx | TokenArray, Sidecar | None]],
+    config: DataConfig,
+    tokenizer: Tokenizer | None,
+) -> TokenStream:
+    """Only text that llmtrain tokenised gets a start token. Ids that were given stay as they are."""
+    start_ids = tokenizer.start_ids() if tokenizer and config.start_token is True else []
+    shards: list[Shard] = []
+    end_id = None
+    for shard, sidecar in stored:
+        if isinstance(shard, TokenArray) or (sidecar and TOKEN_IDS in sidecar.options):
+            shards.append(shard)
+            end_id = tokenizer.eod_id if tokenizer else None
+        elif sidecar and start_ids:
+            shards.append(WithStartTokens(shard, start_ids, may_have_them=bool(sidecar.options.get("special_tokens"))))
+        else:
+            shards.append(shard)
+    return TokenStream(source.name, shards, ignored_fields([one for _, one in stored if one]), end_id)
 
 
 def split_stream(stream: TokenStream, config: DataConfig, fraction: float | None) -> tuple[Samples, Samples]:
@@ -147,6 +137,10 @@ class Corpus:
                     f"data.path has the same tokens twice, as {twin.name} and {share.name}. "
                     "Name them once, and use data.weights to see them more often."
                 )
+
+    @property
+    def ignored_fields(self) -> list[str]:
+        return sorted({name for stream in self._streams for name in stream.ignored})
 
     def check(self, vocab_size: int) -> None:
         for stream in self._streams:

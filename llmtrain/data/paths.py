@@ -1,26 +1,32 @@
-"""What one entry of `data.path` stands for: binidx pairs, or files of text."""
+"""What one entry of `data.path` stands for: files of text, or of token ids."""
 
 import glob
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
+from typing import Literal
 
 from llmtrain import hub, plugins
-from llmtrain.console import counted, warn
+from llmtrain.config.schema import DataConfig
 from llmtrain.data import sidecar
 from llmtrain.data.binidx import BinIdx, pair_of
-from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS
+from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS, holds_token_ids
+from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.hub_datasets import dataset_files, is_saved_dataset
 from llmtrain.data.readers.inputs import InputFile, ending, unreadable
 from llmtrain.data.readers.tables import TABLE_ENDINGS
+from llmtrain.data.selection import aliases, held_out_among, is_notes, leave_out, without_copies
 from llmtrain.data.sidecar import SKIPPED_ENDING
+from llmtrain.data.token_arrays import TokenArray
 from llmtrain.errors import InputError, did_you_mean
 
-_BINIDX_ENDINGS = (".bin", ".idx")
-_UNREADABLE_ENDINGS = (".csv", ".tsv", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".npy")
-_HELD_OUT_SPLITS = {"test", "val", "valid", "validation", "dev"}
+_BINARY_ENDINGS = (".bin", ".idx", ".npy")
+_DATA_ENDINGS = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *DELIMITED_ENDINGS, *_BINARY_ENDINGS)
+_UNREADABLE_ENDINGS = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".npz", ".xlsx", ".pkl", ".pt", *_BINARY_ENDINGS)
+_NOTES = "describing the data"
 _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 
 
@@ -29,15 +35,24 @@ class SourceFiles:
     name: str
     files: list[InputFile]
     """In order of name; for binidx, each pair's `.bin`. Empty for the embedded corpus."""
-    is_text: bool
+    kind: Literal["text", "records of ids", "binary"] = "text"
+    """Fine-tuning examples count as text."""
+    dtype: str | None = None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether reading it takes a tokenizer."""
+        return self.kind == "text"
 
     @cached_property
-    def shards(self) -> list[BinIdx]:
-        return [] if self.is_text else [BinIdx(str(file)) for file in self.files]
+    def shards(self) -> list[BinIdx | TokenArray]:
+        paths = [Path(str(file)) for file in self.files if self.kind == "binary"]
+        return [BinIdx(path) if _is_indexed(path) else TokenArray(path, self.dtype) for path in paths]
 
     @cached_property
     def sidecars(self) -> list[tuple[Path, sidecar.Sidecar]]:
-        return [(shard.bin_path, one) for shard in self.shards if (one := sidecar.Sidecar.of(shard))]
+        pairs = (shard for shard in self.shards if isinstance(shard, BinIdx))
+        return [(shard.bin_path, one) for shard in pairs if (one := sidecar.Sidecar.of(shard))]
 
     @cached_property
     def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
@@ -51,7 +66,7 @@ class SourceFiles:
                         f"{other} and {path} were prepared from different lists of files or with different options, so "
                         "documents may be missing or doubled. Run every --shard again, with --overwrite."
                     )
-        return {one.tokenizer: path for path, one in self.sidecars}
+        return {one.tokenizer: path for path, one in self.sidecars if one.tokenizer}
 
 
 def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
@@ -63,34 +78,72 @@ def looks_like_a_dataset(name: str) -> bool:
     return hub.is_name(name) and "/" in name and not Path(name).parent.exists()
 
 
-def find_source(name: str, data_format: str, key: str, subset: str | None = None, split: str = "train") -> SourceFiles:
-    """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it."""
+def is_on_the_hub(name: str, data_format: str) -> bool:
+    is_missing = not (Path(name).expanduser().exists() or glob.has_magic(name))
+    return (data_format == "hf" and is_missing) or (data_format == "sft" and looks_like_a_dataset(name))
+
+
+def is_dataset(name: str, data_format: str) -> bool:
     path = Path(name).expanduser()
-    is_dataset = data_format == "hf" and (path.is_dir() or not (path.exists() or glob.has_magic(name)))
-    if is_dataset or is_saved_dataset(path) or (data_format == "sft" and looks_like_a_dataset(name)):
-        return _text_source(name, dataset_files(name, subset, split))
-    files = _expand(name, data_format, key)
-    pairs = sorted({pair_of(file)[0] for file in files if file.suffix in _BINIDX_ENDINGS})
-    texts = [file for file in files if file.suffix not in _BINIDX_ENDINGS]
-    if data_format == "auto" and pairs and texts:
-        raise InputError(f"{key}={name} holds both binidx pairs and text files. Choose with data=binidx or data=jsonl.")
-    is_text = data_format != "binidx" and not (data_format == "auto" and pairs)
-    if not (texts if is_text else pairs):
-        found, remedy = ("text", "data=jsonl") if texts else ("binidx", "data=binidx")
+    return is_on_the_hub(name, data_format) or (data_format == "hf" and path.is_dir()) or is_saved_dataset(path)
+
+
+def find_source(
+    name: str,
+    data_format: str,
+    key: str,
+    config: DataConfig | None = None,
+    split: str = "train",
+    *,
+    trains: bool = False,
+    held_out: Container[object] = (),
+) -> SourceFiles:
+    """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
+
+    One that `trains` leaves out what looks like another split, and the files with an alias in `held_out`.
+    """
+    config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
+    files: list[InputFile]
+    if is_dataset(name, data_format):
+        files = leave_out(dataset_files(name, config, split), is_notes, _NOTES)
+    else:
+        files = [*_expand(name, data_format, key, trains)]
+    if held_out:
+        files = leave_out(files, lambda file: any(one in held_out for one in aliases(file)), "of data.val_path")
+        if not files:
+            raise InputError(
+                f"{key}={name} holds only files of data.val_path, and those never train. Name other data for one of "
+                "them, or leave data.val_path out and set data.val_fraction."
+            )
+    binary = {file for file in files if isinstance(file, Path) and file.suffix.lower() in _BINARY_ENDINGS}
+    texts = [file for file in files if file not in binary]
+    if data_format == "auto" and binary and texts and not config.dtype:
+        raise InputError(f"{key}={name} holds both token ids and text files. Choose with data=binidx or data=jsonl.")
+    is_text = data_format != "binidx" and not (data_format == "auto" and binary)
+    if not (texts if is_text else binary):
+        found, remedy = ("text", "data=jsonl") if texts else ("binidx or an array", "data=binidx")
         raise InputError(f"{key}={name} is {found}, which data={data_format} does not read. Use {remedy}.")
-    if not is_text and not glob.has_magic(name):
-        _refuse_missing_shards(pairs)
-    return _text_source(name, [*texts]) if is_text else SourceFiles(name, [*pairs], is_text=False)
+    leave_out(files, lambda file: (file in binary) == is_text, "of token ids" if is_text else "of text")
+    if is_text:
+        return _source_of_records(name, without_copies(texts, config), config)
+    shards = sorted(binary)
+    if not glob.has_magic(name):
+        _refuse_missing_shards(shards)
+    return SourceFiles(name, [*shards], "binary", config.dtype)
 
 
-def _text_source(name: str, files: list[InputFile]) -> SourceFiles:
+def _is_indexed(file: Path) -> bool:
+    return file.suffix == ".bin" and any(file.with_suffix(other).exists() for other in (".idx", sidecar.ENDING))
+
+
+def _source_of_records(name: str, files: list[InputFile], config: DataConfig) -> SourceFiles:
     for file in files:
         if ending(file) in _UNREADABLE_ENDINGS and ending(file) not in plugins.formats():
-            raise InputError(f"{file}: {ending(file)} files are not supported. Convert it to jsonl, Parquet or text.")
-    return SourceFiles(name, files, is_text=True)
+            raise InputError(f"{file} cannot be read as it is. Unpack it, or convert it to jsonl, Parquet or text.")
+    return SourceFiles(name, files, "records of ids" if holds_token_ids(files, config) else "text")
 
 
-def _expand(name: str, data_format: str, key: str) -> list[Path]:
+def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
     path = Path(name).expanduser()
     # A prefix may share its name with the text or the folder that it was made from.
     if data_format == "binidx" or not path.exists():
@@ -103,16 +156,33 @@ def _expand(name: str, data_format: str, key: str) -> list[Path]:
                 return [pair_of(prefix)[0]]
         if shards:
             return shards
+    if path.exists() and not path.is_dir():
+        return [_without_index(path)]
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
         siblings = [str(other) for other in path.parent.glob("*")]
         hint = did_you_mean(str(path), siblings) or " Check the path."
         raise InputError(f"{key}={name} does not exist as a file, folder, glob or binidx prefix.{hint}")
-    files = [file for match in matches for file in (_data_files_in(match) if match.is_dir() else [match])]
-    files = [file for file in dict.fromkeys(files) if not _describes_a_pair(file)]
+    found = (file for match in matches for file in (sorted(_visible_files(match)) if match.is_dir() else [match]))
+    files = list(dict.fromkeys(_without_index(file) for file in found if not _describes_a_pair(file)))
+    # A glob such as `*/README.md` asks for just such files.
+    if path.is_dir() or not (all(map(is_notes, files)) and re.match("[A-Za-z]", path.name)):
+        files = leave_out(files, is_notes, _NOTES)
+    matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *plugins.formats())
+    files = leave_out(
+        files, lambda file: file not in matched and ending(file) not in endings, "of a kind that only a glob takes"
+    )
+    if trains:
+        folder = path if path.is_dir() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+        files = leave_out(files, held_out_among(files, folder).__contains__, "named like a validation or test split")
     if not files:
-        raise InputError(f"{key}={name} holds no jsonl, JSON, text, Parquet or binidx files. Name others with a glob.")
+        raise InputError(f"{key}={name} holds no jsonl, JSON, text, CSV, Parquet or token files. Name the files.")
     return files
+
+
+def _without_index(file: Path) -> Path:
+    """A pair is known by its `.bin`."""
+    return file.with_suffix(".bin") if file.suffix == ".idx" else file
 
 
 def _describes_a_pair(file: Path) -> bool:
@@ -145,26 +215,3 @@ def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterat
         raise unreadable(folder, error) from None
     for entry in entries:
         yield from _visible_files(entry, above | {real}) if entry.is_dir() and entry.name != "lost+found" else [entry]
-
-
-def _data_files_in(folder: Path) -> list[Path]:
-    endings = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *_BINIDX_ENDINGS, *plugins.formats())
-    files: list[Path] = []
-    others: list[Path] = []
-    for file in sorted(file for file in _visible_files(folder) if not _describes_a_pair(file)):
-        is_notes = file.name.upper().startswith(("README", "LICENSE", "LICENCE"))
-        (files if ending(file) in endings and not is_notes else others).append(file)
-    if files and others:
-        warn(f"Left out {counted(len(others), 'file')} in {folder}, such as {others[0].name}. A glob takes any file.")
-    _warn_of_splits(folder, files)
-    return files
-
-
-def _warn_of_splits(folder: Path, files: list[Path]) -> None:
-    words = {file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower())) for file in files}
-    held_out = [file for file in files if words[file] & _HELD_OUT_SPLITS and "train" not in words[file]]
-    if held_out and any("train" in words[file] for file in files):
-        warn(
-            f"All of {folder} is read as one source, also {held_out[0].relative_to(folder)}, which looks held out. "
-            "Name the training files with a glob, or take a dataset's split with data=hf or with prepare's --split."
-        )

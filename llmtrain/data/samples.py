@@ -78,7 +78,7 @@ class Windows(Samples):
         return [(self.position(number), self.seq_len + 1)]
 
     def scored_ids(self) -> Iterator[np.ndarray]:
-        return (self.stream.read(start, length) for start, length in self.stream.document_spans())
+        return self.stream.stored_documents()
 
 
 def every_token(stream: TokenStream, seq_len: int) -> Windows:

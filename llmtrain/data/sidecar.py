@@ -10,11 +10,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from llmtrain.console import counted, warn
 from llmtrain.data.binidx import BinIdx
+from llmtrain.data.readers.documents import IGNORED
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
 from llmtrain.files import checksum, json_bytes, read_json_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+TOKEN_IDS = "token_ids"
+"""An option, set where the ids were given rather than made from text."""
 ENDING, SKIPPED_ENDING = ".meta.json", ".skipped.log"
 
 
@@ -27,11 +30,13 @@ class TokenizerRecord:
     eod_token: str
     tokens_checksum: str
     """Of the tokens' spellings, so that one tokenizer in two file formats counts as the same."""
+    split_pattern: str | None = None
 
     @staticmethod
-    def of(tokenizer: Tokenizer, name: str) -> "TokenizerRecord":
+    def of(tokenizer: Tokenizer, name: str, split_pattern: str | None = None) -> "TokenizerRecord":
         tokens = tokenizer.token_strings()
-        return TokenizerRecord(name, len(tokens), tokenizer.eod_id, tokens[tokenizer.eod_id], _checksum_of(tokens))
+        end = tokenizer.eod_id
+        return TokenizerRecord(name, len(tokens), end, tokens[end], _checksum_of(tokens), split_pattern)
 
     def agrees_with(self, tokenizer: Tokenizer) -> bool:
         """Tokens that were added after ours change no id."""
@@ -55,7 +60,7 @@ class SourceRecord:
 class Sidecar:
     job: str
     """A checksum of all that decides the ids."""
-    tokenizer: TokenizerRecord
+    tokenizer: TokenizerRecord | None
     options: dict[str, Any]
     whole: str | None = None
     """For one task's shard, a checksum that all the tasks share."""
@@ -71,12 +76,12 @@ class Sidecar:
     @staticmethod
     def from_plain(plain: dict[str, Any], path: Path) -> "Sidecar":
         try:
-            if plain.get("format_version") == FORMAT_VERSION:
+            if plain.get("format_version") in range(1, FORMAT_VERSION + 1):
                 return _SIDECAR.validate_python(plain)
         except ValidationError:
             pass
         raise InputError(
-            f"{path} is damaged, or not of format {FORMAT_VERSION}. Upgrade llmtrain, or prepare the data again."
+            f"{path} is damaged, or newer than format {FORMAT_VERSION}. Upgrade llmtrain, or prepare the data again."
         )
 
     @staticmethod
@@ -94,6 +99,17 @@ class Sidecar:
 
 
 _SIDECAR = TypeAdapter(Sidecar)
+
+
+def ignored_fields(sidecars: Sequence[Sidecar]) -> list[str]:
+    names = (what for sidecar in sidecars for what in sidecar.counts if what.startswith(IGNORED))
+    return sorted({name.removeprefix(IGNORED) for name in names})
+
+
+def listing_of(fields: Sequence[str], most: int = 20) -> str:
+    """A field's name comes from a file, so it may be long or hold control characters."""
+    names = [name[:60] if name and name.isprintable() else ascii(name[:60]) for name in fields[:most]]
+    return ", ".join(names) + " and others" * (len(fields) > most)
 
 
 def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:

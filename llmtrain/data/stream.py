@@ -1,14 +1,16 @@
 """A source's shards as one long stream of token ids."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from llmtrain.data.binidx import BinIdx
+from llmtrain.data.start_tokens import WithStartTokens
+from llmtrain.data.token_arrays import TokenArray
 from llmtrain.errors import InputError
 from llmtrain.files import new_checksum
 
@@ -18,19 +20,24 @@ _PROBES, _PROBE_TOKENS = 256, 1024
 _BLOCK = 1 << 22
 _CACHED_BLOCK = 1 << 16  # Its copies stay in the processor's cache.
 
+Shard = BinIdx | TokenArray | WithStartTokens
+
 
 class Excerpt(NamedTuple):
     """Tokens in a row from one document."""
 
-    shard: BinIdx
+    shard: Shard
     document: int
     offset: int
     length: int
 
 
 class TokenStream:
-    def __init__(self, name: str, shards: list[BinIdx]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, shards: Sequence[Shard], ignored: Sequence[str] = (), end_id: int | None = None
+    ) -> None:
+        """`ignored` are the fields that were not read. With `end_id`, a document also ends after each such token."""
+        self.name, self.ignored, self._end_id = name, ignored, end_id
         self._shards = shards
         self._starts = [0, *accumulate(shard.token_count for shard in shards)]
 
@@ -42,7 +49,7 @@ class TokenStream:
         parts, end = [np.empty(0, np.int64)], min(start + count, len(self))
         while start < end:
             shard, offset = self._locate(start)
-            parts.append(shard.tokens[offset : offset + end - start].astype(np.int64))
+            parts.append(shard.read(offset, offset + end - start))
             start += len(parts[-1])
         return np.concatenate(parts)
 
@@ -75,12 +82,28 @@ class TokenStream:
                     start, offset = start + length, offset + length
                 number += 1
             if start == before:
-                raise InputError(f"{shard.idx_path} has no document for token {offset:,}. Convert the pair again.")
+                raise InputError(f"{shard.bin_path} has no document for token {offset:,}. Convert it again.")
 
     def documents_of(self, start: int, count: int) -> np.ndarray:
         """Each token's document, counted from that of the first."""
         lengths = [excerpt.length for excerpt in self.excerpts(start, count)]
-        return np.repeat(np.arange(len(lengths)), lengths)
+        documents = np.repeat(np.arange(len(lengths)), lengths)
+        if self._end_id is None:
+            return documents
+        return np.append(0, np.cumsum((np.diff(documents) > 0) | (self.read(start, count)[:-1] == self._end_id)))
+
+    def stored_documents(self) -> Iterator[np.ndarray]:
+        """Each one's ids, without a start token that was put in."""
+        for shard in (one.stored if isinstance(one, WithStartTokens) else one for one in self._shards):
+            for start, end in pairwise([*shard.document_starts().tolist(), shard.token_count]):
+                rest = np.empty(0, np.int64)
+                for first in range(start, end, _BLOCK):
+                    ids = np.concatenate([rest, shard.read(first, min(first + _BLOCK, end))])
+                    *whole, rest = np.split(
+                        ids, [] if self._end_id is None else np.flatnonzero(ids == self._end_id) + 1
+                    )
+                    yield from whole
+                yield rest
 
     def document_spans(self) -> np.ndarray:
         """[documents, 2]: each one's start and length."""
@@ -96,15 +119,8 @@ class TokenStream:
             self.read_checked(start, count, vocab_size)
 
     def highest_id(self) -> int:
-        """Reads everything, in blocks and past the memory map, so that the process stays small."""
-        return max(
-            (
-                int(np.fromfile(shard.bin_path, shard.dtype, _BLOCK, offset=start * shard.dtype.itemsize).max())
-                for shard in self._shards
-                for start in range(0, shard.token_count, _BLOCK)
-            ),
-            default=0,
-        )
+        """Reads everything."""
+        return max((shard.highest_id() for shard in self._shards), default=0)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -119,6 +135,6 @@ class TokenStream:
             return ((start, _CACHED_BLOCK) for start in range(0, len(self), _CACHED_BLOCK))
         return ((probe * (len(self) - _PROBE_TOKENS) // (_PROBES - 1), _PROBE_TOKENS) for probe in range(_PROBES))
 
-    def _locate(self, position: int) -> tuple[BinIdx, int]:
+    def _locate(self, position: int) -> tuple[Shard, int]:
         number = bisect_right(self._starts, position) - 1
         return self._shards[number], position - self._starts[number]

@@ -1,13 +1,17 @@
 """Everything that can be known before step 1, checked. Nothing here allocates the model or changes `run.dir`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.data.batches import BatchLayout
-from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.corpus_files import CorpusFiles, pinned_revisions
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.engine.settings import check_settings
 from llmtrain.errors import InputError
@@ -21,6 +25,8 @@ from llmtrain.training import changes, disk, memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.history import History, Saved
 from llmtrain.training.timeline import Timeline
+
+Item = TypeVar("Item")
 
 # These may differ from node to node. `run.dir` has a check of its own.
 _LOCAL_KEYS = (
@@ -82,10 +88,14 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
     """
     with ranks.together():
         check_trackers(job.config)
-        files = corpus.files if corpus else CorpusFiles.find(job.config.data)
     history = History.of(job.config, ranks)
     newest = history.newest
     saved = newest.state if newest else None
+    earlier = saved.config["data"].get("revisions", {}) if saved else {}
+    pin = partial(pinned_revisions, job.config.data, earlier, may_move=job.config.checkpoint.new_data)
+    revisions = corpus.files.revisions if corpus else ranks.from_first(pin)
+    job = replace(job, config=replace(job.config, data=replace(job.config.data, revisions=revisions)))
+    files = corpus.files if corpus else _in_turns(partial(CorpusFiles.find, job.config.data), ranks)
 
     with ranks.together():
         if saved:
@@ -101,6 +111,9 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
         # A run that has checkpoints may turn out to be finished, and then needs no memory.
         if config.train.memory_check and not saved:
             memory.refuse_if_too_large(model, config, layout, devices)
+    if revisions and not corpus:
+        corpus = _in_turns(open_corpus, ranks)
+    with ranks.together():
         corpus = corpus or open_corpus()
         corpus.check(config.model.vocab_size)
     _check_ranks_agree(config, corpus, ranks)
@@ -145,6 +158,16 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
         schedule,
         flops_per_token,
     )
+
+
+def _in_turns(action: Callable[[], Item], ranks: Ranks) -> Item:
+    """The first rank, then the first of each other node, then the rest: so only one for each cache asks the hub."""
+    mine = 0 if ranks.is_first else 1 if ranks.place.local_rank == 0 else 2
+    for turn in range(3):
+        with ranks.together():
+            if turn == mine:
+                result = action()
+    return result
 
 
 def _timeline_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Timeline:

@@ -5,6 +5,7 @@ import torch
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.console import counted, format_bytes, say, warn
+from llmtrain.data.sidecar import listing_of
 from llmtrain.hardware import device_name
 from llmtrain.machine import shared_memory_bytes
 from llmtrain.ranks import Ranks
@@ -82,6 +83,9 @@ def _data_rows(setup: Setup) -> list[tuple[str, str]]:
         if epochs > _MANY_EPOCHS:
             warn(f"{share.name} is repeated {epochs:.3g} times. Expect overfitting: add data, or train on it less.")
         rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{part}, {epochs:.3g} epochs"))
+    rows += [("Revision", f"{name} at {commit}") for name, commit in setup.config.data.revisions.items()]
+    if ignored := setup.corpus.ignored_fields:
+        rows.append(("Ignored", listing_of(ignored)))
     held_out = sum(map(len, setup.corpus.validation)) * seq_len
     every = setup.config.eval.every
     return [

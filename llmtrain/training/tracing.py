@@ -1,19 +1,20 @@
 """What a step trained on, worked out from the run's record and its data."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.load import checkpoints_in, read_tokenizer
 from llmtrain.config.compose import Job
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import Config, DataConfig, listed
 from llmtrain.config.validation import parse_config
 from llmtrain.console import counted, warn
 from llmtrain.data.batches import Collator
 from llmtrain.data.binidx import Part, place_among
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.order import Order, Phase
+from llmtrain.data.paths import SourceFiles, find_source
 from llmtrain.data.sidecar import Sidecar
 from llmtrain.data.stream import Excerpt
 from llmtrain.data.tokenizers import Tokenizer
@@ -44,11 +45,13 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
     with working_folder_of(latest):
         moved = {key: latest["config"]["data"][key] for key in ("path", "cache_dir", "tokenizer")}
         moved["path"] = given or moved["path"]
+        held_out = _validation_files(config.data, listed(moved["path"]))
         if config.data.val_path or config.data.val_split:  # Nothing was held out, and those files need not be there.
             moved.update(val_path=None, val_split=None, val_fraction=0.0)
+        moved["revisions"] = {name: pin for name, pin in config.data.revisions.items() if name in listed(moved["path"])}
         config = replace(config, data=replace(config.data, **moved))
         try:
-            files = CorpusFiles.find(config.data)
+            files = CorpusFiles.find(config.data, held_out)
         except InputError as error:
             raise InputError(f"{error} If the run's data has moved, say where with --data.") from None
         tokenizer = _tokenizer(run_dir, config, files)
@@ -60,14 +63,13 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
             )
 
         collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []
-        prepared = cache(Sidecar.of)
         for row in range(phase.batch_size):
             source, number = order.sample(step, row)
             drawn = corpus.training[source]
             batch = collator.batch([(drawn, number)], rows=1)
             excerpts = [excerpt for span in drawn.spans(number) for excerpt in drawn.stream.excerpts(*span)]
-            is_text = files.training[source].is_text
-            sources = [_place(one, None if is_text else prepared(one.shard)) for one in excerpts]
+            prepared = dict(files.training[source].sidecars)
+            sources = [_place(one, prepared.get(one.shard.bin_path)) for one in excerpts]
             samples.append(
                 {"tokens": batch.tokens[0].tolist(), "weights": batch.weights[0].tolist(), "sources": sources}
             )
@@ -99,6 +101,19 @@ def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, E
     start = [start for start in starts if start["step"] < step][-1]
     alike = (event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"])
     return start, next(alike)
+
+
+def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFiles]:
+    """Those that are still there, also in a source that has moved. The run left them out of its training data."""
+    names = [Path(name).expanduser().absolute() for name in listed(data.val_path)]
+    for old, new in zip(listed(data.path), paths_now, strict=False):
+        folder = Path(old).expanduser().absolute()
+        names += [new / name.relative_to(folder) for name in names if name.is_relative_to(folder)]
+    found = []
+    for name in dict.fromkeys(names):
+        with suppress(InputError):
+            found.append(find_source(str(name), "sft" if data.format == "sft" else "auto", "data.val_path", data))
+    return found
 
 
 def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:

@@ -96,7 +96,7 @@ def test_huge_input_is_refused_before_it_is_read(work, monkeypatch):
 
 
 def test_the_limit_for_waiting_devices_is_on_all_sources_together(work, monkeypatch):
-    Path("b.jsonl").touch()
+    Path("b.jsonl").write_text('{"text": "ho"}\n')
     for name in ("a.jsonl", "b.jsonl"):
         os.truncate(name, 4 * 10**9)
     monkeypatch.setenv("RANK", "0")

@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from llmtrain import InputError
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.converting.encoders import TextEncoder
 from llmtrain.data.paths import find_source
-from llmtrain.data.readers import chunks, decoding, json_records
+from llmtrain.data.readers import chunks, decoding, lines
 from llmtrain.data.tokenizers import load_tokenizer
 
 TEXTS = ["one\ntwo", "清晨\u2028的菜市场", "", "2024-02-29", 'a "quoted" ], \\ 🙂']
@@ -29,7 +31,9 @@ def read(content, name="data.jsonl", **options):
 
 def encode(name, **options):
     config = DataConfig(**options)
-    return list(map(TextEncoder(config, load_tokenizer("bytes")), chunks.read_chunks(Path(name), config)))
+    return list(
+        map(TextEncoder(config, load_tokenizer("bytes")), chunks.read_chunks(Path(name), config, end_token="</s>"))
+    )
 
 
 def texts_in(encoded):
@@ -41,7 +45,7 @@ def texts_in(encoded):
 @pytest.fixture(params=[5, 1 << 20], ids=["tiny blocks", "one block"], autouse=True)
 def block_size(request, monkeypatch):
     monkeypatch.setattr(decoding, "_BLOCK", request.param)
-    monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", request.param)
+    monkeypatch.setattr(lines, "CHUNK_BYTES", request.param)
 
 
 VARIANTS = {
@@ -58,6 +62,9 @@ VARIANTS = {
     "huge number": CLEAN.replace('"id": 1', '"id": ' + "9" * 5000),
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
+    "wrapped": json.dumps({"version": 12345, "by": [{"name": "A"}], "data": RECORDS, "count": 5}),
+    "wrapped twice and indented": json.dumps({"result": {"rows": RECORDS}}, indent=1),
+    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "gzip members": gzip.compress(CLEAN.encode()[:30]) + gzip.compress(CLEAN.encode()[30:]),
     "zstd frames": zstandard.compress(CLEAN.encode()[:30]) + zstandard.compress(CLEAN.encode()[30:]),
 }
@@ -150,13 +157,13 @@ def test_nesting_has_the_stated_limit():
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.txt", "%s")],
-    ids=["jsonl", "array", "text"],
+    [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.txt", "%s"), ("a.csv", "text\n%s")],
+    ids=["jsonl", "array", "text", "csv"],
 )
 def test_a_record_past_the_limit_is_refused(monkeypatch, name, content):
-    monkeypatch.setattr(json_records, "LONGEST_RECORD", 5000)
+    monkeypatch.setattr(lines, "LONGEST_RECORD", 5000)
     assert read(content % ("x" * 4000), name) == ["x" * 4000]
-    with pytest.raises(InputError, match="line 1: .*more than 5,000 characters"):
+    with pytest.raises(InputError, match="line [12]: .*limit of 5,000 bytes"):
         read(content % ("x" * 20000), name)
 
 
@@ -204,3 +211,66 @@ def test_folder_glob_and_prefix_find_their_files(capsys):
         find_source("d/b.jsonl", "binidx", "key")
     with pytest.raises(InputError, match="Did you mean d/b.jsonl"):
         find_source("d/b.json", "auto", "key")
+
+
+def records(content, name, **options):
+    Path(name).write_text(content)
+    found = chunks.read_chunks(Path(name), DataConfig("sft", **options))
+    return [record for chunk in found for _, record in chunk.records()]
+
+
+@pytest.mark.parametrize("token", ["<|endoftext|>", "</s>"])
+def test_a_line_with_only_the_end_token_separates_documents(token):
+    stories = [f"Story {number}.\n\nIt spells {token} out." for number in range(50)]
+    assert read(f"\n{token}\n".join(stories) + "\n", "stories.txt") == stories
+    assert read(f"{token}\r\na\r\n\r\n {token} \r\n{token}\r\nb\r\n{token}", "a.txt") == ["a", "b"]
+    for split in ("paragraphs", "lines"):
+        assert read(f"a\n{token}\nb\n\nc", "a.txt", text_split=split) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_single_record_is_no_wrapper_and_keeps_its_numbers(indent):
+    example = {"tools": [{"name": "f"}], "messages": [{"role": "user", "content": "Hi", "weight": 1}]}
+    for content in (example, [example], {"version": 1, "data": [example]}, {"conversations": [example]}):
+        assert records(json.dumps(content, indent=indent), "a.json") == [example]
+    assert read(json.dumps({"links": [{"text": "no"}], "text": "yes"}, indent=indent)) == ["yes"]
+    with pytest.raises(InputError, match="train or test"):
+        records(json.dumps({"train": [example], "test": [example]}, indent=indent), "a.json")
+    with pytest.raises(InputError, match="the field system stands outside"):
+        records(json.dumps({"system": "Be brief.", "data": [example]}, indent=indent), "a.json")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("above", ["", "\ufeffsep={0}\r\n", "Ferries{0}{0}\r\nMade on 1 May, by A{0}{0}\r\n{0}{0}\r\n"])
+def test_a_table_reads_as_the_csv_module_wrote_it(delimiter, above):
+    texts, table = [*TEXTS, "a;b|c\td," * 20_000], io.StringIO()
+    csv.writer(table, delimiter=delimiter).writerows(
+        [["", "Text", "n"], *([1, text, ""] for text in texts), [], [""] * 3]
+    )
+    assert read(gzip.compress((above.format(delimiter) + table.getvalue()).encode()), "a.csv.gz") == texts
+
+
+def test_a_table_gives_each_example_as_strings():
+    expected = [{"instruction": '"When?" she asked', "output": "9"}]
+    assert records('instruction,output\n"""When?"" she asked",9\n', "pairs.csv") == expected
+    assert records('instruction\toutput\n"When?" she asked\t9\n', "pairs.tsv") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('id,text\n1,"a\nb"\n2,c,d\n', "line 4: the header has 2 columns, and this row 3"),
+        ("id,text\n1\n", "line 2: the header has 2 columns"),
+        ('id,text\n1,"a\n2,b\n', "line 2: the row's quotes"),
+        ("text,text\na,b\n", "line 1: two columns are named text"),
+        ("kind,body\ntext,a\ntext,b\n", "line 2: there is no field text, only: kind, body"),
+    ],
+)
+def test_a_bad_table_is_refused_by_line(content, message):
+    with pytest.raises(InputError, match=f"a.csv, {message}"):
+        read(content, "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_comes_before_the_named_encoding(encoding):
+    assert read("宋词".encode(encoding), "a.txt", encoding="cp1252") == ["宋词"]

@@ -16,9 +16,9 @@ from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import write_binidx
-from llmtrain.data.converting import partial
+from llmtrain.data.converting import partial, preparation
 from llmtrain.data.converting.encoders import TextEncoder
-from llmtrain.data.readers import chunks, decoding
+from llmtrain.data.readers import decoding, lines
 from llmtrain.data.tokenizers import load_tokenizer, long_texts, tokenizer_in
 from tests.helpers import (
     LLMTRAIN,
@@ -27,6 +27,7 @@ from tests.helpers import (
     is_alive,
     outside_data,
     patching,
+    run_cli,
     started,
     train,
     wait_for,
@@ -63,7 +64,7 @@ def real_tokenizer(name):
 @pytest.fixture
 def corpus(monkeypatch):
     """A folder of every kind of file, cut into many chunks."""
-    monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(decoding, "_BLOCK", 1000)
     Path("语料 1").mkdir()
     Path("语料 1/a.jsonl").write_bytes(jsonl(TEXTS[:200]))
@@ -180,27 +181,44 @@ def test_a_bad_record_late_in_the_corpus_costs_no_finished_file(corpus, monkeypa
     assert contents("out") == contents("whole")
 
 
-def test_folder_with_links_mixed_encodings_and_its_own_output(capsys):
+def test_folder_with_links_mixed_encodings_and_its_own_output():
     for folder in ("d", "elsewhere"):
         Path(folder).mkdir()
     Path("d/gbk.txt").write_text("你好世界", encoding="gbk")
-    Path("elsewhere/utf8.txt").write_text("你好世界", encoding="utf-8")
+    Path("elsewhere/utf8.txt").write_text("你好世界", encoding="utf-8-sig")
     Path("d/more").symlink_to("../elsewhere")
     Path("elsewhere/round").symlink_to("../d")
     for task in range(2):
         prepare("d", "--encoding=gb18030", f"--shard={task}/2", output="d/out")
     assert [texts_in(file) for file in sorted(Path("d").glob("*.bin"))] == [["你好世界"]] * 2
-    assert "utf8.txt is UTF-8" in capsys.readouterr().err
 
 
-def test_what_may_be_misread_is_warned_of(capsys):
-    Path("d").mkdir()
-    Path("d/train-0.txt").write_text("café")
-    Path("d/test-0.txt").write_text("tea")
-    prepare("d", "--encoding=gb18030")
-    said = capsys.readouterr().err
-    assert "train-0.txt is read as gb18030, but could be UTF-8" in said
-    assert "test-0.txt, which looks held out" in said
+def test_the_named_encoding_holds_whatever_the_content_looks_like():
+    Path("a.txt").write_text("déjà vu, café, naïve")
+    prepare("a.txt", "--encoding=cp1252")
+    assert texts_in("out") == ["déjà vu, café, naïve".encode().decode("cp1252")]
+
+
+def test_data_of_an_earlier_release_keeps_its_ids_until_it_is_overwritten(monkeypatch, capsys):
+    Path("a.txt").write_text("one")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(preparation, "VERSION", 2)
+        prepare("a.txt")
+    before = contents("out")
+    prepare("a.txt")
+    assert contents("out") == before and "earlier release" in capsys.readouterr().err
+    prepare("a.txt", "--overwrite")
+    assert contents("out") != before
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.csv", b"text\n")]
+)
+def test_a_small_archive_of_one_huge_record_is_refused_within_3_gb(name, start):
+    Path(f"{name}.zst").write_bytes(zstandard.compress(start) + zstandard.compress(b"a" * 2**26) * 64)
+    capped = ["sh", "-c", 'ulimit -d 3000000; exec "$@"', "sh", *LLMTRAIN]
+    result = run_cli("prepare", f"{name}.zst", "--tokenizer=bytes", "--output=out", command=capped)
+    assert result.returncode == 2 and "limit of 134,217,728 bytes" in result.stderr
 
 
 def test_killed_command_leaves_no_worker_and_goes_on(capsys):

@@ -13,10 +13,10 @@ from llmtrain.data import embedded
 from llmtrain.data.binidx import BinIdx, Part
 from llmtrain.data.binidx_writer import beside
 from llmtrain.data.converting.converter import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
-from llmtrain.data.converting.encoders import Encoder
+from llmtrain.data.converting.encoders import ChunkEncoder
 from llmtrain.data.paths import SourceFiles
 from llmtrain.data.readers.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
-from llmtrain.data.sidecar import SKIPPED_ENDING, Sidecar, warn_of_changes
+from llmtrain.data.sidecar import SKIPPED_ENDING, TOKEN_IDS, Sidecar, warn_of_changes
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import cache_folder, checksum, file_checksum
 from llmtrain.placement import Placement
@@ -26,7 +26,7 @@ _SHARD_BYTES = 1 << 26
 
 
 class TokenCache:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: ChunkEncoder) -> None:
         self._folder = Path(encoder.config.cache_dir or cache_folder()).expanduser()
         self._encoder = encoder
 
@@ -79,10 +79,12 @@ class TokenCache:
 
     def _prepare_command(self, source: SourceFiles, output: str) -> str:
         config = self._encoder.config
-        kind = self._encoder.tokenizer.kind
+        kind = self._encoder.tokenizer.kind if self._encoder.tokenizer else ""
         tokenizer = config.tokenizer or (kind if kind in ("bytes", "rwkv_world") else "THE_MODELS_FOLDER")
         words = ["llmtrain", "prepare", source.name, "--tokenizer", tokenizer]
-        for key in ("eod_token", "subset", "split", *self._encoder.options):
+        words += ["--revision", config.revisions[source.name]] if source.name in config.revisions else []
+        options = [key for key in self._encoder.options if key != TOKEN_IDS]
+        for key in ("eod_token", "split_pattern", "subset", "split", *options):
             if (value := getattr(config, key)) != getattr(type(config), key) or (key, config.format) == ("split", "hf"):
                 words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
         return shlex.join([*words, "--output", output])
@@ -106,7 +108,7 @@ class TokenCache:
     def _content_checksum(self, file: InputFile, may_hash: bool) -> str:
         """A file is read again only when its size or time has changed."""
         if isinstance(file, HubFile):
-            return file.address
+            return file.content
         memo = self._folder / "checksums" / checksum(os.fsencode(file.resolve()))
         stamp = "{} {} ".format(*stamp_of(file)[1:])
         with suppress(OSError, ValueError):

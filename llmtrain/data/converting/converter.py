@@ -8,7 +8,6 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -17,23 +16,23 @@ from tqdm import tqdm
 from llmtrain.console import counted, format_bytes, write
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
-from llmtrain.data.converting.encoders import Encoder
+from llmtrain.data.converting.encoders import ChunkEncoder
 from llmtrain.data.converting.partial import PartialOutput
 from llmtrain.data.converting.workers import Workers
 from llmtrain.data.readers.chunks import Chunk, read_chunks
 from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
-from llmtrain.data.sidecar import Sidecar, TokenizerRecord
+from llmtrain.data.sidecar import Sidecar
 from llmtrain.errors import InputError
 from llmtrain.files import checksum
 from llmtrain.machine import usable_cores
 
 # Raise this when the same text and tokenizer come to give other ids, or other chunks.
-_VERSION = 2
+VERSION = 3
 _BYTES_A_WORKER = 1 << 21  # Less is tokenised before another process has started.
 
 
-def job_checksum(encoder: Encoder, inputs: object) -> str:
-    return checksum(json.dumps([_VERSION, encoder.tokenizer.fingerprint, encoder.options, inputs]).encode())
+def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) -> str:
+    return checksum(json.dumps([version, encoder.fingerprint, encoder.options, inputs]).encode())
 
 
 def text_bytes(files: Sequence[InputFile]) -> int:
@@ -42,13 +41,13 @@ def text_bytes(files: Sequence[InputFile]) -> int:
     return sum(size_of(file) * (2 if packed else 1) for file, packed in zip(files, is_packed, strict=True))
 
 
-def token_bytes(encoder: Encoder, files: Sequence[InputFile]) -> int:
+def token_bytes(encoder: ChunkEncoder, files: Sequence[InputFile]) -> int:
     """A low estimate."""
-    tokens = text_bytes(files) // (1 if encoder.tokenizer.vocab_size < 1024 else 4)
+    tokens = text_bytes(files) // (1 if encoder.id_limit < 2048 else 4 if encoder.tokenizer else 8)
     return tokens * storage_type(encoder.id_limit).itemsize
 
 
-def refuse_without_room(encoder: Encoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
+def refuse_without_room(encoder: ChunkEncoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
     needed, free = token_bytes(encoder, files), shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
@@ -58,7 +57,7 @@ def refuse_without_room(encoder: Encoder, files: Sequence[InputFile], folder: Pa
 
 
 class Converter:
-    def __init__(self, encoder: Encoder, name: str, files: Sequence[InputFile]) -> None:
+    def __init__(self, encoder: ChunkEncoder, name: str, files: Sequence[InputFile]) -> None:
         """`files` are all that it will be asked for, and `name` is what the user calls them."""
         self._encoder, self._progress = encoder, _Progress(name, files)
         useful = min(usable_cores(), text_bytes(files) // _BYTES_A_WORKER)
@@ -79,31 +78,30 @@ class Converter:
     ) -> Sidecar:
         """None stands for the embedded corpus. An interrupted call is taken up where it was."""
         encoder = self._encoder
-        fresh = Sidecar(job, self._tokenizer_record, encoder.options, whole)
+        fresh = Sidecar(job, encoder.tokenizer_record, encoder.options, whole)
         stamps = [stamp_of(file) if file else (embedded.NAME, 0, 0) for file in files]
         # What was read without a bad record is the same when they are skipped, so that advice loses no work.
-        settings = json.dumps([_VERSION, encoder.tokenizer.fingerprint, encoder.options | {"skip_bad": None}])
+        settings = json.dumps([VERSION, encoder.fingerprint, encoder.options | {"skip_bad": None}])
         with closing(PartialOutput(prefix, fresh, stamps, settings, encoder.id_limit)) as output:
             chunks = self._chunks(files, len(output.sidecar.sources), output.chunks_of_last_source)
-            for number, encoded in self._workers.map(chunks):
+            labelled = (((number, chunk.name, chunk.ignored), chunk) for number, chunk in chunks)
+            for (number, name, ignored), encoded in self._workers.map(labelled):
+                encoded.notes.ignore(ignored, name)
                 output.append(number, encoded)
             if not (output.sidecar.documents or may_be_empty):
                 reason = output.sidecar.firsts.get("skipped", "Check the inputs.")
                 raise InputError(f"No document could be read from {counted(len(files), 'file')}. {reason}")
             return output.finish()
 
-    @cached_property
-    def _tokenizer_record(self) -> TokenizerRecord:
-        return TokenizerRecord.of(self._encoder.tokenizer, self._encoder.config.tokenizer or "")
-
     def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
         """Each with its file's number. Of the `begun` files, all are finished but the last, which has `done` chunks."""
-        encoder = self._encoder
+        encoder, advance = self._encoder, self._progress.advance
+        end_token = encoder.tokenizer_record.eod_token if encoder.tokenizer_record else None
         for number, file in enumerate(files):
             if number < begun - 1:
                 self._progress.advance(size_of(file) if file else 0)
                 continue
-            chunks = read_chunks(file, encoder.config, self._progress.advance) if file else encoder.embedded_chunks()
+            chunks = read_chunks(file, encoder.config, advance, end_token) if file else encoder.embedded_chunks()
             yield from ((number, chunk) for chunk in islice(chunks, done if number < begun else 0, None))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from llmtrain.console import counted, write
 from llmtrain.data.binidx_writer import BinIdxWriter, beside, reopened
 from llmtrain.data.converting.encoders import Encoded
+from llmtrain.data.readers.documents import IGNORED, MOST_IGNORED
 from llmtrain.data.sidecar import ENDING, SKIPPED_ENDING, Sidecar, SourceRecord
 from llmtrain.errors import InputError
 from llmtrain.files import checksum, read_json_object, temporary_name, write_atomically
@@ -81,8 +82,11 @@ class PartialOutput:
         for total in (sidecar, source):
             total.documents += len(encoded.lengths)
             total.tokens += len(encoded.ids)
-        sidecar.counts = sidecar.counts | {what: sidecar.counts.get(what, 0) + n for what, n in notes.counts.items()}
-        sidecar.firsts = notes.firsts | sidecar.firsts
+        # Records may use anything as a key, and the sidecar must stay small.
+        is_full = len(sidecar.counts) >= MOST_IGNORED
+        kept = [what for what in notes.counts if not (is_full and what.startswith(IGNORED))]
+        sidecar.counts = sidecar.counts | {what: sidecar.counts.get(what, 0) + notes.counts[what] for what in kept}
+        sidecar.firsts = {what: notes.firsts[what] for what in kept if what in notes.firsts} | sidecar.firsts
         if (start := time.monotonic()) > self._next_note:
             self.note_progress()
             self._next_note = start + max(30 * (time.monotonic() - start), 0.5)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from llmtrain.console import warn
 from llmtrain.data.binidx import BinIdx
 from llmtrain.data.binidx_writer import beside
-from llmtrain.data.converting.converter import Converter, job_checksum, refuse_without_room
-from llmtrain.data.converting.encoders import Encoder
+from llmtrain.data.converting.converter import VERSION, Converter, job_checksum, refuse_without_room
+from llmtrain.data.converting.encoders import ChunkEncoder
 from llmtrain.data.converting.partial import note_of
 from llmtrain.data.readers.inputs import InputFile, size_of, stamp_of
 from llmtrain.data.sidecar import ENDING, Sidecar
@@ -27,7 +28,7 @@ def _share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFi
 
 
 def prepare(
-    encoder: Encoder,
+    encoder: ChunkEncoder,
     name: str,
     files: Sequence[InputFile],
     prefix: Path,
@@ -36,12 +37,15 @@ def prepare(
     overwrite: bool,
 ) -> tuple[Sidecar, bool]:
     """The pair's sidecar, and whether there was anything to do."""
-    whole = None
-    if shard:
-        whole = job_checksum(encoder, [(file.name, size_of(file)) for file in files])
-        files = _share_of(files, *shard)
+    listing = [(file.name, size_of(file)) for file in files]
+    files = _share_of(files, *shard) if shard else files
     stamps = [stamp_of(file) for file in files]
-    job, lock = job_checksum(encoder, [stamps, whole]), temporary_name(beside(prefix, ".lock"))
+
+    def checksums(version: int) -> tuple[str, str | None]:
+        whole = job_checksum(encoder, listing, version) if shard else None
+        return job_checksum(encoder, [stamps, whole], version), whole
+
+    (job, whole), lock = checksums(VERSION), temporary_name(beside(prefix, ".lock"))
     with ExitStack() as stack:
         try:
             prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +59,9 @@ def prepare(
         earlier = None
         with suppress(InputError):
             earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
-        if earlier and earlier.job == job and not overwrite:
+        if earlier and not overwrite and earlier.job in (checksums(older)[0] for older in range(VERSION + 1)):
+            if earlier.job != job:  # A run may be training on it, so it must keep its ids.
+                warn(f"An earlier release prepared {prefix} from these files. It is kept, unless you add --overwrite.")
             return earlier, False
         is_begun = note_of(prefix).exists()
         is_rebuild = earlier is not None and _is_outdated_form_of(earlier, encoder, {name for name, *_ in stamps})
@@ -75,7 +81,7 @@ def prepare(
             ) from None
 
 
-def _is_outdated_form_of(earlier: Sidecar, encoder: Encoder, names: set[str]) -> bool:
-    tokenizer = encoder.tokenizer
-    has_same_ids = earlier.tokenizer.agrees_with(tokenizer) and earlier.tokenizer.eod_id == tokenizer.eod_id
+def _is_outdated_form_of(earlier: Sidecar, encoder: ChunkEncoder, names: set[str]) -> bool:
+    old, new = earlier.tokenizer, encoder.tokenizer
+    has_same_ids = bool(old and new and old.agrees_with(new) and old.eod_id == new.eod_id)
     return has_same_ids and earlier.options == encoder.options and {source.file for source in earlier.sources} <= names

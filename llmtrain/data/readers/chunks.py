@@ -1,31 +1,36 @@
 """Cutting a file of any kind into chunks of records, each of which one process can turn into ids."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from llmtrain import plugins
 from llmtrain.config.schema import DataConfig
 from llmtrain.console import warn
-from llmtrain.data.readers import json_records
-from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
-from llmtrain.data.readers.documents import Document, text_field_among
-from llmtrain.data.readers.inputs import InputFile, ending, size_of
-from llmtrain.data.readers.json_records import BLANK, NOT_BLANK, Broken, array_records, line_records, too_long
+from llmtrain.data.memos import Memo
+from llmtrain.data.readers import lines
+from llmtrain.data.readers.decoding import open_decompressed, read_text
+from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
+from llmtrain.data.readers.documents import AmbiguousError, Document, text_field_among
+from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
+from llmtrain.data.readers.json_records import NOT_BLANK, Broken, Measured, Scanner, line_records
+from llmtrain.data.readers.lines import BLANK, check_size, whole_lines
+from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
+from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids
+from llmtrain.data.readers.wrappers import find_wrapper
 from llmtrain.errors import InputError, first_line
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
-# An interrupted conversion counts chunks, so a change to how they are cut needs a new `converter._VERSION`.
-_CHUNK_CHARACTERS = 1 << 18
 _SNIFFED = 4096  # Characters that tell JSON from plain text.
+_ONE_A_LINE = re.compile(r"[^\n]*\}[ \t]*\n\s*\S")
+_INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
 Advance = Callable[[int], object]
-Measured = tuple[int, Any, int]
-"""A record, after its line and before its length."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,11 @@ class Chunk:
     unit: str = "line"
     """What the records' numbers count."""
     parsed: list[tuple[int, Any]] = field(default_factory=list)
-    lines: str = ""
+    lines: bytes = b""
     """jsonl, which is left for the worker to parse."""
     first_line: int = 1
+    ignored: Sequence[str] = ()
+    """The file's fields that are not in the records."""
 
     def records(self) -> Iterator[tuple[str, Any]]:
         """Each with where it stands. One is a JSON value, a `Document` or `Broken`."""
@@ -44,49 +51,85 @@ class Chunk:
             yield f"{self.name}, {self.unit} {number}", record
 
 
-def read_chunks(file: InputFile, config: DataConfig, advance: Advance = int) -> Iterator[Chunk]:
+def read_chunks(
+    file: InputFile, config: DataConfig, advance: Advance = int, end_token: str | None = None
+) -> Iterator[Chunk]:
     """`advance` is told of the file's bytes as they are read."""
     name = str(file)
     if ending(file) in plugins.formats():
         return gathered(name, "document", _by_plugin(file, advance))
     if ending(file) in TABLE_ENDINGS:
-        return gathered(name, "row", _rows(file, config, advance))
-    start, pieces = _opened(file, config, advance)
+        return _table_chunks(file, config, advance)
+    beginning, pieces = _opened(file, config, advance)
+    start = beginning.lstrip(BLANK)
+    if ending(file) in DELIMITED_ENDINGS and start:
+        header = find_header(name, beginning, config)
+        title = [f"the title above line {header.last_line}"] * header.has_title
+        return gathered(name, "line", delimited_rows(name, pieces, header), title)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
         _check_that_it_is_text(name, start[:_SNIFFED])
-        return gathered(name, "line", _plain_documents(name, pieces, config.text_split))
-    if start.startswith("["):
-        return gathered(name, "line", array_records(name, pieces))
-    return (Chunk(name, lines=lines, first_line=first) for first, lines in _whole_lines(name, pieces))
+        return gathered(name, "line", plain_documents(name, pieces, config.text_split, end_token))
+    spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
+    if start.startswith("{") and not _ONE_A_LINE.match(start):
+        try:
+            if wrapper := find_wrapper(name, Scanner(name, _opened(file, config, int)[1]), config):
+                return gathered(name, "line", wrapper.records(Scanner(name, pieces)), wrapper.ignored)
+        except InputError as error:  # In jsonl, a broken first line is reported or skipped like any other.
+            if spans_lines or isinstance(error, AmbiguousError):
+                raise
+    if spans_lines:
+        return gathered(name, "line", Scanner(name, pieces).values())
+    return (Chunk(name, lines=run, first_line=first) for first, run in whole_lines(name, pieces))
 
 
 def first_record(file: InputFile, config: DataConfig) -> Any:
     return next((record for chunk in read_chunks(file, config) for _, record in chunk.records()), None)
 
 
-def gathered(name: str, unit: str, records: Iterable[Measured]) -> Iterator[Chunk]:
-    parsed, characters = [], 0
-    for number, record, length in records:
+def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
+    """Whether a source's first record has `input_ids`, and they are to be read rather than its text."""
+    lenient = replace(config, skip_bad=True)
+
+    def look(file: InputFile) -> list[bool]:
+        # Lines are looked at one by one, so that what follows the first record does not matter yet.
+        if ending(file) in JSON_ENDINGS and _ONE_A_LINE.match(start := _opened(file, lenient, int)[0].lstrip(BLANK)):
+            _, first = next(line_records(lines.to_utf8(start.partition("\n")[0]), 1))
+            if isinstance(first, dict):
+                return [has_token_ids(first)]
+        chunks = read_chunks(file, lenient)
+        records = (record for chunk in chunks for _, record in chunk.records() if not isinstance(record, Broken))
+        return [has_token_ids(record) for record in islice(records, 1)]
+
+    for file in files if config.format != "sft" and not config.text_field else ():
+        if ending(file) in TEXT_ENDINGS:
+            break
+        if found := Memo(config, "token ids", stamp_of(file), config.encoding).get(partial(look, file)):
+            return found[0]
+    return False
+
+
+def gathered(name: str, unit: str, records: Iterable[Measured], ignored: Sequence[str] = ()) -> Iterator[Chunk]:
+    parsed, total = [], 0
+    for number, record, size in records:
+        check_size(size, name, number, unit)
         parsed.append((number, record))
-        characters += length + 64  # So that empty records do not pile up.
-        if characters >= _CHUNK_CHARACTERS:
-            yield Chunk(name, unit, parsed)
-            parsed, characters = [], 0
+        total += size + 64  # So that empty records do not pile up.
+        if total >= lines.CHUNK_BYTES:
+            yield Chunk(name, unit, parsed, ignored=ignored)
+            parsed, total = [], 0
     if parsed:
-        yield Chunk(name, unit, parsed)
+        yield Chunk(name, unit, parsed, ignored=ignored)
 
 
 def _opened(file: InputFile, config: DataConfig, advance: Advance) -> tuple[str, Iterator[str]]:
-    """The start of the text from its first character that is not blank, and the whole text in pieces."""
+    """The start of the text, and the whole text in pieces."""
     pieces, start, length = read_text(file, config.encoding, advance, marks_bad_bytes=config.skip_bad), [], 0
     for piece in pieces:
         start.append(piece)
-        length += len(piece)
+        check_size(length := length + len(piece), str(file), 1)
         if length > _SNIFFED and NOT_BLANK.search(piece):
             break
-        if length > json_records.LONGEST_RECORD:
-            raise too_long(str(file), 1)
-    return "".join(start).lstrip(BLANK), chain(start, pieces)
+    return "".join(start), chain(start, pieces)
 
 
 def _check_that_it_is_text(name: str, start: str) -> None:
@@ -96,45 +139,20 @@ def _check_that_it_is_text(name: str, start: str) -> None:
         warn(f"{name} is read as plain text, but looks like jsonl. If it is that, give it the ending .jsonl.")
 
 
-def _whole_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The text in runs of whole lines, each with the number of its first. The `\\n` between two runs is left out."""
-    held, characters, line = [], 0, 1
-    for piece in pieces:
-        held.append(piece)
-        characters += len(piece)
-        if characters >= _CHUNK_CHARACTERS and "\n" in piece:
-            lines, _, rest = "".join(held).rpartition("\n")
-            yield line, lines
-            held, characters, line = [rest], len(rest), line + lines.count("\n") + 1
-        elif characters > json_records.LONGEST_RECORD:
-            raise too_long(name, line + sum(part.count("\n") for part in held))
-    yield line, "".join(held)
+def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:
+    ignored: list[str] = []
 
-
-def _plain_documents(name: str, pieces: Iterable[str], split: str) -> Iterator[Measured]:
-    runs = _whole_lines(name, pieces)
-    lines = ((number, line) for first, run in runs for number, line in enumerate(run.split("\n"), start=first))
-    held: list[str] = []
-    first = characters = 0
-    for number, text in chain(runs if split == "none" else lines, [(0, None)]):
-        is_separator = text is None or (split != "none" and not text.strip(BLANK))
-        if held and (is_separator or split == "lines"):
-            if NOT_BLANK.search(whole := "\n".join(held)):
-                yield first, Broken(WRONG_ENCODING) if UNDECODABLE in whole else Document(whole), characters
-            held, characters = [], 0
-        if text is not None and not is_separator:
-            first = first if held else number
-            held.append(text)
-            if (characters := characters + len(text)) > json_records.LONGEST_RECORD:
-                raise too_long(name, first)
-
-
-def _rows(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Measured]:
     def choose(columns: list[str]) -> list[str]:
-        return columns if config.format == "sft" else [text_field_among(columns, config.text_field, str(file))]
+        if config.format == "sft":
+            return columns
+        if "input_ids" in columns and not config.text_field:
+            chosen = [column for column in columns if column in TOKEN_FIELDS]
+        else:
+            chosen = [text_field_among(columns, config.text_field, str(file))]
+        ignored.extend(column for column in columns if column not in chosen)
+        return chosen
 
-    for number, row in enumerate(read_rows(file, choose, advance), start=1):
-        yield number, row, sum(len(str(value)) for value in row.values())
+    return gathered(str(file), "row", read_rows(file, choose, advance), ignored)
 
 
 def _by_plugin(file: InputFile, advance: Advance) -> Iterator[Measured]:

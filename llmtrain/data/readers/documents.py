@@ -1,4 +1,4 @@
-"""The text of a record, and notes on what had to be skipped or mended."""
+"""The text of a record, and notes on what had to be skipped, ignored or fixed."""
 
 import re
 from collections import Counter
@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from llmtrain.config.schema import DataConfig
 from llmtrain.data.readers.conversations import is_conversation
 from llmtrain.data.readers.json_records import Broken
+from llmtrain.data.readers.token_ids import has_token_ids
 from llmtrain.errors import InputError
 
 Item = TypeVar("Item")
 
+IGNORED = "ignored:"
+"""Starts the name under which `Notes` counts a field that was not read."""
+MOST_IGNORED = 64
 _TEXT_FIELDS = ("text", "content")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -41,6 +46,11 @@ class Notes:
     def count(self, what: str, where: str) -> None:
         self.counts[what] += 1
         self.firsts.setdefault(what, where)
+
+    def ignore(self, fields: Iterable[str], where: str) -> None:
+        for name in fields:
+            if len(self.counts) < MOST_IGNORED:
+                self.count(IGNORED + name, where)
 
     def mended(self, text: str, where: str) -> str:
         """JSON can spell half of a surrogate pair, which no tokenizer takes."""
@@ -78,6 +88,14 @@ def is_example(record: Any) -> bool:
     return is_conversation(record) and not any(key.strip().lower() in _TEXT_FIELDS for key in record)
 
 
+def is_record(fields: dict[str, Any], config: DataConfig) -> bool:
+    """Whether it has what a document, an example or a record of token ids needs."""
+    wanted = [config.text_field, *config.fields.values(), *(() if config.format == "sft" else _TEXT_FIELDS)]
+    names = {key.strip().lower() for key in fields}
+    is_named = any(name.strip().lower() in names for name in wanted if name)
+    return is_named or has_token_ids(fields) or is_conversation(fields)
+
+
 def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str:
     keys = list(keys)
     if keys == [chosen or "text"]:
@@ -88,6 +106,8 @@ def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str
     found = [key for key in keys if key.strip().lower() in wanted]
     if len(found) > 1:
         raise AmbiguousError(f"{where}: the text could be {' or '.join(found)}. Choose with data.text_field=NAME.")
+    if not found and not chosen and "input_ids" in keys:
+        raise InputError(f"{where}: this has token ids, and the source began with text. Make them two sources.")
     if not found and is_conversation(dict.fromkeys(keys)):
         raise InputError(f"{where}: this is a fine-tuning example. Use data=sft, or choose with data.text_field=NAME.")
     if not found:
@@ -98,13 +118,14 @@ def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str
     return found[0]
 
 
-def text_of(record: Any, chosen_field: str | None, where: str) -> str:
+def text_of(record: Any, chosen_field: str | None, where: str) -> tuple[str, str]:
+    """The text, and the field that held it."""
     if isinstance(record, Document):
-        return record.text
+        return record.text, ""
     if not isinstance(record, dict):
-        raise InputError(f'{where}: a record is a JSON object such as {{"text": "..."}}. Mend or remove that line.')
+        raise InputError(f'{where}: a record is a JSON object such as {{"text": "..."}}. Fix or remove that line.')
     text = record[key := text_field_among(record, chosen_field, where)]
     if not isinstance(text, str):
         kinds = {type(None): "null", list: "a list", dict: "an object", bool: "a boolean", bytes: "binary"}
-        raise InputError(f"{where}: the field {key} is {kinds.get(type(text), 'a number')}, not a string. Mend it.")
-    return text
+        raise InputError(f"{where}: the field {key} is {kinds.get(type(text), 'a number')}, not a string. Fix it.")
+    return text, key

@@ -3,14 +3,19 @@
 Only finding them is left to that library. Its JSON reader guesses types, and can change a text that looks like a date.
 """
 
-from contextlib import suppress
+import re
 from pathlib import Path
+from typing import Any
 
 from llmtrain import hub
+from llmtrain.config.schema import DataConfig
 from llmtrain.console import warn
-from llmtrain.data.readers.inputs import HubFile, InputFile, size_of
+from llmtrain.data.memos import Memo
+from llmtrain.data.readers.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import cache_folder, checksum, json_bytes, read_json_object
+from llmtrain.files import read_json_object
+
+_HASH = re.compile("[0-9a-f]{40,64}")
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -19,46 +24,63 @@ def is_saved_dataset(folder: Path) -> bool:
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
-def dataset_files(name: str, subset: str | None, split: str) -> list[InputFile]:
+def is_commit(revision: str) -> bool:
+    return bool(_HASH.fullmatch(revision))
+
+
+def pinned_commit(name: str, config: DataConfig) -> str:
+    """That of `data.revisions`, or else the dataset's newest."""
+    if is_commit(revision := config.revisions.get(name, "")):
+        return revision
+    memo = Memo(config, "commit", name, revision)
+    try:
+        memo.write(commit := hub.commit_of(name, "dataset", revision or None))
+    except InputError as error:
+        if not (commit := memo.read()):
+            raise _unopened(name, str(error)) from None
+        warn(f"The hub does not answer for {name} ({error}), so its files are taken to be those of last time.")
+    return commit
+
+
+def dataset_files(name: str, config: DataConfig, split: str) -> list[InputFile]:
     """Of a hub name, a local copy of such a repository, or a saved dataset."""
     folder = Path(name).expanduser()
     if is_saved_dataset(folder):
         return list(_saved_files(folder, split))
-
     if folder.exists():
-        return _listed_files(str(folder), subset, split)
-
-    # A run whose tokens are cached must not need the hub to resume.
-    memo = cache_folder() / f"dataset-{checksum(repr((name, subset, split)).encode())}.json"
-    if problem := hub.unreachable(name, "dataset"):
-        error = _unopened(name, problem)
-        try:
-            known = read_json_object(memo)
-        except InputError:
-            raise error from None
-        warn(f"The hub does not answer for {name} ({problem}), so its files are taken to be those of last time.")
-        return [HubFile(address, size, str(error)) for address, size in known.items()]
-    files = _listed_files(name, subset, split)
-    with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_bytes(json_bytes({str(file): size_of(file) for file in files}))
-    return files
+        listed = _listed_files(str(folder), config.subset, split, None)
+    else:
+        # A commit never changes, so a run whose tokens are cached resumes without the hub.
+        commit = pinned_commit(name, config)
+        memo = Memo(config, "files", name, commit, config.subset, split)
+        listed = memo.get(lambda: _listed_files(name, config.subset, split, commit))
+    return [Path(entry) if isinstance(entry, str) else HubFile(*entry) for entry in listed]
 
 
-def _listed_files(name: str, subset: str | None, split: str) -> list[InputFile]:
+def _listed_files(name: str, subset: str | None, split: str, commit: str | None) -> list[Any]:
+    """Each is a path, or the fields of a `HubFile`."""
     import datasets
-    from huggingface_hub import HfFileSystem
 
     datasets.disable_progress_bars()
     try:
-        splits = datasets.load_dataset_builder(name, subset).config.data_files or {}
-        found = [str(address) for address in splits.get(split, [])]
-        files = [HubFile(a, HfFileSystem().size(a)) if a.startswith("hf://") else Path(a) for a in found]
+        if commit:
+            hub.commit_of(name, "dataset", commit)  # Gives up quickly if nothing answers.
+        with hub.retrying():
+            splits = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files or {}
+            files = [_described(one) if one.startswith("hf://") else one for one in map(str, splits.get(split, []))]
     except Exception as error:  # The library lets its HTTP client's errors through.
         raise _unopened(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
     if not files:
         raise _no_split(name, split, list(map(str, splits)))
-    return list(files)
+    return files
+
+
+def _described(address: str) -> tuple[str, int, str]:
+    from huggingface_hub import HfFileSystem
+
+    entry = HfFileSystem().info(address)
+    content = entry["lfs"]["sha256"] if entry.get("lfs") else entry.get("blob_id")
+    return address, entry["size"], f"{content}-{entry['size']}" if _HASH.fullmatch(content or "") else address
 
 
 def _saved_files(folder: Path, split: str) -> list[Path]:
@@ -74,7 +96,7 @@ def _saved_files(folder: Path, split: str) -> list[Path]:
 
 def _unopened(name: str, problem: str) -> InputError:
     return InputError(
-        f"The dataset {name} could not be opened ({problem}). Check the name or path and data.subset; "
+        f"The dataset {name} could not be opened ({problem}). Check the name or path, data.subset and data.revisions; "
         "set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror."
     )
 

@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from llmtrain import hub
 from llmtrain.errors import InputError, first_line
+from llmtrain.files import checksum
 
 _READ_AHEAD = 1 << 22
 
@@ -16,22 +19,48 @@ class HubFile:
 
     address: str
     size: int
-    refusal: str | None = None
-    """Why it cannot be read, if the hub is known not to answer."""
+    content: str
+    """The same in every commit that leaves the file as it is."""
 
     @property
     def name(self) -> str:
         return PurePosixPath(self.address).name
 
     def open(self, mode: str) -> BufferedReader:
-        from huggingface_hub import HfFileSystem
-
-        if self.refusal:
-            raise InputError(self.refusal)
-        return BufferedReader(HfFileSystem().open(self.address, mode), _READ_AHEAD)
+        return BufferedReader(_HubStream(self.address), _READ_AHEAD)
 
     def __str__(self) -> str:
         return self.address
+
+
+class _HubStream(RawIOBase):
+    def __init__(self, address: str) -> None:
+        from huggingface_hub import HfFileSystem
+
+        self._address = address
+        self._file = self._asking(lambda: HfFileSystem().open(address, "rb"))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        return self._asking(lambda: self._file.readinto(buffer))
+
+    def _asking(self, request: Any) -> Any:
+        try:
+            with hub.retrying():
+                return request()
+        except Exception as error:  # The client lets its HTTP library's errors through.
+            raise InputError(
+                f"Cannot read {self._address} from the hub ({first_line(error)}). Run the same command again to "
+                "resume, or set HF_ENDPOINT for a mirror."
+            ) from None
 
 
 InputFile = Path | HubFile
@@ -39,7 +68,12 @@ InputFile = Path | HubFile
 
 def ending(file: InputFile) -> str:
     """The file's ending, under any compression."""
-    return Path(re.sub(r"\.(gz|zst|zstd)$", "", file.name.lower())).suffix
+    return Path(uncompressed(file.name)).suffix.lower()
+
+
+def uncompressed(name: str) -> str:
+    """The name that a file had before it was compressed."""
+    return re.sub(r"\.(gz|gzip|zst|zstd)$", "", name, flags=re.IGNORECASE)
 
 
 def size_of(file: InputFile) -> int:
@@ -49,7 +83,7 @@ def size_of(file: InputFile) -> int:
 def stamp_of(file: InputFile) -> tuple[str, int, int]:
     """Its full name, size and time: while these stay the same, so does its content."""
     if isinstance(file, HubFile):
-        return file.address, file.size, 0
+        return re.sub("@[^/]*", "", file.address, count=1), file.size, int(checksum(file.content.encode()), 16)
     try:
         status = file.stat()
     except OSError as error:

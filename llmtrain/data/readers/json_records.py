@@ -1,4 +1,4 @@
-"""The records in JSON text: one a line, or the items of one array."""
+"""The records in JSON text: one a line, or values that span lines."""
 
 import json
 import re
@@ -9,13 +9,14 @@ from typing import Any
 from pydantic_core import from_json
 
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
+from llmtrain.data.readers.lines import BLANK, LONGEST_RECORD, check_size, from_utf8, utf8_size
 from llmtrain.errors import InputError
 
-LONGEST_RECORD = 1 << 29
-"""In characters."""
+Measured = tuple[int, Any, int]
+"""A record, after its line and before its size."""
+
 DEEPEST_NESTING = 200
 """The most containers around a value. It is also the limit of pydantic's parser."""
-BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Python refuses to parse a very long integer. Raw tabs in strings are common and unambiguous.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 640 else float(digits), strict=False)
@@ -30,19 +31,17 @@ class Broken:
     reason: str
 
 
-def line_records(lines: str, first_line: int) -> Iterator[tuple[int, Any]]:
+def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
     """Split on `\\n` alone: U+2028 and its kin may stand inside a JSON string."""
-    for number, line in enumerate(lines.split("\n"), start=first_line):
-        if line and not line.isspace() and (line := line.strip(BLANK)):
-            yield number, _parsed(line)
-
-
-def _parsed(line: str) -> Any:
-    """pydantic's parser is twice as fast, and refuses all that needs a closer look: bad bytes, depth, odd syntax."""
-    try:
-        return from_json(line, cache_strings=False)
-    except (ValueError, TypeError):
-        return _parsed_with_care(line)
+    for number, line in enumerate(lines.split(b"\n"), start=first_line):
+        # pydantic's parser is twice as fast, and refuses all that needs a closer look: bad bytes, depth, odd syntax.
+        try:
+            record = from_json(line, cache_strings=False)
+        except (ValueError, TypeError):
+            if not (text := from_utf8(line).strip(BLANK)) or text.isspace():
+                continue
+            record = _parsed_with_care(text)
+        yield number, record
 
 
 def _parsed_with_care(line: str) -> Any:
@@ -52,61 +51,87 @@ def _parsed_with_care(line: str) -> Any:
         return Broken(_not_json(error))
 
 
-def array_records(name: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any, int]]:
-    """Each item with its line and its length, without holding the whole file."""
-    text, position, line, expected = "", 0, 1, "["
+class Scanner:
+    """Steps through JSON text, and holds one value at a time."""
 
-    def read_more() -> bool:
-        nonlocal text, position
-        if len(text) - position > LONGEST_RECORD:
-            raise too_long(name, line)
-        # Doubling keeps the work linear when one record spans many pieces.
-        parts, missing = [text[position:]], max(len(text) - position, 1)
-        while missing > 0 and (piece := next(pieces, None)) is not None:
-            parts.append(piece)
-            missing -= len(piece)
-        text, position = "".join(parts), 0
-        return any(parts[1:])
+    def __init__(self, name: str, pieces: Iterator[str]) -> None:
+        self._name, self._pieces = name, pieces
+        self._text, self._position, self._line = "", 0, 1
 
-    while True:
-        found = NOT_BLANK.search(text, position)
-        if found is None:
-            if read_more():
-                continue
-            if expected == "the end":
-                return
-            raise InputError(f"{name}, line {line}: the JSON array is not closed. The file may be truncated.")
-        line += text.count("\n", position, found.start())
-        position, mark = found.start(), found.group()
-        if mark == "]" and expected in (",", "a record"):
-            position, expected = position + 1, "the end"
-        elif mark == expected:
-            position, expected = position + 1, "a record"
-        elif expected != "a record":
-            raise InputError(f"{name}, line {line}: expected {expected} but found {mark}. Records are JSON objects.")
-        else:
+    def peek(self) -> str:
+        """The next character that is not blank; empty at the end."""
+        while not (found := NOT_BLANK.search(self._text, self._position)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found.group()
+
+    def skip(self, mark: str) -> bool:
+        if is_there := self.peek() == mark:
+            self._position += len(mark)
+        return is_there
+
+    def expect(self, mark: str) -> None:
+        if not self.skip(mark):
+            found = f"{self.peek()}. Fix that line" if self.peek() else "the end. The file may be truncated"
+            raise InputError(f"{self._name}, line {self._line}: expected {mark or 'the end'} but found {found}.")
+
+    def value(self) -> Measured:
+        self.peek()
+        while True:
             try:
-                record, end = _DECODER.raw_decode(text, position)
+                record, end = _DECODER.raw_decode(self._text, self._position)
             except (json.JSONDecodeError, RecursionError) as error:
                 if isinstance(error, json.JSONDecodeError):
-                    may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(text) - 16
-                    bad_line = line + text.count("\n", position, error.pos)
-                    if may_be_cut and read_more():
+                    may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - 16
+                    line = self._line + self._text.count("\n", self._position, error.pos)
+                    if may_be_cut and self._read_more():
                         continue
-                    line = bad_line
-                raise InputError(f"{name}, line {line}: {_not_json(error)} In an array it cannot be skipped.") from None
-            if end - position > LONGEST_RECORD:
-                raise too_long(name, line)
-            yield line, _checked(record, text[position:end]), end - position
-            line += text.count("\n", position, end)
-            position, expected = end, ","
+                    self._line = line
+                raise InputError(f"{self._name}, line {self._line}: {_not_json(error)} It cannot be skipped.") from None
+            # A number may continue in the next piece.
+            is_near_end, length = end > len(self._text) - 3, end - self._position
+            if not (type(record) in (int, float) and is_near_end and self._read_more()):
+                break
+        line, text = self._line, self._text[self._position : self._position + length]
+        check_size(size := utf8_size(text), self._name, line)
+        self._move_to(self._position + length)
+        if length > LONGEST_RECORD // 16:  # Free its text before it is tokenised.
+            self._text, self._position = self._text[self._position :], 0
+        return line, _checked(record, text), size
 
+    def members(self, brackets: str) -> Iterator[None]:
+        """Stops before each member of an array or object, for the caller to read it."""
+        self.expect(brackets[0])
+        while not self.skip(brackets[1]):
+            yield
+            if self.peek() != brackets[1]:
+                self.expect(",")
 
-def too_long(name: str, line: int) -> InputError:
-    return InputError(
-        f"{name}, line {line}: a record or document has more than {LONGEST_RECORD:,} characters. Split it; for plain "
-        "text, set data.text_split=paragraphs or data.text_split=lines."
-    )
+    def values(self) -> Iterator[Measured]:
+        """The items of one array, or else objects one after another, as `jq` prints them."""
+        if self.peek() == "[":
+            yield from (self.value() for _ in self.members("[]"))
+            self.expect("")
+        while self.peek():
+            yield self.value()
+            self.skip(",")
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        parts = [self._text[self._position :]]
+        check_size(size := utf8_size(parts[0]), self._name, self._line)
+        # Doubling keeps the work linear when one record spans many pieces.
+        missing = min(size, LONGEST_RECORD - size) + 1
+        while missing > 0 and (piece := next(self._pieces, None)) is not None:
+            parts.append(piece)
+            missing -= utf8_size(piece)
+        self._text, self._position = "".join(parts), 0
+        return any(parts[1:])
 
 
 def _checked(record: Any, text: str) -> Any:
@@ -124,4 +149,4 @@ def _checked(record: Any, text: str) -> Any:
 
 def _not_json(error: Exception) -> str:
     reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else _TOO_DEEP
-    return f"not valid JSON ({reason}). A file holds one JSON object a line, or one array of objects: mend that line."
+    return f"not valid JSON ({reason}). A file holds one JSON object a line, or one array of objects: fix that line."

@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llmtrain.data.readers.inputs import InputFile, size_of, unreadable
+from llmtrain.data.readers.json_records import Measured
+from llmtrain.data.readers.lines import check_size, utf8_size
 from llmtrain.errors import InputError, first_line
 
 TABLE_ENDINGS = (".parquet", ".arrow", ".feather")
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 128, 1 << 24
 
 
 def read_rows(
     file: InputFile, choose: Callable[[list[str]], list[str]], advance: Callable[[int], object]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Measured]:
     """Each row, with the columns that `choose` picks."""
     import pyarrow as pa
     from pyarrow import ipc, parquet
@@ -24,17 +26,23 @@ def read_rows(
             if start.startswith(b"PAR1"):
                 table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 columns = choose(table.schema_arrow.names)
-                batches = table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
+                batches = table.iter_batches(
+                    _rows_at_once(str(file), table.metadata, columns), columns=columns, use_threads=False
+                )
             elif start == b"ARROW1":
                 table = ipc.open_file(stream)
                 columns, batches = choose(table.schema.names), map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = ipc.open_stream(stream)
                 columns = choose(batches.schema.names)
-            done = 0
+            done = number = 0
             for batch in batches:
                 for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
-                    yield from batch.slice(first, _ROWS_AT_ONCE).select(columns).to_pylist()
+                    rows = batch.slice(first, _ROWS_AT_ONCE).select(columns)
+                    for row in range(rows.num_rows) if rows.nbytes > _BYTES_AT_ONCE else ():
+                        check_size(rows.slice(row, 1).nbytes, str(file), number + row + 1, "row")
+                    for record in rows.to_pylist():
+                        yield (number := number + 1), record, sum(map(_size, record.values()))
                 advance(read := max(stream.tell() - done, 0))
                 done += read
             advance(size_of(file) - done)
@@ -42,3 +50,19 @@ def read_rows(
         raise InputError(f"{file} is no whole Parquet or Arrow file: {first_line(error)}. Copy it again.") from None
     except OSError as error:
         raise unreadable(file, error) from None
+
+
+def _size(value: Any) -> int:
+    is_numbers = isinstance(value, list) and value and isinstance(value[0], int)
+    return 4 * len(value) if is_numbers else utf8_size(str(value))
+
+
+def _rows_at_once(name: str, metadata: Any, columns: list[str]) -> int:
+    """Parquet says how large its rows are on average, so huge ones are refused before they are decompressed."""
+    largest, first = 1, 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        parts = map(group.column, range(group.num_columns))
+        size = sum(part.total_uncompressed_size for part in parts if part.path_in_schema.split(".")[0] in columns)
+        check_size(average := size // max(group.num_rows, 1), name, first, "the row group from row")
+        largest, first = max(largest, average), first + group.num_rows
+    return min(max(_BYTES_AT_ONCE // largest, 1), _ROWS_AT_ONCE)

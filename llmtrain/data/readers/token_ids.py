@@ -47,8 +47,7 @@ def _integers(record: dict[str, Any], key: str, where: str) -> np.ndarray:
             values = values[0]  # A tokenizer that is asked for tensors gives a batch of one.
         if isinstance(values, list) and set(map(type, values)) <= {int, float, bool if key != "input_ids" else int}:
             array = np.array(values)
-            if array.dtype.kind in "ib" or (
-                array.dtype.kind == "f" and (np.clip(array, -1e15, 1e15).round() == array).all()
-            ):
+            is_whole = array.dtype.kind == "f" and (array.clip(-1e15, 1e15).round() == array).all()
+            if is_whole or array.dtype.kind in "ib":
                 return array.astype(np.int64)
     raise InputError(f"{where}: the field {key} is not a list of integers. Fix that record.")

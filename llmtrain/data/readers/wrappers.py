@@ -1,0 +1,75 @@
+"""JSON files that wrap their records in an object, as in `{"version": 1, "data": [...]}`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.readers.conversations import is_conversation
+from llmtrain.data.readers.documents import AmbiguousError, is_record
+from llmtrain.data.readers.json_records import Measured, Scanner
+
+_DEEPEST = 3
+_PROMPT_FIELDS = ("system", "system_prompt", "instruction", "instructions", "prompt", "context", "tools")
+
+Keys = tuple[str, ...]
+
+
+class Wrapper(NamedTuple):
+    keys: Keys
+    """Those that lead to the list of records."""
+    ignored: tuple[str, ...]
+
+    def records(self, scanner: Scanner) -> Iterator[Measured]:
+        return (measured for keys, _, measured in _walk(scanner) if keys == self.keys)
+
+
+def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | None:
+    """None if the text's first object is itself a record, or is not the only one."""
+    own: dict[str, Any] = {}
+    lists: dict[Keys, Any] = {}
+    for keys, is_item, (_, value, _) in _walk(scanner):
+        if keys in lists or (len(keys) == 1 and keys[0] in own):
+            continue
+        if is_item and isinstance(value, dict) and not _is_turn(keys[-1], value):
+            lists[keys] = value
+        elif keys[0] not in own:
+            own[keys[0]] = [value] if is_item else value
+            if not _may_be_shared(own) and is_record(own, config):
+                return None
+    found = [keys for keys, first in lists.items() if is_record(first, config)]
+    if scanner.peek() or not (found := found or ([] if is_record(own, config) else list(lists))):
+        return None
+    if len(found) > 1:
+        names = " or ".join(".".join(keys) for keys in found[:10])
+        raise AmbiguousError(f"{name}: the records could be those of {names}. Save each list as a file of its own.")
+    ignored = tuple(key for key in dict.fromkeys([*own, *(keys[0] for keys in lists)]) if key != found[0][0])
+    for key in ignored if config.format == "sft" else ():
+        if key.lower() in _PROMPT_FIELDS and own.get(key) and key not in config.ignore_fields:
+            raise AmbiguousError(
+                f"{name}: the field {key} stands outside the records, and may change their meaning. "
+                f"Move it into each record, or set data.ignore_fields={key}."
+            )
+    return Wrapper(found[0], ignored)
+
+
+def _may_be_shared(own: dict[str, Any]) -> bool:
+    """A prompt with no answer beside it may be meant for a list of records that is still to come."""
+    return next(reversed(own)).lower() in _PROMPT_FIELDS
+
+
+def _is_turn(key: str, item: dict[str, Any]) -> bool:
+    has_turns = is_conversation({name: value for name, value in item.items() if isinstance(value, list)})
+    return not has_turns and (is_conversation({key: [item]}) or ("role" in item and not is_conversation(item)))
+
+
+def _walk(scanner: Scanner, above: Keys = ()) -> Iterator[tuple[Keys, bool, Measured]]:
+    """An object's values by their keys. An array comes item by item, with True."""
+    for _ in scanner.members("{}"):
+        keys = (*above, str(scanner.value()[1]))
+        scanner.expect(":")
+        if scanner.peek() == "[":
+            yield from ((keys, True, scanner.value()) for _ in scanner.members("[]"))
+        elif scanner.peek() == "{" and len(keys) < _DEEPEST:
+            yield from _walk(scanner, keys)
+        else:
+            yield keys, False, scanner.value()

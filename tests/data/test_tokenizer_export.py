@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 from pathlib import Path
 
 import pytest
@@ -280,3 +281,14 @@ def test_unigram_export_differs_only_between_splits_of_equal_score():
     original, loaded = sentencepiece.SentencePieceProcessor("sp.model"), export(load_tokenizer("sp.model"))
     for text in (f"gate {number**3}" for number in range(2000)):
         assert sorted(loaded(text).input_ids) == sorted(original.encode(text))
+
+
+@pytest.mark.slow
+def test_unigram_tokenizer_json_keeps_its_scores_to_the_last_digit():
+    draw = random.Random(0)
+    pieces = ["</s>", *(str(number) for number in range(1000)), "00", "000"]
+    vocabulary = [(piece, -20 * draw.random()) for piece in pieces]
+    tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, 0)).save("unigram.json")
+    export(load_tokenizer("unigram.json"))
+    export(load_tokenizer("out"), "again")
+    assert json.loads(Path("again/tokenizer.json").read_text())["model"]["vocab"] == list(map(list, vocabulary))

@@ -167,8 +167,17 @@ def plain_files(
     if getattr(backend.pre_tokenizer, "add_prefix_space", False):
         settings["add_prefix_space"] = True  # Or transformers 4 turns it off.
     vocabularies = {name: content for name, content in original.files.items() if not _is_side_file(name)}
-    rewritten = {JSON_FILE: backend.to_str().encode(), SETTINGS: json_bytes(dict(sorted(settings.items())))}
+    rewritten = {JSON_FILE: _serialized(backend, original), SETTINGS: json_bytes(dict(sorted(settings.items())))}
     return vocabularies | rewritten | template_files(original.chat_templates)
+
+
+def _serialized(backend: Any, original: Tokenizer) -> bytes:
+    """Each time the library reads a unigram's scores their last digit may change, and with it how ties fall."""
+    if type(backend.model).__name__ != "Unigram" or not isinstance(original, JsonTokenizer):
+        return backend.to_str().encode()
+    saved, scores = json.loads(backend.to_str()), dict(json.loads(original.files[JSON_FILE])["model"]["vocab"])
+    saved["model"]["vocab"] = [(piece, scores.get(piece, score)) for piece, score in saved["model"]["vocab"]]
+    return json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _is_side_file(name: str) -> bool:

@@ -68,7 +68,8 @@ def _unigram(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
 
     hidden = [piece.piece for piece in proto.pieces if piece.piece not in scores and len(piece.piece) > 1]
     cuts = [(piece, min(range(1, len(piece)), key=lambda cut: harm(piece, cut))) for piece in hidden]
-    vocabulary = [(piece.piece, scores.get(piece.piece, lowest)) for piece in proto.pieces]
+    # The library reads a number with more digits back slightly changed.
+    vocabulary = [(piece.piece, round(scores.get(piece.piece, lowest), 12)) for piece in proto.pieces]
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == _Piece.UNKNOWN)
     return models.Unigram(vocabulary, unknown, proto.trainer_spec.byte_fallback), _cutting(cuts, "", "")
 

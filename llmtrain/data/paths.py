@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -96,7 +96,7 @@ def find_source(
     split: str = "train",
     *,
     trains: bool = False,
-    held_out: Container[object] = (),
+    held_out: Collection[object] = (),
 ) -> SourceFiles:
     """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
 
@@ -109,7 +109,9 @@ def find_source(
     else:
         files = [*_expand(name, data_format, key, trains)]
     if held_out:
-        files = leave_out(files, lambda file: any(one in held_out for one in aliases(file)), "of data.val_path")
+        names = {file: aliases(file) for file in files}
+        unwanted = {alias for own in names.values() if any(one in held_out for one in own) for alias in own}
+        files = leave_out(files, lambda file: names[file] & unwanted, "of data.val_path")
         if not files:
             raise InputError(
                 f"{key}={name} holds only files of data.val_path, and those never train. Name other data for one of "

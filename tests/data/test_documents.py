@@ -65,6 +65,8 @@ VARIANTS = {
     "wrapped": json.dumps({"version": 12345, "by": [{"name": "A"}], "data": RECORDS, "count": 5}),
     "wrapped twice and indented": json.dumps({"result": {"rows": RECORDS}}, indent=1),
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "trailing commas": CLEAN.replace('"}\n', '",},\n'),
+    "trailing commas in an array": json.dumps(RECORDS).replace("true]}", "true,],}"),
     "gzip members": gzip.compress(CLEAN.encode()[:30]) + gzip.compress(CLEAN.encode()[30:]),
     "zstd frames": zstandard.compress(CLEAN.encode()[:30]) + zstandard.compress(CLEAN.encode()[30:]),
 }
@@ -74,6 +76,11 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(variant, name):
     assert read(VARIANTS[variant], name) == TEXTS
+
+
+@pytest.mark.parametrize("content", [CLEAN, json.dumps({"data": RECORDS}), json.dumps(RECORDS, indent=1)])
+def test_comments_and_a_markdown_fence_are_no_records(content):
+    assert read(f"// Exported\n```json\n# Ferries\n{content}\n```") == TEXTS
 
 
 def test_plain_text_is_one_document_with_unix_line_endings():
@@ -247,7 +254,9 @@ def test_a_table_reads_as_the_csv_module_wrote_it(delimiter, above):
     csv.writer(table, delimiter=delimiter).writerows(
         [["", "Text", "n"], *([1, text, ""] for text in texts), [], [""] * 3]
     )
-    assert read(gzip.compress((above.format(delimiter) + table.getvalue()).encode()), "a.csv.gz") == texts
+    assert read(gzip.compress((above.format(delimiter) + table.getvalue()).encode()), "a.csv.gz") == [
+        *filter(None, texts)
+    ]
 
 
 def test_a_table_gives_each_example_as_strings():

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from llmtrain.config.schema import DataConfig
 from llmtrain.data import embedded
 from llmtrain.data.binidx_writer import storage_type
 from llmtrain.data.readers.chunks import Chunk, gathered
+from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.documents import AmbiguousError, Document, Notes, text_of
+from llmtrain.data.readers.inputs import ending
 from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids, read_token_ids
 from llmtrain.data.sidecar import TOKEN_IDS, TokenizerRecord
 from llmtrain.data.tokenizers import Tokenizer
@@ -77,8 +80,11 @@ class TextEncoder(Encoder):
 
         seen: set[tuple[str, ...]] = set()
 
-        def read(record: Any, where: str) -> str:
+        def read(record: Any, where: str) -> str | None:
             text, key = text_of(record, config.text_field, where)
+            if not text and ending(Path(chunk.name)) in DELIMITED_ENDINGS:  # Such as a row of totals.
+                notes.ignore(["rows with no text"], where)
+                return None
             if key and len(record) > 1 and (fields := tuple(record)) not in seen:
                 seen.add(fields)
                 notes.ignore((name for name in fields if name != key), where)

@@ -16,7 +16,7 @@ from llmtrain.data.readers.decoding import open_decompressed, read_text
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
 from llmtrain.data.readers.documents import AmbiguousError, Document, text_field_among
 from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
-from llmtrain.data.readers.json_records import NOT_BLANK, Broken, Measured, Scanner, line_records
+from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, Broken, Measured, Scanner, line_records
 from llmtrain.data.readers.lines import BLANK, check_size, whole_lines
 from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
@@ -27,7 +27,7 @@ from llmtrain.errors import InputError, first_line
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
 _SNIFFED = 4096  # Characters that tell JSON from plain text.
-_ONE_A_LINE = re.compile(r"[^\n]*\}[ \t]*\n\s*\S")
+_ONE_A_LINE = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
 Advance = Callable[[int], object]
@@ -69,6 +69,7 @@ def read_chunks(
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
         _check_that_it_is_text(name, start[:_SNIFFED])
         return gathered(name, "line", plain_documents(name, pieces, config.text_split, end_token))
+    start = COMMENTS.sub("", start, count=1)
     spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
     if start.startswith("{") and not _ONE_A_LINE.match(start):
         try:

@@ -93,8 +93,10 @@ def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator
 
 
 def _record(row: list[str], header: Header) -> dict[str, Any] | Broken | None:
-    """None for a blank row, and for the header again, as in files that were joined."""
+    """None for a blank row, a Markdown fence, and the header again, as in files that were joined."""
     names = header.names
+    if row == ["```"]:
+        return None
     if not any(cell.strip(BLANK) for cell in row) or (len(row) > 1 and [cell.strip(BLANK) for cell in row] == names):
         return None
     if any(UNDECODABLE in cell for cell in row):

@@ -1,7 +1,9 @@
 """A file to read documents from: on disk, or on the Hugging Face hub."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from io import BufferedReader, RawIOBase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -33,11 +35,17 @@ class HubFile:
         return self.address
 
 
+@cache
+def _check_that_it_answers(dataset: str) -> None:
+    hub.commit_of(dataset, "dataset")
+
+
 class _HubStream(RawIOBase):
     def __init__(self, address: str) -> None:
         from huggingface_hub import HfFileSystem
 
         self._address = address
+        self._asking(lambda: _check_that_it_answers(address.removeprefix("hf://datasets/").partition("@")[0]))
         self._file = self._asking(lambda: HfFileSystem().open(address, "rb"))
 
     def readable(self) -> bool:
@@ -52,7 +60,7 @@ class _HubStream(RawIOBase):
     def readinto(self, buffer: Any) -> int:
         return self._asking(lambda: self._file.readinto(buffer))
 
-    def _asking(self, request: Any) -> Any:
+    def _asking(self, request: Callable[[], Any]) -> Any:
         try:
             with hub.retrying():
                 return request()

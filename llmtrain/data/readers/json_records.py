@@ -20,6 +20,9 @@ DEEPEST_NESTING = 200
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Python refuses to parse a very long integer. Raw tabs in strings are common and unambiguous.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 640 else float(digits), strict=False)
+COMMENTS = re.compile(f"(?:[{BLANK}]*+(?://|#|```).*)*+[{BLANK}]*")
+"""Blanks, comment lines and the fences of a Markdown code block, which may stand between records."""
+_STRING_OR_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*[}\]])', re.DOTALL)
 _CONTAINERS = (dict, list)
 _TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
 
@@ -38,7 +41,7 @@ def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
         try:
             record = from_json(line, cache_strings=False)
         except (ValueError, TypeError):
-            if not (text := from_utf8(line).strip(BLANK)) or text.isspace():
+            if COMMENTS.fullmatch(text := from_utf8(line).strip(BLANK)) or text.isspace():
                 continue
             record = _parsed_with_care(text)
         yield number, record
@@ -46,9 +49,13 @@ def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
 
 def _parsed_with_care(line: str) -> Any:
     try:
-        return _checked(_DECODER.decode(line), line)
+        return _checked(_DECODER.decode(_without_trailing_commas(line).removesuffix(",")), line)
     except (ValueError, RecursionError) as error:
         return Broken(_not_json(error))
+
+
+def _without_trailing_commas(text: str) -> str:
+    return _STRING_OR_LAST_COMMA.sub(lambda found: " " if found[0] == "," else found[0], text)
 
 
 class Scanner:
@@ -59,13 +66,19 @@ class Scanner:
         self._text, self._position, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not blank; empty at the end."""
-        while not (found := NOT_BLANK.search(self._text, self._position)):
-            self._move_to(len(self._text))
+        """The next character that is not blank or in a comment; empty at the end."""
+        while True:
+            found = COMMENTS.match(self._text, self._position)
+            assert found
+            if found.end() < len(self._text) - 3:
+                break
+            self._move_to(max(self._text.rfind("\n", self._position, found.end()), self._position))
+            length = found.end() - self._position
             if not self._read_more():
-                return ""
-        self._move_to(found.start())
-        return found.group()
+                self._move_to(length)
+                return self._text[length : length + 1]
+        self._move_to(found.end())
+        return self._text[self._position]
 
     def skip(self, mark: str) -> bool:
         if is_there := self.peek() == mark:
@@ -87,6 +100,10 @@ class Scanner:
                     may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - 16
                     line = self._line + self._text.count("\n", self._position, error.pos)
                     if may_be_cut and self._read_more():
+                        continue
+                    rest = self._text[self._position :]
+                    if (fixed := _without_trailing_commas(rest)) != rest:
+                        self._text, self._position = fixed, 0
                         continue
                     self._line = line
                 raise InputError(f"{self._name}, line {self._line}: {_not_json(error)} It cannot be skipped.") from None

@@ -23,7 +23,7 @@ def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str
     def document() -> Iterator[Measured]:
         content = b"\n".join(held)
         held.clear()
-        text = from_utf8(content.strip(b"\n") if is_separated else content)
+        text = from_utf8(_without_blank_edges(content) if is_separated else content)
         del content
         if NOT_BLANK.search(text):
             yield first, Broken(WRONG_ENCODING) if UNDECODABLE in text else Document(text), size
@@ -41,3 +41,10 @@ def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str
             if split == "lines":
                 yield from document()
     yield from document()
+
+
+def _without_blank_edges(content: bytes) -> bytes:
+    """Blank lines beside a separator belong to it."""
+    start = content.rfind(b"\n", 0, len(content) - len(content.lstrip())) + 1
+    end = content.find(b"\n", len(content.rstrip()))
+    return content[start : end if end >= 0 else None]

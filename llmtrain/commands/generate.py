@@ -27,20 +27,22 @@ def main(arguments: list[str]) -> int:
     from llmtrain.data.chat.template import ChatTemplate
     from llmtrain.data.readers.conversations import Conversation
     from llmtrain.data.readers.turns import SYSTEM, USER, message
+    from llmtrain.inference.export_config import inherited_stop_ids
     from llmtrain.inference.generation import generate_text
     from llmtrain.inference.habits import Habits
 
     pretrained, tokenizer = open_model(options, needs_tokenizer=True)
     assert tokenizer is not None
     habits = pretrained.habits or Habits.of_published(tokenizer)
-    stop_ids: list[int] = []
-    if options.chat or options.system:
+    prompt = (tokenizer.start_ids() if habits.start_token else []) + tokenizer.encode(options.prompt)
+    stop_ids = inherited_stop_ids(pretrained.weights.inheritance(), tokenizer)
+    if options.chat or options.system or habits.template != "auto":
         data = replace(habits.applied_to(DataConfig()), template=pretrained.template(tokenizer))
         template = ChatTemplate(data, tokenizer)
-        messages = [message(SYSTEM, options.system)] * bool(options.system) + [message(USER, options.prompt)]
-        prompt, stop_ids = template.prompt_ids(Conversation(messages)), template.stop_ids
-    else:
-        prompt = (tokenizer.start_ids() if habits.start_token else []) + tokenizer.encode(options.prompt)
+        stop_ids += template.stop_ids
+        if options.chat or options.system:
+            messages = [message(SYSTEM, options.system)] * bool(options.system) + [message(USER, options.prompt)]
+            prompt = template.prompt_ids(Conversation(messages))
     model = pretrained.load(options.dtype or "fp32", options.device)
     sampling = options.max_new_tokens, options.temperature, options.seed
     for piece in generate_text(model, tokenizer, prompt, *sampling, stop_ids):

@@ -48,7 +48,7 @@ FIELD_NAMES = {
 
 def _by_part(chosen: dict[str, str]) -> dict[str, str]:
     """A part may also go by one of its usual names, as in `data.fields.output`."""
-    by_part = {}
+    by_part: dict[str, str] = {}
     for key, name in chosen.items():
         if not (parts := [part for part, usual in FIELD_NAMES.items() if key == part or key in usual]):
             raise ValueError(f"{key} is none of {', '.join(FIELD_NAMES)}")

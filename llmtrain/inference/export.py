@@ -128,7 +128,7 @@ def _write_folder(
     base, habits, is_adapter = pretrained.weights.inheritance(), pretrained.habits, published.format == "adapter"
     base = replace(base, seq_len=max(base.seq_len, habits.seq_len if habits else 0))
     needs_code = "auto_map" in (published.config or {})
-    exported = ExportedTokenizer(tokenizer, habits, may_need_remote_code=needs_code) if tokenizer else None
+    exported = ExportedTokenizer(tokenizer, habits, published.config or {}) if tokenizer else None
     config, generation = configs(published, base, tokenizer, exported)
 
     files = {name: content for name, content in base.files.items() if name != CONFIG}
@@ -148,6 +148,7 @@ def _write_folder(
     files[GENERATION] = json_bytes(generation)
     files |= {ADAPTER_CONFIG: json_bytes(published.config)} if is_adapter else {CONFIG: json_bytes(config)}
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         write_synced(folder / name, content)
     if exported:
         exported.verify(folder)

@@ -34,7 +34,8 @@ def configs(
     for settings in (ids, generation):
         if tokenizer and exported:
             settings["bos_token_id"] = settings["bos_token_id"] or ids_in(exported.start_id)
-            settings["eos_token_id"] = _stop_ids(settings["eos_token_id"], tokenizer, exported)
+            ends = [*_real_stop_ids(settings["eos_token_id"], tokenizer), *exported.stop_ids]
+            settings["eos_token_id"] = list(dict.fromkeys(ends))
         for key in TOKEN_KEYS:
             settings[key] = settings[key] if len(settings[key]) > 1 else next(iter(settings[key]), None)
 
@@ -48,6 +49,12 @@ def configs(
         {key: value for key, value in with_older_spellings(config).items() if key not in _OF_THE_FILES},
         {key: value for key, value in generation.items() if key not in _OF_THE_FILES and value is not None},
     )
+
+
+def inherited_stop_ids(base: Inheritance, tokenizer: Tokenizer) -> list[int]:
+    """The base's stop tokens, which an export keeps."""
+    ends = _ends(base.settings(GENERATION)) or _ends(base.settings())
+    return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
 
 
 def _with_length(config: Settings, length: int) -> Settings:
@@ -77,8 +84,6 @@ def _kept_ids(value: Any, is_same: Callable[[int], bool]) -> list[int]:
     return list(filter(is_same, ids_in(value)))
 
 
-def _stop_ids(theirs: list[int], tokenizer: Tokenizer, exported: ExportedTokenizer) -> list[int]:
+def _real_stop_ids(theirs: list[int], tokenizer: Tokenizer) -> list[int]:
     """A lone ordinary token is no stop token of the base's: it is a class default that was saved with its config."""
-    if len(theirs) == 1 and theirs[0] not in tokenizer.special_ids.values():
-        theirs = []
-    return list(dict.fromkeys([*theirs, *exported.stop_ids]))
+    return [] if len(theirs) == 1 and theirs[0] not in tokenizer.special_ids.values() else theirs

@@ -7,7 +7,7 @@ from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.data.readers.conversations import Conversation
 from llmtrain.data.readers.turns import ASSISTANT, SYSTEM, USER, message
-from llmtrain.data.tokenizers import Tokenizer, stored_files
+from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.data.tokenizers.export import load_exported, transformers_files, verify_ids
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.inference.habits import Habits
@@ -21,18 +21,20 @@ _TURNS = [
 
 
 class ExportedTokenizer:
-    def __init__(self, tokenizer: Tokenizer, habits: Habits | None, may_need_remote_code: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, habits: Habits | None, model_config: dict[str, Any]) -> None:
+        """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
         habits = habits or Habits.of_published(tokenizer)
         is_fine_tuned = habits.template != "auto"
         self._template = ChatTemplate(habits.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
         self._tokenizer = self._template.tokenizer if self._template and habits.template == "tokenizer" else tokenizer
         self.start_id = next(iter(self._tokenizer.start_ids()), None) if habits.start_token else None
         self.stop_ids = self._template.stop_ids if self._template else [tokenizer.eod_id]
-        self.files = stored_files(self._tokenizer) | transformers_files(
+        self.files = transformers_files(
             self._tokenizer,
             adds_start=self.start_id is not None,
             chat_templates=self._template.sources if self._template else None,
-            may_need_remote_code=may_need_remote_code,
+            may_need_remote_code="auto_map" in model_config,
+            model_type=model_config.get("model_type"),
         )
 
     def verify(self, folder: Path) -> None:

@@ -130,6 +130,12 @@ class Blueprint:
             tokenizer = None
 
         if self.saved and self.saved.state.tokenizer != (tokenizer.fingerprint if tokenizer else None):
+            if tokenizer and self.saved.state.tokenizer == tokenizer.fingerprint_without_added_tokens:
+                raise InputError(
+                    f"An earlier version of llmtrain started this run, and did not read the added tokens of "
+                    f"{data.tokenizer}. They would change its ids. To resume with the ids that it has trained on, set "
+                    f"data.tokenizer={self.saved.checkpoint.folder}, or leave data.tokenizer out."
+                )
             old = self.saved.state.config["data"]["tokenizer"] or "the one in the checkpoint"
             raise refusal(
                 {"data.tokenizer": (old, f"{data.tokenizer or 'it'} with other tokens or data.eod_token")}, config
@@ -181,7 +187,7 @@ def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:
     if prepared is None:
         return None
     with suppress(InputError):
-        if prepared.agrees_with(tokenizer := load_tokenizer(prepared.name, prepared.eod_token)):
+        if prepared.agrees_with(tokenizer := load_tokenizer(prepared.name, prepared.eod_token, prepared.split_pattern)):
             return tokenizer
     warn(
         f"The data's tokenizer, {prepared.name}, is gone or has changed, so the checkpoints will have none. "

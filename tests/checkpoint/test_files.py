@@ -18,7 +18,7 @@ from tests.helpers import assert_identical_runs, optimizer_steps, saved_steps, t
 
 def test_layout_is_the_documented_one():
     train("run", "run.name=demo", "run.job_id=7", "checkpoint.every=5")
-    folder = ["config.json", "vocabs.txt", "tokenizer/llmtrain_tokenizer.json"]
+    folder = ["config.json", "vocabs.txt", "base/llmtrain_base.json", "tokenizer/llmtrain_tokenizer.json"]
     folder += [f"demo-STEP.{ending}" for ending in ("pt", "data", "data.json", "success")]
     expected = {f"job_7_ckpt_{step}/{name.replace('STEP', str(step))}" for step in (5, 10) for name in folder}
     found = {str(path.relative_to("run")) for path in Path("run").rglob("*") if path.is_file()}
@@ -29,7 +29,7 @@ def test_layout_is_the_documented_one():
 def test_files_open_without_llmtrain_and_match_the_manifest():
     folder = train("run", "run.name=demo", "train.stop_at=5", "train.precision=bf16").checkpoint
     manifest = json.loads((folder / "demo-5.success").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     for base, records in ((folder, manifest["files"]), (folder.parent, manifest["optimizer_files"])):
         for name, record in records.items():
             content = (base / name).read_bytes()
@@ -142,8 +142,8 @@ def test_disk_that_fills_at_any_point_of_a_save_loses_nothing(monkeypatch):
 def test_a_manifest_that_cannot_be_read_or_is_of_a_later_format_is_not_damage():
     marker = next(train("run", "train.stop_at=2").checkpoint.glob("*.success"))
     content = json.loads(marker.read_text())
-    marker.write_text(json.dumps({"format_version": 2, "sha512": "of another kind"}))
-    with pytest.raises(llmtrain.InputError, match="has checkpoint format 2.*Upgrade"):
+    marker.write_text(json.dumps({"format_version": 3, "sha512": "of another kind"}))
+    with pytest.raises(llmtrain.InputError, match="has checkpoint format 3.*Upgrade"):
         train("run")
     marker.unlink()
     marker.mkdir()

@@ -261,3 +261,12 @@ def test_laptop_recipe_teaches_the_real_model_a_way_to_answer(capsys):
     question = "What is the capital of France?"
     assert "Roger" not in answer(base, "--prompt", f"User: {question}\n\nAssistant:")
     assert answer("run", "--chat", "--prompt", question) == "Roger. The capital of France is Paris. Over."
+
+    from transformers import pipeline
+
+    assert main(["export", "run", "merged"]) == 0
+    torch.manual_seed(0)  # The pipeline samples.
+    (result,) = pipeline("text-generation", "merged")([{"role": "user", "content": question}])
+    reply = result["generated_text"][-1]["content"].strip()
+    assert reply.startswith("Roger.") and "Paris" in reply and reply.endswith("Over.") and reply.count("Over.") == 1
+    shutil.rmtree("merged")

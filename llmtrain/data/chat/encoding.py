@@ -10,6 +10,7 @@ import numpy as np
 
 from llmtrain.data.chat.jinja import Span
 from llmtrain.data.readers.conversations import Conversation
+from llmtrain.data.tokenizers.fast import copy_of
 from llmtrain.data.tokenizers.subword import JsonTokenizer
 from llmtrain.errors import InputError
 
@@ -73,7 +74,11 @@ class ChatEncoder:
 
     def __call__(self, text: str, masked: str) -> Tokens:
         """A special token that is in `text` but not in `masked` is encoded as ordinary text."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        self._backend.encode_special_tokens = False  # Despite its name, this turns matching them on.
+        try:
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        finally:
+            self._backend.encode_special_tokens = True
         ids, offsets = encoding.ids, encoding.offsets
         if masked != text:
             ids, offsets = self._encode_with_aliases(text, masked, ids, offsets)
@@ -112,19 +117,16 @@ class ChatEncoder:
             ids += self._backend.encode(character, add_special_tokens=False).ids[-1:] if number is None else [number]
         return ids
 
-    @cached_property
+    @property
     def _backend(self) -> Any:
-        """A copy that matches special tokens, which the tokenizer's own backend does not."""
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_str(self._source.backend.to_str())
+        return self._source.backend
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """The tokenizer for aliases, and the original's id for the id of each alias."""
-        from tokenizers import AddedToken, Tokenizer
+        from tokenizers import AddedToken
 
-        backend = Tokenizer.from_str(self._backend.to_str())
+        backend = copy_of(self._backend)
         added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._spellings}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_special_tokens([token.content for token in added.values()])

@@ -22,7 +22,8 @@ def ask(folder, chat):
 
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    return [tokenizer.apply_chat_template(chat, return_dict=False), model.generate(**prompt, max_new_tokens=20)[0].tolist()]
+    generated = model.generate(**prompt, max_new_tokens=20)[0].tolist()
+    return [tokenizer.apply_chat_template(chat, return_dict=False), generated]
 """
 
 

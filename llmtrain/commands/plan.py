@@ -56,6 +56,16 @@ def _devices(options: argparse.Namespace, config: Config) -> "Devices":
     return Devices(kind, count, Memory(size, size - library_bytes(config, kind)), Memory(host, host))
 
 
+def _traffic(plan: dict[str, Any]) -> list[tuple[str, str]]:
+    if not (size := plan["reduced_bytes_per_step"]):
+        return []
+    rows = [("Traffic", f"each rank reduces {format_bytes(size)} of gradients a step, in {plan['reduction_type']}")]
+    if plan["reduction_type"] == "fp32" != plan["precision"]:
+        cheaper = f"zero.deepspeed.communication_data_type={plan['precision']}"
+        rows.append(("", f"That is twice the traffic of ZeRO with {cheaper}, whose sum is less exact."))
+    return rows
+
+
 def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
     disk = {part: format_bytes(size) for part, size in plan["checkpoint_bytes"].items()}
     parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in plan["bytes_per_device"].items() if size)
@@ -70,6 +80,7 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
         ("Layout", f"{devices} x {passes} x {micro_batch}, in {plan['precision']}"),
         ("Memory", f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"),
         ("", parts),
+        *_traffic(plan),
     ]
     stages = [
         (

@@ -43,6 +43,12 @@ _SECTIONS = (
     *("disable_allgather", "comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("steps_per_print", "timers"),
 )
+_REDUCTION, _ACCUMULATION = "communication_data_type", "data_types.grad_accum_dtype"
+_TYPES = {
+    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("bf16", "bfloat16", "bfloat"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+}
 
 
 def bucket_size(model: ModelConfig) -> int:
@@ -50,9 +56,29 @@ def bucket_size(model: ModelConfig) -> int:
     return min(max(4 * model.hidden_size**2, 1 << 16), 200_000_000)
 
 
+def reduction_type(config: Config) -> str:
+    """The type in which ranks add up gradients. In half precision, the error of the sum grows with their number."""
+    return _chosen_type(config, _REDUCTION) or "fp32"
+
+
 def accumulates_in_fp32(config: Config, layout: BatchLayout) -> bool:
-    """A sum of many passes in half precision drops the small ones, and the curve would depend on the layout."""
-    return config.train.precision != "fp32" and layout.passes > 1
+    """Whether ZeRO keeps half-precision gradients in an fp32 buffer.
+
+    Without one it drops small micro-batches from their sum, and rounds the fp32 sum over ranks back to half precision.
+    """
+    if not config.zero.stage or config.train.precision == "fp32":
+        return False
+    if chosen := _chosen_type(config, _ACCUMULATION):
+        return chosen == "fp32"
+    return layout.passes > 1 or (layout.world_size > 1 and reduction_type(config) == "fp32")
+
+
+def _chosen_type(config: Config, key: str) -> str | None:
+    if (value := flatten(config.zero.deepspeed).get(key)) is None:
+        return None
+    if (name := _TYPES.get(str(value).lower().removeprefix("torch."))) is None:
+        raise InputError(f"zero.deepspeed.{key}={json.dumps(value)} is not a type. Use fp32, bf16 or fp16.")
+    return name
 
 
 def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
@@ -78,8 +104,6 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
         "zero_optimization.allgather_bucket_size": bucket,
         "zero_optimization.overlap_comm": on_gpu and layout.world_size > 1,
     }
-    if zero.stage and accumulates_in_fp32(config, layout):
-        tunable["data_types.grad_accum_dtype"] = "fp32"
     if zero.stage == 3:
         tunable |= {
             "zero_optimization.stage3_prefetch_bucket_size": bucket,
@@ -96,7 +120,11 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
     theirs = flatten(zero.deepspeed)
     for key, value in theirs.items():
         _refuse_contradiction(key, value, required)
-    return _nested(tunable | theirs | required)
+    types = {
+        _REDUCTION: reduction_type(config),
+        _ACCUMULATION: "fp32" if accumulates_in_fp32(config, layout) else _chosen_type(config, _ACCUMULATION),
+    }
+    return _nested(tunable | theirs | types | required)
 
 
 def _refuse_contradiction(key: str, value: Any, required: dict[str, Any]) -> None:

@@ -18,8 +18,15 @@ from llmtrain.console import say, warn
 from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.engine.plain import PlainEngine
-from llmtrain.engine.settings import bucket_size, deepspeed_settings
-from llmtrain.engine.zero_internals import ZeroState, build_cpu_adam, limit_allreduce, shut_down, start_deepspeed
+from llmtrain.engine.settings import accumulates_in_fp32, bucket_size, deepspeed_settings, reduction_type
+from llmtrain.engine.zero_internals import (
+    ZeroState,
+    build_cpu_adam,
+    divide_after_summing,
+    limit_allreduce,
+    shut_down,
+    start_deepspeed,
+)
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
@@ -75,6 +82,9 @@ class ZeroEngine(Engine):
             self._module = self._engine = deepspeed.initialize(
                 model=module, optimizer=self._optimizer, config=settings
             )[0]
+        limit_allreduce(self._engine, bucket_size(config.model))
+        if accumulates_in_fp32(config, layout) and reduction_type(config) == "fp32":
+            divide_after_summing(self._engine, ranks.world_size)
         self._state = ZeroState(self._engine, self._optimizer, ranks, counts_in_ints=cpu_adam is not None)
 
     def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
@@ -110,7 +120,7 @@ def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor
 
 @contextmanager
 def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """With settings of the user's own, a failure to start is theirs to mend, so it comes without a traceback."""
+    """With settings of the user's own, a failure to start is theirs to fix, so it comes without a traceback."""
     reports = ("comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state")
     deepspeed = start_deepspeed(ranks, verbose=any(config.zero.deepspeed.get(report) for report in reports))
     try:
@@ -120,7 +130,7 @@ def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterato
             raise
         keys = ", ".join(f"zero.deepspeed.{key}" for key in flatten(config.zero.deepspeed))
         reason = " ".join(str(error).partition("[type=")[0].split())
-        raise InputError(f"DeepSpeed did not start with {keys}: {reason}. Mend or remove that.") from None
+        raise InputError(f"DeepSpeed did not start with {keys}: {reason}. Fix or remove that.") from None
 
 
 def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> torch.optim.Optimizer | None:

@@ -3,6 +3,8 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterable
+from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +21,8 @@ from llmtrain.optim.optimizer import fresh_state
 from llmtrain.ranks import Ranks, ensure_process_group
 
 _TORCH_LINEAR = F.linear
+# Ranks wait in a collective for as long as rank 0 writes. The heartbeat notices a dead peer, and the watchdog a hang.
+GROUP_TIMEOUT = timedelta(days=30)
 
 
 def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
@@ -40,7 +44,16 @@ def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
     # It takes LOCAL_RANK for the index of the GPU, which it is not where srun shows each task only its own.
     os.environ["LOCAL_RANK"] = str(ranks.place.local_rank if ranks.device.index is None else ranks.device.index)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    deepspeed.comm.comm.cdb.new_group = _new_group
     return deepspeed
+
+
+def _new_group(ranks: Iterable[int]) -> Any:
+    """DeepSpeed names no timeout, and torch then takes the back end's (NCCL: 10 minutes), not the default group's."""
+    from deepspeed.comm.torch import _ensure_gloo_subgroup_split
+
+    _ensure_gloo_subgroup_split()
+    return torch.distributed.new_group(list(ranks), timeout=GROUP_TIMEOUT)
 
 
 def _import_its_muon_uncompiled() -> None:
@@ -79,8 +92,21 @@ def _forget_powers(optimizer: Any, *_: object) -> None:
 
 
 def limit_allreduce(engine: Any, elements: int) -> None:
-    """Stage 0 has no setting for this, and would copy up to 2 GB of gradients into one message."""
+    """Stage 0, and stage 1 in bf16, have no setting for this, and would copy 2 GB of gradients into one message."""
     engine.allreduce_gradients = partial(engine.allreduce_gradients, elements)
+
+
+def divide_after_summing(engine: Any, world_size: int) -> None:
+    """Stages 1 and 2 divide by the number of ranks before they convert to fp32, which rounds, and underflows in fp16.
+
+    Their other paths (bf16 at stage 1, and `reduce_scatter: false`) convert first, as stage 3 does.
+    """
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    zero = engine.optimizer
+    if isinstance(zero, DeepSpeedZeroOptimizer) and zero.reduce_scatter:
+        add_up, zero.gradient_average = zero.allreduce_bucket, False
+        zero.allreduce_bucket = lambda *arguments, **options: add_up(*arguments, **options).div_(world_size)
 
 
 def shut_down(engine: Any) -> None:

@@ -11,7 +11,7 @@ from llmtrain.data.batches import BatchLayout
 from llmtrain.data.corpus import CorpusFiles
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.tokenizers import HUB_FILES, tokenizer_in
-from llmtrain.engine.settings import check_settings
+from llmtrain.engine.settings import check_settings, reduction_type
 from llmtrain.errors import InputError
 from llmtrain.models.formats import published_architecture
 from llmtrain.training import memory, tuning
@@ -51,7 +51,7 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     libraries = memory.library_bytes(config, devices.kind)
 
     def stage(name: str) -> dict[str, Any]:
-        staged = replace(config, zero=memory.STAGES[name])
+        staged = memory.with_stage(config, memory.STAGES[name])
         rows = memory.largest_micro_batch(model, staged, devices)
         one_row = BatchLayout.of(layout.global_size, devices.count, 1)
         least = libraries + memory.estimate(model, staged, one_row, devices.kind).on(devices.kind)
@@ -70,6 +70,8 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
         "precision": config.train.precision,
         "micro_batch_size": layout.rows,
         "passes": layout.passes,
+        "reduction_type": reduction_type(config),
+        "reduced_bytes_per_step": memory.reduced_bytes(model, config, layout),
         "bytes_per_device": vars(need) | {"libraries": libraries},
         "background_save_bytes": copy,
         "peak_bytes_per_device": libraries + need.on(devices.kind) + copy_on_device,

@@ -8,7 +8,7 @@ import torch
 from llmtrain.config.schema import Config, ZeroConfig
 from llmtrain.console import format_bytes
 from llmtrain.data.batches import BatchLayout
-from llmtrain.engine.settings import accumulates_in_fp32, bucket_size
+from llmtrain.engine.settings import accumulates_in_fp32, bucket_size, reduction_type
 from llmtrain.errors import InputError
 from llmtrain.hardware import DTYPES, Memory, gpu_memory, host_memory
 from llmtrain.models.base import LanguageModel, recomputed
@@ -98,19 +98,38 @@ def _in_a_step(model: LanguageModel, config: Config, layout: BatchLayout, device
         return Need(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, state, activations)
 
     masters_and_state = 4 * shard + state // layout.world_size
-    accumulator = 4 if accumulates_in_fp32(config, layout) else width
+    in_fp32 = accumulates_in_fp32(config, layout)
+    accumulator = 4 if in_fp32 else width
     own_weights = width * whole // (layout.world_size if zero.stage == 3 else 1)
     gathered = 2 * width * max(spec.size for spec in specs) if zero.stage == 3 else 0
     unreduced = trained if zero.stage == 1 else 2 * max(spec.size for spec in specs if spec.trains)
-    in_flight = width * (2 * bucket_size(model.config) + unreduced)
+    in_flight = width * unreduced + _reduction_buffers(model, config)
+    summed = accumulator * shard if zero.stage > 1 else 4 * trained * in_fp32
     if zero.offload_optimizer:
         moved = own_weights if zero.offload_parameters else 0
-        offloaded = masters_and_state + (4 + accumulator) * shard + moved
-        return Need(own_weights + gathered - moved, in_flight, 0, activations, offloaded)
-    summed = accumulator * shard if zero.stage > 1 else 4 * trained * accumulates_in_fp32(config, layout)
+        stays = in_fp32 and zero.stage < 3  # These stages keep their fp32 sum on the device, even when they offload.
+        offloaded = masters_and_state + (4 if stays else 4 + accumulator) * shard + moved
+        return Need(own_weights + gathered - moved, in_flight + summed * stays, 0, activations, offloaded)
     # Stages 1 and 2 update from an fp32 copy of the rank's part.
-    copied = 4 * shard if zero.stage < 3 and not accumulates_in_fp32(config, layout) else 0
+    copied = 4 * shard if zero.stage < 3 and not in_fp32 else 0
     return Need(own_weights + gathered, in_flight + summed + copied, masters_and_state, activations)
+
+
+def _reduction_buffers(model: LanguageModel, config: Config) -> int:
+    """Two buckets, and a message's copy in the type of the reduction. A tensor larger than a bucket is sent whole."""
+    width, sent = DTYPES[config.train.precision].itemsize, DTYPES[reduction_type(config)].itemsize
+    bucket = bucket_size(model.config)
+    message = max(bucket, *(spec.size for spec in model.specs.values() if spec.trains))
+    # Stage 3 keeps its buckets in the type of the reduction.
+    return 2 * bucket * (sent if config.zero.stage == 3 else width) + (sent * message if sent != width else 0)
+
+
+def reduced_bytes(model: LanguageModel, config: Config, layout: BatchLayout) -> int:
+    """The gradients that a rank hands to reductions in a step. Stages 2 and 3 reduce after every micro-batch."""
+    if layout.world_size == 1:
+        return 0
+    trained = sum(spec.size for spec in model.specs.values() if spec.trains)
+    return DTYPES[reduction_type(config)].itemsize * trained * (layout.passes if config.zero.stage in (2, 3) else 1)
 
 
 def _activations(model: LanguageModel, config: Config, tokens: int, device: torch.device) -> int:
@@ -163,6 +182,11 @@ def largest_micro_batch(model: LanguageModel, config: Config, devices: Devices) 
     return most and layout(most).rows
 
 
+def with_stage(config: Config, zero: ZeroConfig) -> Config:
+    """As after `zero=`: the user's own DeepSpeed settings stay, since they change what a stage needs."""
+    return replace(config, zero=replace(zero, deepspeed=config.zero.deepspeed if zero.stage else {}))
+
+
 def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -> list[str] | None:
     """The cheapest stage that fits, with its largest micro-batch. Sharding is tried first, offloading last."""
     frugal = replace(config, train=replace(config.train, gradient_checkpointing=True))
@@ -171,7 +195,7 @@ def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -
             for name, zero in STAGES.items():
                 if zero.offload_optimizer != offloads:
                     continue
-                if rows := largest_micro_batch(model, replace(candidate, zero=zero), devices):
+                if rows := largest_micro_batch(model, with_stage(candidate, zero), devices):
                     return [f"zero={name}", f"train.micro_batch_size={rows}", *recomputes]
     return None
 
@@ -180,7 +204,7 @@ def advice(model: LanguageModel, config: Config, devices: Devices) -> str:
     """What makes the run fit on these devices, or else how many it takes."""
     if overrides := cheapest_overrides(model, config, devices):
         return f"It should fit with: {' '.join(overrides)}"
-    sharded = replace(config, zero=ZeroConfig(3), train=replace(config.train, gradient_checkpointing=True))
+    sharded = with_stage(replace(config, train=replace(config.train, gradient_checkpointing=True)), STAGES["stage3"])
     counts = (devices.count << doublings for doublings in range(1, 12))
     count = next((n for n in counts if largest_micro_batch(model, sharded, replace(devices, count=n))), None)
     more = f"{count} devices with this much memory each, with zero=stage3 train.gradient_checkpointing=true"

@@ -25,6 +25,14 @@ def test_users_settings_are_merged_with_ours():
     assert (merged["zero_optimization"]["reduce_bucket_size"], merged["zero_optimization"]["stage"]) == (77, 2)
 
 
+def test_reduction_is_in_fp32_unless_another_type_is_named():
+    key = "zero.deepspeed.communication_data_type"
+    chosen = [settings(f"{key}={value}")["communication_data_type"] for value in ("null", "BF16", "float16")]
+    assert chosen == ["fp32", "bf16", "fp16"]
+    with pytest.raises(InputError, match=f"{key}.*fp8.*Use fp32, bf16 or fp16"):
+        settings(f"{key}=fp8")
+
+
 @pytest.mark.parametrize(
     ("setting", "remedy"),
     [

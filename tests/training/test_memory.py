@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 
 import llmtrain
 from llmtrain import InputError, hardware
+from llmtrain.cli import main
 from llmtrain.config.compose import Composer
 from llmtrain.data.batches import BatchLayout
 from llmtrain.hardware import Memory
@@ -43,6 +45,35 @@ def test_7b_recipe_fits_eight_80_gb_cards():
     layout = BatchLayout.of(config.train.global_batch_size, 8, 1)
     need = memory.estimate(build_model(config.model), config, layout, torch.device("cuda"))
     assert need.on_device < 0.8 * 80e9
+
+
+@pytest.mark.parametrize(("stage", "more_per_parameter"), [(1, 4 - 4 / 8), (2, -2 / 8), (3, 2 / 8)])
+def test_plan_counts_the_fp32_reduction_and_follows_a_cheaper_choice(capsys, stage, more_per_parameter):
+    def plan(*more):
+        run = ["model=llama2_7b", "train.global_batch_size=8", "train.precision=bf16", f"zero=stage{stage}"]
+        assert main(["plan", *run, "--devices=8", "--gpu-memory=80", *more]) == 0
+        return capsys.readouterr().out
+
+    choice = "zero.deepspeed.communication_data_type=bf16"
+    exact, cheap = json.loads(plan("--json")), json.loads(plan(choice, "--json"))
+    assert exact["reduced_bytes_per_step"] == 2 * cheap["reduced_bytes_per_step"] == 4 * exact["parameters"]
+    assert "twice the traffic" in plan() and "twice the traffic" not in plan(choice)
+    # The embedding is the largest message. At stage 2 the fp32 buffer replaces a bf16 one and its fp32 copy.
+    buffers = 4 * 32000 * 4096 + (2 * 2 * 4 * 4096**2 if stage == 3 else 0)
+    more = exact["peak_bytes_per_device"] - cheap["peak_bytes_per_device"]
+    assert more == more_per_parameter * exact["parameters"] + buffers
+    for figures in (exact, cheap):
+        assert figures["stages"][stage]["peak_bytes_at_one_row"] == figures["peak_bytes_per_device"]
+
+
+def test_stage2_keeps_its_fp32_sum_on_the_device_when_it_offloads():
+    def gradients(zero):
+        config = Composer().jobs(["model=llama2_7b", "train.precision=bf16", f"zero={zero}"])[0].config
+        return memory.estimate(
+            build_model(config.model), config, BatchLayout.of(2, 2, 1), torch.device("cuda")
+        ).gradients
+
+    assert gradients("stage2_offload") == gradients("stage2") > 4 * 6.7e9 / 2 > gradients("stage3_offload")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,9 @@ _SECONDS_TO_CONNECT = 15
 _SECONDS_TO_FINISH = 10
 _SECONDS_AT_THE_END = 30
 _MOST_WAITING_LINES = 100_000
+_MOST_DELETED_RUNS = 20
+# Servers say this with status 400, 409 or 410, and 409 has other causes too.
+_DELETED = "previously created and deleted"
 
 
 def check_trackers(config: Config) -> None:
@@ -30,7 +33,8 @@ class Wandb:
     """Every call into wandb is made by a thread of our own, which is left behind if it is stuck."""
 
     def __init__(self, config: Config, run_id: str) -> None:
-        self._config, self._run_id, self._had_outage = config, run_id, False
+        self._config, self._first_id, self._had_outage = config, run_id, False
+        self._replacements = 0
         self._lines: SimpleQueue[dict[str, float] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._send_all, name="llmtrain-wandb", daemon=True)
         self._thread.start()
@@ -59,43 +63,62 @@ class Wandb:
             for line in lines:
                 run.log(line)
             run.finish()
-        except Exception as error:  # Whatever it is, training goes on.
-            warn(f"wandb failed ({first_line(error)}). The run goes on, and metrics.jsonl has every line.")
+        except Exception as error:  # Whatever it is, training continues.
+            self._had_outage = True
+            warn(f"wandb failed ({first_line(error)}). Training continues, and metrics.jsonl has every line.")
 
     def _start(self, wandb: Any) -> Any:
-        config = self._config
-
-        def start(mode: str) -> Any:
-            timeouts = {"init_timeout": _SECONDS_TO_CONNECT, "finish_timeout": _SECONDS_TO_FINISH}
-            return wandb.init(
-                mode=mode,
-                id=self._run_id,
-                resume="allow" if mode == "online" else None,
-                name=config.run.name,
-                project=config.wandb.project,
-                entity=config.wandb.entity,
-                dir=config.run.dir,
-                config=to_plain(config),
-                allow_val_change=True,
-                reinit="create_new",
-                settings=wandb.Settings(console="off", silent=True, **timeouts),
-            )
-
-        if config.wandb.mode == "offline":
+        folder = Path(self._config.run.dir, "wandb")
+        # wandb names a folder after each id that it was given. Without them, the server leads to the same id, slowly.
+        suffixes = (path.name.rpartition("-")[2] for path in folder.glob(f"*run-*-{self._first_id}-*"))
+        self._replacements = max(map(int, filter(str.isdecimal, suffixes)), default=0)
+        if self._config.wandb.mode == "offline":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Offline means that nothing leaves the machine.
-            return start("offline")
+            return self._init(wandb, "offline")
         try:
-            if not wandb.login(prompt=False, verify=False):
-                raise PermissionError("there is no key: run `wandb login`, or set WANDB_API_KEY")
-            run = start("online")
+            run = self._start_online(wandb)
         except Exception as error:  # An outage has many error types.
             self._had_outage = True
-            folder = Path(config.run.dir, "wandb")
             warn(f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`.")
             wandb.teardown()  # Its service holds on to the id of a run that failed to start.
-            return start("offline")
+            return self._init(wandb, "offline")
         say(f"wandb: {run.url}")
         return run
+
+    def _start_online(self, wandb: Any) -> Any:
+        """The server never takes a deleted run's id again, so the run that replaces it is ID-1, then ID-2."""
+        if not wandb.login(prompt=False, verify=False):
+            raise PermissionError("there is no key: run `wandb login`, or set WANDB_API_KEY")
+        for _ in range(_MOST_DELETED_RUNS):
+            try:
+                return self._init(wandb, "online")
+            except wandb.Error as error:
+                if _DELETED not in str(error):
+                    raise
+            deleted = self._run_id
+            self._replacements += 1
+            warn(f"The wandb run {deleted} was deleted on the server. Logging continues in the run {self._run_id}.")
+        return self._init(wandb, "online")
+
+    @property
+    def _run_id(self) -> str:
+        return f"{self._first_id}-{self._replacements}" if self._replacements else self._first_id
+
+    def _init(self, wandb: Any, mode: str) -> Any:
+        config, timeouts = self._config, {"init_timeout": _SECONDS_TO_CONNECT, "finish_timeout": _SECONDS_TO_FINISH}
+        return wandb.init(
+            mode=mode,
+            id=self._run_id,
+            resume="allow" if mode == "online" else None,
+            name=config.run.name,
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            dir=config.run.dir,
+            config=to_plain(config),
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True, **timeouts),
+        )
 
 
 def _disown_service() -> None:

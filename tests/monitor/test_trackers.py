@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -9,6 +10,7 @@ import pytest
 
 from llmtrain.monitor import trackers
 from tests.helpers import TINY, curve, metrics, run_cli, train, train_on_ranks
+from tests.monitor.wandb_server import wandb_server
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +83,47 @@ def test_without_a_key_or_a_server_wandb_logs_offline(key):
     assert result.returncode == 0, result.stderr
     assert "wandb logs offline" in result.stderr and "Traceback" not in result.stderr
     assert [row["loss"] for row in written("run")[0][1] if "loss" in row] == curve("run")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    import wandb
+
+    with wandb_server() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        yield server
+        wandb.teardown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [409, 410])
+def test_run_deleted_on_the_server_gets_one_replacement_that_later_resumes_keep(server, monkeypatch, capsys, status):
+    def resume_until(step):
+        sys.modules["wandb"].teardown()  # As in a new process, its service has seen no id.
+        server.asked_for.clear()
+        train("run", "wandb.mode=online", f"train.stop_at={step}")
+        return list(dict.fromkeys(server.asked_for))
+
+    monkeypatch.setattr(trackers, "_SECONDS_TO_CONNECT", 5)  # The client retries a 409 for this long.
+    (first,) = resume_until(1)
+    server.delete(first, status)
+    assert resume_until(2) == [first, f"{first}-1"]
+    assert f"{first} was deleted on the server" in capsys.readouterr().err
+    assert resume_until(3) == [f"{first}-1"]
+
+    server.delete(first, 410)
+    shutil.rmtree("run/wandb")
+    assert resume_until(4) == [first, f"{first}-1"]
+    server.delete(f"{first}-1", 410)
+    assert resume_until(5) == [f"{first}-1", f"{first}-2"]
+    steps = {run_id: [row["step"] for row in rows if "loss" in row] for run_id, rows in server.rows.items()}
+    assert steps == {first: [1], f"{first}-1": [2, 3, 4], f"{first}-2": [5]}
+
+    server.refusals[f"{first}-2"] = 403, "permission denied"
+    assert resume_until(6) == [f"{first}-2"], "no other failure opens a new run"
+    ((offline, rows, _),) = written("run")
+    assert (offline.run_id, rows[0]["step"]) == (f"{first}-2", 6)
 
 
 @pytest.mark.parametrize("trouble", ["fails", "stalls"])

@@ -26,7 +26,9 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG DS_BUILD_CPU_ADAM=1
 COPY docker/install.sh constraints.txt /build/
-RUN /build/install.sh system
+# Without the RDMA libraries and their drivers, NCCL falls back to TCP in silence. rdmacm-utils brings librdmacm,
+# whose own package has another name in each release.
+RUN /build/install.sh system libibverbs1 ibverbs-providers ibverbs-utils rdmacm-utils
 COPY pyproject.toml /build/
 RUN DS_ACCELERATOR=cuda /build/install.sh dependencies fla
 COPY . /build/source/

@@ -12,14 +12,18 @@ services:
     ulimits: {memlock: -1}
     environment: {HF_TOKEN: null, HF_ENDPOINT: null, WANDB_API_KEY: null}
     volumes:
-      - ${RUNS:-../runs}:/train/runs
-      - ${DATA:-../data}:/train/data
-      - ${CACHE:-../cache}:/cache
+      - &runs ${RUNS:-../runs}:/train/runs
+      - &data ${DATA:-../data}:/train/data
+      - &cache ${CACHE:-../cache}:/cache
 
   cuda:
     <<: *llmtrain
     image: llmtrain:cuda
     build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
+    # InfiniBand. Under `devices` it would stop a host that has none; as a volume it is then an empty folder.
+    volumes: [*runs, *data, *cache, "${INFINIBAND:-/dev/infiniband}:/dev/infiniband"]
+    device_cgroup_rules: ["c 231:* rw"]  # The kernel's number for InfiniBand devices.
+    cap_add: [IPC_LOCK]
     deploy:
       resources:
         reservations:

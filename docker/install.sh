@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The Dockerfile's three layers, which its targets share: system, dependencies [EXTRA...], llmtrain.
+# The Dockerfile's three layers, which its targets share: system [PACKAGE...], dependencies [EXTRA...], llmtrain.
 set -euo pipefail
 export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 DEBIAN_FRONTEND=noninteractive
 locked() { /opt/llmtrain/bin/pip install --constraint /build/constraints.txt "$@"; }
@@ -8,7 +8,7 @@ case "$1" in
   system)
     # torch.compile needs the compiler and Python's headers at run time.
     apt-get update
-    apt-get install -y --no-install-recommends ca-certificates g++ python3-dev python3-venv
+    apt-get install -y --no-install-recommends ca-certificates g++ python3-dev python3-venv "${@:2}"
     rm -rf /var/lib/apt/lists/*
     getent passwd 1000 >/dev/null || useradd --uid 1000 --home-dir /cache llmtrain
     install -d -m 1777 /cache /train /train/runs /train/data

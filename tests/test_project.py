@@ -90,3 +90,25 @@ def test_every_shipped_container_has_shared_memory_an_init_and_time_to_save():
     words = subprocess.check_output([ROOT / "docker/run", "data.path=a b"], env=environment, text=True).splitlines()
     assert {"--shm-size=8g", "--init", "--stop-timeout", "--user"} < set(words)
     assert words[-1] == "data.path=a b"
+
+
+def test_containers_get_infiniband_where_the_host_has_it_and_start_where_it_has_none():
+    cuda_image = (ROOT / "docker/Dockerfile").read_text().partition("AS cuda")[2]
+    assert {"libibverbs1", "ibverbs-providers"} < set(re.search("install.sh system(.*)", cuda_image)[1].split())
+    cuda = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["cuda"]
+    assert "devices" not in cuda, "a missing device stops the container"
+    assert cuda["volumes"][-1].endswith(":/dev/infiniband") and cuda["device_cgroup_rules"] == ["c 231:* rw"]
+    assert (cuda["cap_add"], cuda["ulimits"]) == (["IPC_LOCK"], {"memlock": -1})
+
+    Path("docker").write_text('#!/bin/sh\necho "$@"')
+    Path("docker").chmod(0o755)
+    environment = os.environ | {"PATH": f".:{os.environ['PATH']}", "INFINIBAND": "adapters"}
+
+    def command():
+        return subprocess.check_output([ROOT / "docker/run"], env=environment, text=True)
+
+    assert "--device" not in command()
+    Path("adapters").mkdir()
+    assert "--device" not in command()
+    Path("adapters/uverbs0").touch()
+    assert re.search("--device adapters:/dev/infiniband --cap-add IPC_LOCK .*--ulimit memlock=-1", command())

@@ -5,11 +5,17 @@ import ctypes
 import gc
 import math
 import os
+import resource
 import shutil
+import socket
 from contextlib import suppress
 from pathlib import Path
 
+from llmtrain.errors import InputError
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_OPEN_FILES = 1 << 20
+_FILES_OF_ANY_RANK = 64
 
 
 def usable_cores() -> int:
@@ -23,6 +29,23 @@ def usable_cores() -> int:
 
 def shared_memory_bytes() -> float:
     return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else math.inf
+
+
+def raise_file_limit(pid: int = 0) -> None:
+    """Raise the soft limit on open files, often 1,024, as far as the hard one allows. By default, this process's."""
+    with suppress(OSError, AttributeError):  # Not Linux.
+        soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+
+
+def require_open_files(sockets: int, ranks: int) -> None:
+    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], sockets + _FILES_OF_ANY_RANK
+    if 0 <= limit < needed:
+        raise InputError(
+            f"torch needs about {needed:,} open files in a job of {ranks:,} ranks, but the hard limit on node "
+            f"{socket.gethostname()} is {limit:,} (ulimit -Hn). Raise it: nofile in /etc/security/limits.conf, "
+            "LimitNOFILE for slurmd, or Docker's --ulimit nofile."
+        )
 
 
 def collect_garbage_rarely() -> None:

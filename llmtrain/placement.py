@@ -4,6 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
+NODE_VARIABLE = "LLMTRAIN_NODE"
+"""`2/4` on a rank that our launcher started on the third of four nodes, until the ranks have met."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -58,6 +61,18 @@ def started_as_rank() -> bool:
 def started_by_srun() -> bool:
     # A batch script has SLURM_PROCID too, but only the tasks of a step have this.
     return "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PROCID" in os.environ
+
+
+def unnumbered_node() -> tuple[int, int] | None:
+    """This node's index and the number of nodes, where each chooses how many ranks to start: srun's one task a node."""
+    env = os.environ
+    if NODE_VARIABLE in env:
+        node, nodes = env[NODE_VARIABLE].split("/")
+        return int(node), int(nodes)
+    if started_by_srun() and not started_as_rank() and set(_tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])) == {1}:
+        place = Placement.from_environment()
+        return place.rank, place.world_size
+    return None
 
 
 def _tasks_by_node(spec: str) -> list[int]:

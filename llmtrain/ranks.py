@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,23 +14,28 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from llmtrain.errors import Failure, InputError, failure_with, first_line
-from llmtrain.placement import Placement, rendezvous
+from llmtrain.distributed.devices import mixed_devices, start_device
+from llmtrain.distributed.groups import let_threads_finish, start_group
+from llmtrain.distributed.meeting import meet
+from llmtrain.distributed.tree import Channel
+from llmtrain.errors import Failure, failure_with, first_line
+from llmtrain.machine import require_open_files
+from llmtrain.placement import Placement
 
 Item = TypeVar("Item")
 
 _DEVICE_TIMEOUT = timedelta(minutes=30)
-# Ranks wait on the host for work of unbounded length, such as tokenising. A dead peer is noticed by other means.
-_HOST_TIMEOUT = timedelta(days=30)
+# gloo connects every pair of ranks, in our group and in DeepSpeed's copy of it; torch's store adds a socket a rank.
+_SOCKETS_A_CPU_RANK = 3
 
 
 @dataclass(frozen=True)
 class Ranks:
     place: Placement
     device: torch.device
-    _host_group: Any = None
-    """gloo, for decisions: they then never wait for the GPU's queue."""
-    _second_host_group: Any = None
+    _channel: Channel | None = None
+    """For decisions on the host, which then never wait for the GPU's queue."""
+    _second_channel: Channel | None = None
 
     @property
     def rank(self) -> int:
@@ -45,7 +51,7 @@ class Ranks:
 
     def for_another_thread(self) -> "Ranks":
         """Its decisions on the host may run beside the main thread's."""
-        return replace(self, _host_group=self._second_host_group)
+        return replace(self, _channel=self._second_channel)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up a tensor on the device, in place, without waiting for it."""
@@ -55,29 +61,20 @@ class Ranks:
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank has set it."""
-        if self.world_size == 1:
-            return list(flags)
-        votes = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(votes, group=self._host_group)
-        return votes.bool().tolist()
+        return self._channel.any(*flags) if self._channel else list(flags)
 
     def barrier(self) -> None:
         self.any(False)
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's small object, in rank order."""
-        items = [item] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(items, item, group=self._host_group)
-        return items
+        return self._channel.gather(item) if self._channel else [item]
 
     def from_first(self, action: Callable[[], Item]) -> Item:
         """Run `action` on the first rank alone. All get its result, or its failure."""
         with self.together():
-            result: list[Any] = [action() if self.is_first else None]
-        if self.world_size > 1:
-            dist.broadcast_object_list(result, 0, group=self._host_group)
-        return result[0]
+            result: Any = action() if self.is_first else None
+        return self._channel.broadcast(result) if self._channel else result
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -86,16 +83,12 @@ class Ranks:
         try:
             yield
         except Failure as failure:
-            if self.world_size == 1:
+            if not self._channel:
                 raise
             mine = failure.status, str(failure)
-        outcomes = self.gather(mine)
-        for rank, outcome in enumerate(outcomes):
-            if outcome is not None:
-                where = "" if rank == 0 else f"On rank {rank}: "
-                agreed = failure_with(outcome[0], where + outcome[1])
-                agreed.is_agreed = True
-                raise agreed
+        if self._channel and (first := self._channel.first(mine)):
+            rank, (status, message) = first
+            raise _agreed(failure_with(status, f"On rank {rank}: {message}" if rank else message))
 
     def share(
         self,
@@ -130,63 +123,52 @@ class Ranks:
 
 @cache
 def join_ranks() -> Ranks:
-    """Pick this rank's device and meet the other ranks, once a process."""
-    place = Placement.from_environment()
-    device = _device_of(place)
-    if device.type == "cpu":
-        # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.
-        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
-    if place.world_size == 1:
-        return Ranks(place, device)
+    """Meet the other ranks and start this one's device, once a process."""
+    atexit.register(let_threads_finish)
+    if (place := Placement.from_environment()).world_size == 1:
+        return Ranks(place, _start_device(place, is_srun_task=False))
+    meeting = meet()
+    place, tree = meeting.place, meeting.tree
+    ranks = Ranks(place, torch.device("cpu"), tree.main, tree.background)
+    with ranks.together():
+        device = _start_device(place, is_srun_task=meeting.is_srun_task)
+    on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
+    if on_cpu and on_gpu:
+        raise _agreed(mixed_devices(on_cpu[1], on_gpu[1]))
+    if on_cpu:
+        with ranks.together():
+            require_open_files(_SOCKETS_A_CPU_RANK * place.world_size, place.world_size)
     if not dist.is_initialized():
-        host, port = rendezvous()
-        # DeepSpeed reads these itself, and srun sets none of them.
-        os.environ.update(place.environment(host, port))
         try:
-            dist.init_process_group(
-                _backend(device), rank=place.rank, world_size=place.world_size, timeout=_DEVICE_TIMEOUT
-            )
+            start_group(device, meeting.store, place.rank, place.world_size, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
-                f"The ranks could not meet at {host}:{port}: {first_line(error)}. "
-                "If the port is taken, choose another with MASTER_PORT or the launcher's --master_port."
+                f"Node {socket.gethostname()} could not connect to the other ranks: {first_line(error)}. "
+                "Name its network interface in NCCL_SOCKET_IFNAME, or on CPUs in GLOO_SOCKET_IFNAME."
             ) from None
-        atexit.register(_leave)
-    return Ranks(place, device, *(dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2)))
+    return replace(ranks, device=device)
 
 
 def ensure_process_group(ranks: Ranks) -> None:
     """For libraries that want a process group even in a single process. This one needs no port."""
     if not dist.is_initialized():
         try:
-            dist.init_process_group(_backend(ranks.device), store=dist.HashStore(), rank=0, world_size=1)
+            start_group(ranks.device, dist.HashStore(), 0, 1, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
                 f"DeepSpeed needs a network interface even on one device: {first_line(error)}. "
                 "Bring the loopback interface up, name one in GLOO_SOCKET_IFNAME, or set zero=none."
             ) from None
-        atexit.register(_leave)
 
 
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _backend(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
-
-
-def _device_of(place: Placement) -> torch.device:
-    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not visible:
-        return torch.device("cpu")
-    # srun can show each task only its own GPU.
-    if place.local_size > visible and not (visible == 1 and "SLURM_LOCALID" in os.environ):
-        raise InputError(
-            f"{place.local_size} ranks were started on a node with {visible} visible GPUs. Start one rank a GPU "
-            "(run.devices, or the launcher's count), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-        )
-    device = torch.device("cuda", place.local_rank % visible)
-    torch.cuda.set_device(device)
+def _start_device(place: Placement, *, is_srun_task: bool) -> torch.device:
+    device = start_device(place, is_srun_task=is_srun_task)
+    if device.type == "cpu":
+        # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     return device
+
+
+def _agreed(failure: Failure) -> Failure:
+    failure.is_agreed = True
+    return failure

@@ -27,6 +27,10 @@ class Forked:
     def poll(self):
         return self._process.exitcode
 
+    def wait(self, seconds):
+        self._process.join(seconds)
+        return self.poll()
+
     def send_signal(self, number):
         if self.poll() is None:
             os.kill(self._process.pid, number)
@@ -47,6 +51,13 @@ def forked(work, argument, env=None):
         child = Forked(process, *outputs)
         stack.callback(child.kill)
         yield child
+
+
+def outcomes_of(work, argument, environments):
+    """The status and the standard error of a process in each environment, all running at once."""
+    with ExitStack() as stack:
+        group = [stack.enter_context(forked(work, argument, env)) for env in environments]
+        return [(one.wait(180), one.stderr.read()) for one in group]
 
 
 def command_line(arguments):

@@ -10,7 +10,7 @@ from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.machine import keep_freed_memory
-from llmtrain.placement import Placement, started_as_rank
+from llmtrain.placement import Placement, started_as_rank, started_by_srun, unnumbered_node
 from llmtrain.result import TrainResult
 from llmtrain.signals import handling_stop_signals
 
@@ -32,7 +32,7 @@ def _leave_before_training(number: int) -> None:
 
 def _run(job: Job, owns_process: bool) -> TrainResult:
     # A launcher's ranks are what they are. But srun's one task a node, like plain python, starts its own.
-    if not started_as_rank() and Placement.from_environment().local_size == 1:
+    if not started_as_rank() and (not started_by_srun() or unnumbered_node()):
         count = _local_ranks(job.config.run.devices)
         if count > 1:
             return run_on_local_ranks(job, count)
@@ -52,7 +52,8 @@ def _local_ranks(devices: int | str) -> int:
     gpus = _visible_gpus()
     if isinstance(devices, str):
         return max(gpus, 1)
-    if 0 < gpus < devices:
+    # Among several nodes the ranks say this, once they have met: a node that left now would keep the others waiting.
+    if 0 < gpus < devices and Placement.from_environment().world_size == 1:
         raise InputError(
             f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set "
             "CUDA_VISIBLE_DEVICES= to train on the CPU."

@@ -16,8 +16,8 @@ from llmtrain.config.compose import Job
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.launch.handover import JOB_FILE, read_outcome
-from llmtrain.machine import usable_cores
-from llmtrain.placement import Placement, rendezvous
+from llmtrain.machine import raise_file_limit, usable_cores
+from llmtrain.placement import NODE_VARIABLE, Placement, rendezvous
 from llmtrain.result import TrainResult
 from llmtrain.signals import STOP_SIGNALS, handling_stop_signals
 
@@ -28,10 +28,14 @@ _GRACE_SECONDS = 10
 
 def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     node = Placement.from_environment()  # Under srun with one task a node, this node among the others.
+    # Until the ranks have met, they are numbered as if every node started as many.
     places = [Placement(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
     defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if node.world_size == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # Local ranks need no host name that resolves.
+    if node.world_size > 1:
+        defaults[NODE_VARIABLE] = f"{node.rank}/{node.world_size}"
+    raise_file_limit()
     search_path = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))}
 
     ranks: list[subprocess.Popen] = []
@@ -59,7 +63,8 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     # A rank that died without a word is the cause of whatever the others report.
     for number in ended:
         if outcomes[number] is None:
-            raise _death_of(places[number].rank, ranks[number].returncode)
+            who = f"Rank {number}" if node.world_size == 1 else f"Local rank {number} on node {socket.gethostname()}"
+            raise _death_of(who, ranks[number].returncode)
     outcome = next((outcomes[number] for number in ended if isinstance(outcomes[number], Failure)), outcomes[0])
     if isinstance(outcome, TrainResult):
         return outcome
@@ -82,10 +87,10 @@ def _wait(ranks: list[subprocess.Popen], signals: list[int]) -> list[int]:
     return ended
 
 
-def _death_of(rank: int, status: int) -> Failure:
+def _death_of(who: str, status: int) -> Failure:
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
     hint = " If nobody killed it, the machine ran out of memory." if status == -signal.SIGKILL else ""
-    return Failure(f"Rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
+    return Failure(f"{who} {how}.{hint} The same command resumes from the last checkpoint.")
 
 
 @contextmanager

@@ -6,19 +6,16 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
 from llmtrain.config.compose import Job
 from llmtrain.console import write
+from llmtrain.distributed.heartbeat import Cause, Member
+from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_with
-from llmtrain.launch.lifeline import Hub, Lifeline, Verdict
-from llmtrain.placement import rendezvous
+from llmtrain.placement import Placement
 from llmtrain.result import TrainResult
 from llmtrain.training.stopping import Signals, launchers
-
-if TYPE_CHECKING:
-    from llmtrain.ranks import Ranks
 
 
 def _print(failure: Failure, is_speaker: bool) -> None:
@@ -31,42 +28,63 @@ def _print(failure: Failure, is_speaker: bool) -> None:
 def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool], None] = _print) -> TrainResult:
     """`tell` gets the first cause of a failure, and whether this rank speaks for its node, just before the exit."""
     launchers()  # Noted before the imports, which take long enough for one to end.
+    # A launcher signals the survivors of a dead rank, and they have yet to say what happened.
+    with closing(Signals()) as signals:
+        if Placement.from_environment().world_size == 1:
+            return _work(job, signals)
+        from llmtrain.distributed.meeting import meet
+
+        tree = meet().tree
+        tree.heartbeat.announce_start()
+        if owns_process:
+            return _ending_on_any_failure(lambda: _work(job, signals), tree, tell)
+        try:
+            return _work(job, signals)
+        finally:
+            tree.heartbeat.announce_end()
+
+
+def _work(job: Job, signals: Signals) -> TrainResult:
     from llmtrain.ranks import join_ranks
+
+    ranks = join_ranks()
     from llmtrain.training.job import run_job
     from llmtrain.training.rehearsal import rehearse
 
-    work = rehearse if job.is_rehearsal else run_job
-    ranks = join_ranks()
-    # A launcher signals the survivors of a dead rank, and they have yet to say what happened.
-    with closing(Signals()) as signals:
-        if ranks.world_size == 1 or not owns_process:
-            return work(job, ranks, signals)
-        return _with_lifeline(partial(work, job, ranks, signals), ranks, tell)
+    return (rehearse if job.is_rehearsal else run_job)(job, ranks, signals)
 
 
-def _with_lifeline(
-    work: Callable[[], TrainResult], ranks: "Ranks", tell: Callable[[Failure, bool], None]
+def _ending_on_any_failure(
+    work: Callable[[], TrainResult], tree: Tree, tell: Callable[[Failure, bool], None]
 ) -> TrainResult:
-    def leave(verdict: Verdict) -> None:
-        first_here = ranks.rank - ranks.place.local_rank
-        speaker = first_here + (verdict.lost_rank == first_here)
-        with suppress(OSError):
-            tell(failure_with(verdict.status, verdict.message), ranks.rank == speaker)
-        os._exit(verdict.status)  # The main thread may be stuck in a collective that will never complete.
+    heartbeat, rank = tree.heartbeat, tree.me.rank
 
-    host = rendezvous()[0]
-    port, token = ranks.from_first(lambda: Hub.start(host, ranks.world_size))
-    lifeline = Lifeline(host, port, token, ranks.rank, leave)
+    def leave(cause: Cause) -> NoReturn:
+        with suppress(OSError):
+            tell(failure_with(cause.status, cause.message), _speaks_for_its_node(tree.me, cause.lost))
+        os._exit(cause.status)  # The main thread may be stuck in a collective that will never complete.
+
+    def end_together() -> None:
+        heartbeat.announce_end()
+        tree.main.any()
+        heartbeat.on_failure = None
+
+    heartbeat.on_failure = leave
     try:
         result = work()
     except Failure as failure:
         if not failure.is_agreed:
-            lifeline.fail(failure.status, f"On rank {ranks.rank}: {failure}")
-        lifeline.close(ranks.barrier)
+            leave(heartbeat.fail(Cause(failure.status, f"On rank {rank}: {failure}")))
+        end_together()
         raise
     except KeyboardInterrupt:
-        lifeline.fail(Aborted.status, str(Aborted()))
+        leave(heartbeat.fail(Cause(Aborted.status, str(Aborted()))))
     except Exception:
-        lifeline.fail(1, f"Rank {ranks.rank} failed first.\n{traceback.format_exc().rstrip()}")
-    lifeline.close(ranks.barrier)
+        leave(heartbeat.fail(Cause(1, f"Rank {rank} failed first.\n{traceback.format_exc().rstrip()}")))
+    end_together()
     return result
+
+
+def _speaks_for_its_node(me: Member, lost: Member | None) -> bool:
+    stands_in = me.local_rank == 1 and lost is not None and (lost.node, lost.local_rank) == (me.node, 0)
+    return me.local_rank == 0 or stands_in

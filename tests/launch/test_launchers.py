@@ -197,9 +197,9 @@ def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm(
         "    from llmtrain.training import loop\n"
         "    loop.evaluate = lambda run: 1 / 0\n"
         # As from a launcher, which signals the others as soon as one rank has died.
-        "    from llmtrain.launch.lifeline import Lifeline\n"
-        "    fail = Lifeline.fail\n"
-        "    Lifeline.fail = lambda *arguments: (os.kill(os.getpid(), 15), fail(*arguments))\n"
+        "    from llmtrain.distributed.heartbeat import Heartbeat\n"
+        "    fail = Heartbeat.fail\n"
+        "    Heartbeat.fail = lambda *arguments: (os.kill(os.getpid(), 15), fail(*arguments))\n"
     )
     result = run_cli(*TINY, "run.devices=2", env=patched)
     assert result.returncode == 1

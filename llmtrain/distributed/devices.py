@@ -1,0 +1,60 @@
+"""Which device a rank trains on. A GPU that fails to start is a failure, never a reason to use the CPU."""
+
+import os
+import socket
+import warnings
+from pathlib import Path
+
+import torch
+
+from llmtrain.console import counted
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.placement import Placement
+
+
+def start_device(place: Placement, *, is_srun_task: bool) -> torch.device:
+    with warnings.catch_warnings(record=True) as complaints:  # torch gives the reason only as a warning.
+        warnings.simplefilter("always")
+        visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not visible:
+        if _should_have_a_gpu():
+            raise _cuda_failure(first_line(Exception(complaints[0].message)) if complaints else "it finds no device")
+        return torch.device("cpu")
+    # srun can show each task only its own GPU.
+    if place.local_size > visible and not (visible == 1 and is_srun_task):
+        raise InputError(
+            f"{place.local_size} ranks were started on node {socket.gethostname()}, which shows "
+            f"{counted(visible, 'GPU')}. Start one rank a GPU (run.devices, the launcher's count, or the node's slots "
+            "in the hostfile), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    device = torch.device("cuda", place.local_rank % visible)
+    try:
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # A GPU that is taken or broken fails only when it is first used.
+    except RuntimeError as error:
+        raise _cuda_failure(first_line(error)) from None
+    return device
+
+
+def mixed_devices(cpu_node: str, gpu_node: str) -> Failure:
+    return Failure(
+        f"Node {cpu_node} has no working GPU, but node {gpu_node} has. Check nvidia-smi and CUDA_VISIBLE_DEVICES on "
+        f"{cpu_node}, or leave it out of the job."
+    )
+
+
+def _should_have_a_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # The last is Slurm's word for none.
+        return False
+    return torch.cuda.device_count() > 0 or _has_nvidia_driver()  # The count comes from NVML, which needs no CUDA.
+
+
+def _has_nvidia_driver() -> bool:
+    return torch.version.cuda is not None and Path("/dev/nvidiactl").exists()
+
+
+def _cuda_failure(reason: str) -> Failure:
+    return Failure(
+        f"CUDA failed to start on node {socket.gethostname()}: {reason}. Check nvidia-smi there, and that the driver "
+        "is new enough for this torch. To train on the CPU, set CUDA_VISIBLE_DEVICES= (empty)."
+    )

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.distributed import distributed_c10d
 
-from llmtrain import ranks
 from llmtrain.checkpoint import save
 from llmtrain.placement import Placement
 from llmtrain.training import watchdog
@@ -35,17 +35,18 @@ pytestmark = pytest.mark.slow
 def with_a_slow_disk(keeps_writing):
     """Rank 0 takes longer over the weights than any limit allows, while rank 1 waits in a collective."""
     real = save.Saver._write_model
-    ranks._DEVICE_TIMEOUT = datetime.timedelta(seconds=5)
 
     def slowly(self, *arguments):
         if self.ranks.is_first:
-            for _ in range(70 if keeps_writing else 9999):
+            for _ in range(50 if keeps_writing else 9999):
                 Path("written").write_text("x" * keeps_writing)
                 time.sleep(0.1)
         return real(self, *arguments)
 
     def impatiently(self, _, allow=watchdog.Watchdog.allowing_slow_work):
-        watchdog._SECONDS_FOR_SLOW_WORK, self._limit = 1.0, 1.0
+        watchdog._SECONDS_FOR_SLOW_WORK, self._limit = 1.5, 1.5
+        for group in distributed_c10d._world.pg_map:
+            distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
         return allow(self)
 
     save.Saver._write_model, watchdog.Watchdog.allowing_slow_work = slowly, impatiently

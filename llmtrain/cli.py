@@ -63,6 +63,7 @@ def _with_flags(message: str) -> str:
     flagged = re.sub(
         rf"(?<![\w/.-])data\.({keys})\b(=?)", lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message
     )
+    flagged = flagged.replace("data.fields.", "--field ").replace("data.dtype=", "--data-dtype ")
     return flagged.replace("set --skip-bad true", "add --skip-bad").replace("INPUT=", "")
 
 

@@ -76,10 +76,10 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         content = {"format_version": FORMAT_VERSION} | asdict(self)
-        return json_bytes(content | {"xxh3_128": _own_checksum(content)})
+        return json_bytes(content | {"xxh3_128": own_checksum(content)})
 
 
-def _own_checksum(content: dict) -> str:
+def own_checksum(content: dict) -> str:
     return checksum(json.dumps(content, sort_keys=True).encode())
 
 
@@ -110,12 +110,12 @@ class Checkpoint:
         # A later format may be checksummed otherwise. It is none if only the version's digit is damaged.
         is_later = isinstance(version, int) and version > FORMAT_VERSION
         known = range(1, FORMAT_VERSION + 1)
-        if is_later and all(own != _own_checksum(content | {"format_version": number}) for number in known):
+        if is_later and all(own != own_checksum(content | {"format_version": number}) for number in known):
             raise InputError(
                 f"{folder} has checkpoint format {version}, and this version of llmtrain reads formats up to "
                 f"{FORMAT_VERSION}. Upgrade llmtrain."
             )
-        if own != _own_checksum(content):
+        if own != own_checksum(content):
             raise DamagedError(f"{marker} does not match its own checksum")
         return Checkpoint(folder, _MANIFEST.validate_python(content))
 

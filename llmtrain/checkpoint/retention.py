@@ -1,82 +1,150 @@
 """Which checkpoints stay, and how the others are removed or moved aside. Only the first rank calls these."""
 
 import shutil
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from llmtrain.checkpoint.layout import (
-    OPTIMIZER_FILE,
-    Checkpoint,
-    DamagedError,
-    Reason,
-    checkpoint_folders,
-    marker_in,
-    step_of,
-)
+from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, checkpoint_folders, marker_in, step_of
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.console import say
-from llmtrain.files import backup_name, listing
+from llmtrain.errors import InputError
+from llmtrain.files import backup_name, listing, read_json_object, temporary_name
 
 TIMED_SAVES_KEPT = 2
 
 
-def apply_retention(run_dir: Path, config: CheckpointConfig, doubtful_from: int | None = None) -> None:
-    """After a save. Milestones stay, and so does the newest checkpoint that can resume: of all, and before a doubt."""
-    found = []
-    for folder in checkpoint_folders(run_dir):
-        with suppress(DamagedError):
-            if checkpoint := Checkpoint.read(folder):
-                found.append(checkpoint)
-    can_resume = [checkpoint for checkpoint in found if checkpoint.has_optimizer]
-    needed = can_resume[:1] + [checkpoint for checkpoint in can_resume if checkpoint.step < (doubtful_from or 0)][:1]
-    ordinary = [c for c in found if c.manifest.reason != Reason.MILESTONE and c.step not in config.milestones]
+class Retention:
+    """A run's checkpoints. The folder is listed once, so that a save takes no longer as they pile up."""
 
-    timed = [checkpoint for checkpoint in ordinary if checkpoint.manifest.reason.is_unplanned]
-    by_steps = [checkpoint for checkpoint in ordinary if not checkpoint.manifest.reason.is_unplanned]
-    for checkpoint in timed[TIMED_SAVES_KEPT:] + (by_steps[config.keep :] if config.keep else []):
-        if checkpoint not in needed:
-            # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
+    def __init__(self, run_dir: Path, config: CheckpointConfig, steps_done: int, milestones: Collection[int]) -> None:
+        self._config, self._milestones = config, set(milestones)
+        # Each has the oldest first. `_optimizers` leaves out the milestones, and `_resumable` has them.
+        self._timed: deque[Checkpoint] = deque()
+        self._by_steps: deque[Checkpoint] = deque()
+        self._optimizers: deque[Checkpoint] = deque()
+        self._resumable: deque[Checkpoint] = deque()
+        self._ahead = {step: paths for step, paths in _paths_by_step(run_dir).items() if step > steps_done}
+        """What an earlier attempt left at steps that this one has yet to reach."""
+        for folder in reversed(checkpoint_folders(run_dir)):
+            with suppress(DamagedError):
+                if (checkpoint := Checkpoint.read(folder)) and checkpoint.step <= steps_done:
+                    self.add(checkpoint)
+
+    def make_way_for(self, new: Checkpoint) -> None:
+        """A later step can only be the end of a shorter run that this one extends, and would pass for its newest."""
+        in_the_way = {path for path in (new.folder, *new.optimizer_files) if path.exists()}
+        _move_aside(in_the_way.union(self._ahead.pop(new.step, ())))
+        for step in [step for step in self._ahead if step > new.step]:
+            if any(path.is_dir() for path in self._ahead[step]):
+                _move_aside(self._ahead.pop(step))
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        reason = checkpoint.manifest.reason
+        if can_resume := checkpoint.has_optimizer:
+            self._resumable.append(checkpoint)
+        if reason != Reason.MILESTONE and checkpoint.step not in self._milestones:
+            (self._timed if reason.is_unplanned else self._by_steps).append(checkpoint)
+            self._optimizers.extend([checkpoint] * can_resume)
+
+    def apply(self, doubtful_from: int | None = None) -> None:
+        """Milestones stay, and so does the newest checkpoint that can resume: of all, and before a doubtful step."""
+        needed = [self._newest_resumable(None), self._newest_resumable(doubtful_from)]
+        removed = _take_oldest(self._timed, TIMED_SAVES_KEPT, needed)
+        removed += _take_oldest(self._by_steps, self._config.keep or len(self._by_steps), needed)
+        for checkpoint in removed:
+            self._remove_optimizer(checkpoint, and_model=True)
+        for checkpoint in _take_oldest(self._optimizers, self._config.keep_optimizer, needed):
+            self._remove_optimizer(checkpoint, and_model=False)
+
+    def _newest_resumable(self, before: int | None) -> Checkpoint | None:
+        """The disk has the last word, since the user may have moved one away."""
+        earlier = (one for one in reversed(self._resumable) if before is None or one.step < before)
+        return next((one for one in earlier if one.has_optimizer and marker_in(one.folder)), None)
+
+    def _remove_optimizer(self, checkpoint: Checkpoint, *, and_model: bool) -> None:
+        for checkpoints in (self._optimizers, self._resumable):
+            with suppress(ValueError):
+                checkpoints.remove(checkpoint)
+        if marker_in(checkpoint.folder) is None:  # The user has moved it, and its `.opt` files are theirs too.
+            return
+        if and_model:  # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
             checkpoint.file(".success").unlink()
-            shutil.rmtree(checkpoint.folder, ignore_errors=True)
-            _remove_optimizer(checkpoint)
+        for path in checkpoint.optimizer_files:
+            path.unlink(missing_ok=True)
+        if and_model:
+            _remove_folder(checkpoint.folder)
 
-    resumable = [checkpoint for checkpoint in ordinary if checkpoint.has_optimizer]
-    for checkpoint in resumable[config.keep_optimizer :]:
-        if checkpoint not in needed:
-            _remove_optimizer(checkpoint)
+
+def _take_oldest(checkpoints: deque[Checkpoint], keep: int, needed: list[Checkpoint | None]) -> list[Checkpoint]:
+    """Take out all but the newest `keep` and those that are needed."""
+    oldest = [checkpoints.popleft() for _ in range(len(checkpoints) - keep)]
+    checkpoints.extendleft(one for one in reversed(oldest) if one in needed)
+    return [one for one in oldest if one not in needed]
 
 
 def clear_partial_saves(run_dir: Path) -> None:
-    """Remove what a killed save or removal left behind."""
-    for folder in checkpoint_folders(run_dir):
-        if marker_in(folder) is None:
+    """Remove what a killed save or removal left behind.
+
+    Both keep the folder for as long as any `.opt` file is theirs. One without a folder belongs to a checkpoint that
+    the user has moved, and stays.
+    """
+    for paths in _paths_by_step(run_dir).values():
+        folders = [path for path in paths if path.is_dir()]
+        partial = [folder for folder in folders if marker_in(folder) is None and _is_ours(folder)]
+        for path in [path for path in paths if path not in folders] if partial and partial == folders else []:
+            path.unlink()
+        for folder in partial:
             say(f"Clearing {folder.name}, a save that never completed.")
-            shutil.rmtree(folder)
-    # A folder that the user has renamed still owns its `.opt` files.
-    folders = [path for path in run_dir.iterdir() if "_bak_" not in path.name]
-    owners = {marker.stem for folder in folders for marker in listing(folder, "*.success")}
-    for path in list(run_dir.iterdir()):
-        is_temporary = path.name.startswith(".") and path.suffix == ".tmp" and step_of(Path(path.stem[1:])) is not None
-        if is_temporary and path.is_dir():
+            _remove_folder(folder)
+    for path in listing(run_dir, ".*.tmp"):
+        if step_of(Path(path.stem[1:])) is not None and path.is_dir():
             say(f"Clearing {path.name}, a save that never completed.")
             shutil.rmtree(path)
-        elif is_temporary or (OPTIMIZER_FILE.fullmatch(path.name) and path.name.rpartition(".rank-")[0] not in owners):
+        elif step_of(Path(path.stem[1:])) is not None:
             path.unlink()
 
 
-def move_step_aside(run_dir: Path, step: int) -> None:
-    """Rename whatever checkpoint has that step, under any job id. Nothing whole is ever overwritten."""
-    for folder in checkpoint_folders(run_dir):
-        if step_of(folder) == step:
-            backup = backup_name(folder)
-            mark = backup.name.removeprefix(folder.name)
-            folder.rename(backup)  # First: after a kill, a folder without its `.opt` files would bar the resume.
-            for path in list(run_dir.glob(f"*-{step}.rank-*.opt")):
-                if OPTIMIZER_FILE.fullmatch(path.name):
-                    path.rename(path.with_name(f"{path.stem}{mark}.opt"))
-            say(f"Moved {folder.name} aside, to {backup.name}.")
+def move_steps_aside(run_dir: Path, steps: Collection[int]) -> None:
+    """Rename whatever checkpoints have those steps, under any job id, the newest first."""
+    by_step = _paths_by_step(run_dir)
+    for step in sorted(by_step.keys() & set(steps), reverse=True):
+        _move_aside(by_step[step])
 
 
-def _remove_optimizer(checkpoint: Checkpoint) -> None:
-    for path in checkpoint.optimizer_files:
-        path.unlink(missing_ok=True)
+def _paths_by_step(run_dir: Path) -> dict[int, list[Path]]:
+    """The checkpoints' folders and `.opt` files."""
+    by_step = defaultdict(list)
+    for path in sorted(listing(run_dir, "[!.]*")):
+        if (step := step_of(path)) is not None and path.is_dir() != (path.suffix == ".opt"):
+            by_step[step].append(path)
+    return by_step
+
+
+def _move_aside(paths: Iterable[Path]) -> None:
+    """Of one step. The folder goes first: after a kill, a folder without its `.opt` files would bar the resume."""
+    mark = None
+    for path in sorted((path for path in paths if path.exists()), key=lambda path: (path.is_file(), path)):
+        suffix = ".opt" * path.is_file()
+        stem = path.name.removesuffix(suffix)
+        backup = path.with_name(f"{stem}{mark}{suffix}") if mark else None
+        if backup is None or backup.exists():
+            backup = backup_name(path, suffix)
+            mark = backup.name.removeprefix(stem).removesuffix(suffix)
+        path.rename(backup)
+        if not suffix:
+            say(f"Moved {path.name} aside, to {backup.name}.")
+
+
+def _is_ours(folder: Path) -> bool:
+    """Other trainers name their checkpoints as we do."""
+    with suppress(InputError):
+        return "format_version" in read_json_object(folder / "config.json")
+    return not any(folder.iterdir())
+
+
+def _remove_folder(folder: Path) -> None:
+    """Under a temporary name, so that what a kill leaves of it is known to be ours."""
+    shutil.rmtree(temporary_name(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(temporary_name(folder)), ignore_errors=True)

@@ -21,12 +21,10 @@ from llmtrain.checkpoint.layout import (
     Manifest,
     OptimizerRecord,
     Reason,
-    checkpoint_folders,
     folder_name,
     optimizer_file_name,
-    step_of,
 )
-from llmtrain.checkpoint.retention import move_step_aside
+from llmtrain.checkpoint.retention import Retention
 from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import RunConfig
@@ -72,6 +70,8 @@ class Saver:
     describing_files: dict[str, bytes]
     before_publishing: Callable[[], None]
     """Called on the first rank."""
+    retention: Retention | None
+    """Only the first rank has it."""
     _host_copies: dict[Any, Tensor] = field(default_factory=dict)
 
     def folder(self, step: int) -> Path:
@@ -138,9 +138,10 @@ class Saver:
                 )
             optimizer_files = {name: record for theirs in ranks.gather(mine) for name, record in theirs.items()}
             with ranks.together(), self._explaining(loop.step):
-                if ranks.is_first:
+                if self.retention:
                     self.before_publishing()
-                    _publish(Checkpoint(folder, Manifest(self.run.name, loop.step, reason, files, optimizer_files)))
+                    manifest = Manifest(self.run.name, loop.step, reason, files, optimizer_files)
+                    _publish(Checkpoint(folder, manifest), self.retention)
         except Failure:
             # Give the room back: it may be what the user needs in order to mend things.
             with suppress(OSError):
@@ -187,13 +188,11 @@ def _write_optimizer(path: Path, slots: Slots, updates: int) -> OptimizerRecord:
         return OptimizerRecord(*file.finish(content), parameters=list(state))
 
 
-def _publish(checkpoint: Checkpoint) -> None:
-    run_dir = checkpoint.folder.parent
-    # A later step can only be the end of a shorter run that this one extends, and would pass for its newest.
-    for step in {step_of(folder) or 0 for folder in checkpoint_folders(run_dir)}:
-        if step >= checkpoint.step:
-            move_step_aside(run_dir, step)
-    for path in (*checkpoint.optimizer_files, checkpoint.folder):
+def _publish(checkpoint: Checkpoint, retention: Retention) -> None:
+    retention.make_way_for(checkpoint)
+    # The folder comes first, so that the `.opt` files of a killed save are known by it.
+    for path in (checkpoint.folder, *checkpoint.optimizer_files):
         temporary_name(path).rename(path)
-    sync_folder(run_dir)
+    sync_folder(checkpoint.folder.parent)
     write_atomically(checkpoint.file(".success"), checkpoint.manifest.to_bytes())
+    retention.add(checkpoint)

@@ -36,11 +36,13 @@ class NamedState(Protocol):
 
 @dataclass(frozen=True)
 class Base:
-    """The weights that a LoRA's checkpoints leave out."""
+    """The weights that a run started from, which a LoRA's checkpoints leave out."""
 
     name: str
     """An absolute path, or a hub name."""
     fingerprint: str
+    kept: str | None = None
+    """A folder that holds these very weights, whatever becomes of `name`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ class LoopState:
     """The batches that were passed over so far."""
     divergence: dict[str, Any] | None = None
     """The detector's state."""
+    run_state: dict[str, Any] = field(default_factory=dict)
+    """A copy of `run_state.json`."""
+    warmup_steps: int | None = None
+    """The length that the warm-up had, also if it was given as a share of the run."""
+    first_save: int = 0
+    """The step of the run's first checkpoint."""
     format_version: int = FORMAT_VERSION
 
     @staticmethod

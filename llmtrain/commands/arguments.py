@@ -43,10 +43,9 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--skip-bad", action="store_true", help="leave out broken records, and report them")
 
-    def add_model_arguments(self) -> None:
-        self.add_argument(
-            "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face folder or name, or a .pth"
-        )
+    def add_model_arguments(self, *, several: bool = False) -> None:
+        kinds = "a run, a checkpoint, a Hugging Face folder or name, or a .pth"
+        self.add_argument("models" if several else "model", nargs="+" if several else None, metavar="MODEL", help=kinds)
         self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
         self.add_argument("--eod-token", help="the token that ends a document, for a tokenizer that does not say")
         self.add_argument("--split-pattern", metavar="REGEX", help="for a .tiktoken file: its pattern, or a known name")
@@ -64,16 +63,18 @@ def job_of(options: argparse.Namespace) -> "Job":
     return job
 
 
-def open_model(options: argparse.Namespace, *, needs_tokenizer: bool) -> tuple["Pretrained", "Tokenizer | None"]:
+def open_model(
+    model: str, options: argparse.Namespace, *, needs_tokenizer: bool
+) -> tuple["Pretrained", "Tokenizer | None"]:
     """What `add_model_arguments` asked for."""
     from llmtrain.data.tokenizers import load_tokenizer
     from llmtrain.inference.pretrained import open_pretrained
 
-    pretrained = open_pretrained(options.model, base=options.base)
+    pretrained = open_pretrained(model, base=options.base)
     name, end = options.tokenizer, options.eod_token
     tokenizer = load_tokenizer(name, end, options.split_pattern) if name else pretrained.tokenizer(end)
     if tokenizer is None and needs_tokenizer:
-        raise InputError(f"{options.model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
+        raise InputError(f"{model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
     return pretrained, tokenizer
 
 

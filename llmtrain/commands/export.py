@@ -26,9 +26,10 @@ def main(arguments: list[str]) -> int:
     from llmtrain.inference.pretrained import checked_dtype
 
     dtype = checked_dtype(options.dtype) if options.dtype else None
-    pretrained, tokenizer = open_model(options, needs_tokenizer=False)
-    written = export(
-        pretrained, options.out.expanduser(), tokenizer, options.format, dtype, int(options.shard_gb * 1e9)
-    )
+    pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=False)
+    # A model's own tokenizer may have a few more tokens too, but published weights keep their shapes.
+    vocab_size = tokenizer.vocab_size if tokenizer and options.tokenizer else 0
+    out, shard_bytes = options.out.expanduser(), int(options.shard_gb * 1e9)
+    written = export(pretrained, out, tokenizer, options.format, dtype, shard_bytes, vocab_size)
     say(f"Wrote {written}")
     return 0

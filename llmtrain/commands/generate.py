@@ -30,12 +30,15 @@ def main(arguments: list[str]) -> int:
     from llmtrain.inference.export_config import inherited_stop_ids
     from llmtrain.inference.generation import generate_text
     from llmtrain.inference.habits import Habits
+    from llmtrain.models.inheritance import GENERATION, ids_in
 
-    pretrained, tokenizer = open_model(options, needs_tokenizer=True)
+    pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=True)
     assert tokenizer is not None
     habits = pretrained.habits or Habits.of_published(tokenizer)
     prompt = (tokenizer.start_ids() if habits.start_token else []) + tokenizer.encode(options.prompt)
-    stop_ids = inherited_stop_ids(pretrained.weights.inheritance(), tokenizer)
+    inheritance = pretrained.weights.inheritance()
+    stop_ids = inherited_stop_ids(inheritance, tokenizer)
+    suppressed = ids_in(inheritance.settings(GENERATION).get("suppress_tokens"))
     if options.chat or options.system or habits.template != "auto":
         data = replace(habits.applied_to(DataConfig()), template=pretrained.template(tokenizer))
         template = ChatTemplate(data, tokenizer)
@@ -45,7 +48,7 @@ def main(arguments: list[str]) -> int:
             prompt = template.prompt_ids(Conversation(messages))
     model = pretrained.load(options.dtype or "fp32", options.device)
     sampling = options.max_new_tokens, options.temperature, options.seed
-    for piece in generate_text(model, tokenizer, prompt, *sampling, stop_ids):
+    for piece in generate_text(model, tokenizer, prompt, *sampling, stop_ids, suppressed):
         print(piece, end="", flush=True)
     print()
     return 0

@@ -54,6 +54,8 @@ class DataConfig:
     """Put the tokenizer's start token before each document; `auto` does if `init_from` was trained with it."""
     seq_len: Positive = 128
     """Tokens that one sample predicts."""
+    seed: Count | None = None
+    """Seeds the order of samples; unset is `run.seed`, but never the order that `init_from` was trained in."""
     text_field: Text | None = None
     """The JSON field that holds the text; unset finds `text` or `content`."""
     encoding: Text | None = None
@@ -144,6 +146,8 @@ class EvalConfig:
     """Steps between validations, with one more at the end; 0 never validates."""
     max_tokens: Count = 262_144
     """The most tokens in one validation; 0 takes all."""
+    seq_len: Positive | None = None
+    """The default window of `llmtrain eval` for this model; unset is `data.seq_len`, or its base's if longer."""
 
 
 @dataclass
@@ -260,9 +264,9 @@ class DivergenceConfig:
     max_rollbacks: Count = 5
     """A divergence after this many ends the run."""
     patience: Positive = 10
-    """A divergence is this many more bad steps than good ones; the skip reaches as far again on each side."""
+    """Steps that a symptom must last to be a divergence; the skip reaches as far again on each side."""
     spike: Real = 0.5
-    """A step is bad if its loss is this far above the recent median, and far outside the noise; 0 ignores spikes."""
+    """The run has diverged if its loss on a fixed batch stays this much higher than it was; 0 ignores spikes."""
 
 
 @dataclass
@@ -300,6 +304,10 @@ class Config:
     divergence: DivergenceConfig = field(default_factory=DivergenceConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def order_seed(self) -> int:
+        return self.run.seed if self.data.seed is None else self.data.seed
 
 
 def listed(paths: str | list[str] | None) -> list[str]:

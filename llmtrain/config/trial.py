@@ -21,7 +21,9 @@ def shorten(config: Config, typed_keys: list[str]) -> Config:
     train = replace(train, **untyped("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size))
 
     # A warm-up or decay that was measured for the whole recipe would leave the rate near 0 or never let it fall.
-    if (scheduler.warmup_steps or 0) >= TRIAL_STEPS and "scheduler.warmup_steps" not in typed_keys:
+    if (scheduler.warmup_steps or 0) >= min(
+        train.steps or TRIAL_STEPS, TRIAL_STEPS
+    ) and "scheduler.warmup_steps" not in typed_keys:
         scheduler = replace(scheduler, **untyped("scheduler", warmup_steps=None, warmup_ratio=0.2))
     if scheduler.decay_steps > TRIAL_STEPS:
         scheduler = replace(scheduler, **untyped("scheduler", decay_steps=0))

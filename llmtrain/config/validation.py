@@ -55,7 +55,8 @@ def parse_config(tree: dict[str, Any]) -> Config:
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored run's resolved config, with the keys that format 1 lacks set to what that run did."""
     data = stored["data"]
-    return stored | {"data": {"start_token": data["template"] == "llama2", "template_date": None} | data}
+    missing = {"start_token": data["template"] == "llama2", "template_date": None, "seed": stored["run"]["seed"]}
+    return stored | {"data": missing | data, "eval": {"seq_len": data["seq_len"]} | stored["eval"]}
 
 
 def parse_model_config(section: dict[str, Any]) -> ModelConfig:

@@ -1,8 +1,10 @@
 """One rank's part of each step's batch, as tensors, read ahead of the step that needs it."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +12,9 @@ import numpy as np
 import torch
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.order import Order
+from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
+from llmtrain.errors import InputError
 from llmtrain.placement import Placement
 
 _STEPS_AHEAD = 2
@@ -105,6 +108,21 @@ class Batches:
             chosen = [(samples, index * len(samples) // count) for index in range(count)]
             layout = BatchLayout.of(count, self._place.world_size, self._layout.rows)
             yield samples.stream.name, self._collate(chosen[self._place.rank :: self._place.world_size], layout)
+
+    def probe(self, count: int) -> list[Batch]:
+        """This rank's part of `count` training samples: the sources by their weights, each evenly covered."""
+        shares = self._order.phases[-1].shares
+        blend = Order(0, [Phase(1, count, shares)])
+        counts = Counter(blend.sample(1, row)[0] for row in range(count))
+        chosen = []
+        for source, number in sorted(counts.items()):
+            samples = self._corpus.training[source]
+            for place in dict.fromkeys((2 * index + 1) * len(samples) // (2 * number) for index in range(number)):
+                with suppress(InputError):  # A bad id is reported when training reaches it.
+                    samples.read(place, self._collator.vocab_size)
+                    chosen.append((samples, place))
+        layout = BatchLayout.of(max(len(chosen), 1), self._place.world_size, self._layout.rows)
+        return list(self._collate(chosen[self._place.rank :: self._place.world_size], layout))
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)

@@ -139,24 +139,21 @@ class Order:
 
     def steps_for_samples(self, samples: int) -> int:
         """The first step by whose end that many samples have been taken."""
-        phase = self.phases[-1]
-        return self._steps_for(samples - self.samples_through(phase.first_step - 1))
+        before = self.phases[-1].first_step - 1
+        return before + max(-(-(samples - self.samples_through(before)) // self.phases[-1].batch_size), 0)
 
-    def steps_for_epochs(self, epochs: float) -> int:
-        """The first step by whose end the present sources have given `epochs` times their samples, together."""
+    def samples_for_epochs(self, epochs: float) -> int:
+        """How many samples the run has taken once the present sources have given `epochs` times theirs, together."""
         shares = [share for share in self.phases[-1].shares if share.weight]
         wanted = math.ceil(round(epochs * sum(share.samples for share in shares), 6))
-        return self._steps_for(max(wanted, 1) - sum(share.offset for share in shares))
+        missing = max(wanted, 1) - sum(share.offset for share in shares)
+        return max(self.samples_through(self.phases[-1].first_step - 1) + missing, 1)
 
     def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share]) -> "Order":
         """This order up to `steps_done`, and after it a new phase in which each source goes on where it was."""
         drawn = self.drawn_through(steps_done)
         placed = tuple(replace(share, offset=drawn.get(share.identity, 0)) for share in shares)
         return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
-
-    def _steps_for(self, samples_in_last_phase: int) -> int:
-        phase = self.phases[-1]
-        return phase.first_step - 1 + max(-(-samples_in_last_phase // phase.batch_size), 0)
 
     def _samples_in(self, number: int, step: int) -> int:
         phase = self.phases[number]

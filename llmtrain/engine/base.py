@@ -34,7 +34,7 @@ class Engine(ABC):
     _optimizer: torch.optim.Optimizer
 
     def __init__(self, model: LanguageModel, config: Config, ranks: Ranks) -> None:
-        self.specs = model.specs
+        self._model, self.specs = model, model.specs
         self._ranks = ranks
         self._dtype = DTYPES[config.train.precision]
         self._grad_clip = config.train.grad_clip
@@ -54,9 +54,10 @@ class Engine(ABC):
     @abstractmethod
     def write(self, name: str, slot: str, value: Tensor) -> None: ...
 
-    def weighted_loss(self, batch: Batch) -> Tensor:
-        """For validation: no gradient, no dropout, and no second compilation."""
+    def weighted_loss(self, batch: Batch, *, with_dropout: bool = False) -> Tensor:
+        """For validation: no gradient, and no second compilation."""
         self._module.eval()
+        self._model.train(with_dropout)
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             loss = self._module(*batch)
         self._module.train()

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from llmtrain.config.model import TelechatConfig
-from llmtrain.console import warn
+from llmtrain.console import say, warn
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.inference.export_config import configs
 from llmtrain.inference.export_tokenizer import ExportedTokenizer
 from llmtrain.inference.habits import HABITS_FILE
+from llmtrain.inference.padding import padded
 from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models.formats import published_name, to_published
 from llmtrain.models.inheritance import CONFIG, GENERATION, without_code
@@ -30,9 +31,18 @@ def export(
     wanted_format: str | None,
     dtype: torch.dtype | None,
     shard_bytes: int,
+    vocab_size: int = 0,
 ) -> Path:
-    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything."""
-    published = _adapter(pretrained) if wanted_format == "adapter" else to_published(pretrained.weights, wanted_format)
+    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything.
+
+    A smaller vocabulary is padded to `vocab_size`.
+    """
+    weights = pretrained.weights
+    added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
+    if added:
+        say(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
+        weights = padded(weights, vocab_size, dtype)
+    published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
     if dtype:
         tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
         published = replace(published, tensors=tensors)
@@ -51,7 +61,7 @@ def export(
         else:
             shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
             scratch.mkdir()
-            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes)
+            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes, added)
         scratch.rename(out)
         sync_folder(out.parent)
     except OSError as error:
@@ -122,7 +132,12 @@ def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int
 
 
 def _write_folder(
-    folder: Path, published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None, shard_bytes: int
+    folder: Path,
+    published: Published,
+    pretrained: Pretrained,
+    tokenizer: Tokenizer | None,
+    shard_bytes: int,
+    added: range,
 ) -> None:
     """The small files come first, so that a tokenizer that fails its check does so before the long part."""
     base, habits, is_adapter = pretrained.weights.inheritance(), pretrained.habits, published.format == "adapter"
@@ -130,6 +145,8 @@ def _write_folder(
     needs_code = "auto_map" in (published.config or {})
     exported = ExportedTokenizer(tokenizer, habits, published.config or {}) if tokenizer else None
     config, generation = configs(published, base, tokenizer, exported)
+    if added:
+        generation["suppress_tokens"] = [*generation.get("suppress_tokens", []), *added]
 
     files = {name: content for name, content in base.files.items() if name != CONFIG}
     if is_adapter or "auto_map" not in config:

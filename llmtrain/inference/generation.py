@@ -11,7 +11,13 @@ from llmtrain.models.base import LanguageModel
 
 @torch.no_grad()
 def generate_ids(
-    model: LanguageModel, prompt: Sequence[int], count: int, temperature: float, seed: int, limit: int | None = None
+    model: LanguageModel,
+    prompt: Sequence[int],
+    count: int,
+    temperature: float,
+    seed: int,
+    limit: int | None = None,
+    suppressed: Sequence[int] = (),
 ) -> Iterator[int]:
     """`count` ids after `prompt`, all below `limit`. Temperature 0 always takes the likeliest."""
     device = next(model.parameters()).device
@@ -22,6 +28,7 @@ def generate_ids(
         logits = model.next_logits(unseen, cache)[:, :limit].float()
         if not logits.isfinite().all():
             raise Failure("The model's logits are not finite. In half precision, try --dtype fp32.")
+        logits[:, [token for token in suppressed if token < logits.shape[1]]] = -torch.inf
         if temperature:
             odds = ((logits - logits.max()).double() / temperature).softmax(-1)
             unseen = torch.multinomial(odds, 1, generator=generator)
@@ -38,6 +45,7 @@ def generate_text(
     temperature: float,
     seed: int,
     stop_ids: Sequence[int] = (),
+    suppressed: Sequence[int] = (),
 ) -> Iterator[str]:
     """The continuation of `prompt` in pieces, up to the end of the document or one of `stop_ids`."""
     ids = list(prompt) or [tokenizer.eod_id]
@@ -48,7 +56,7 @@ def generate_text(
         )
     # A token's spelling depends on those before it, and a character may span several, so decode them together.
     shown = len(tokenizer.decode(ids))
-    for token in generate_ids(model, list(ids), count, temperature, seed, tokenizer.vocab_size):
+    for token in generate_ids(model, list(ids), count, temperature, seed, tokenizer.vocab_size, suppressed):
         if token == tokenizer.eod_id or token in stop_ids:
             break
         ids.append(token)

@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.config.validation import upgraded
 from llmtrain.config.values import Template
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
@@ -20,16 +19,18 @@ _USUAL_SEQ_LEN = 1024
 
 @dataclass(frozen=True)
 class Habits:
-    """The fields are `data.*` keys."""
+    """Each is the run's `data.*` key of that name, except for `eval_seq_len`."""
 
     seq_len: int
+    eval_seq_len: int
     template: Template
     special_tokens: bool
     start_token: bool
+    seed: int | None = None
 
     @staticmethod
-    def among(data_keys: dict[str, Any]) -> "Habits":
-        return TypeAdapter(Habits).validate_python(data_keys)
+    def of_run(config: dict[str, Any]) -> "Habits":
+        return TypeAdapter(Habits).validate_python(config["data"] | {"eval_seq_len": config["eval"]["seq_len"]})
 
     @staticmethod
     def of_export(folder: Path) -> "Habits | None":
@@ -38,7 +39,8 @@ class Habits:
         content = read_json_object(path)
         try:
             if content.get("format_version") in range(1, _FORMAT_VERSION + 1):
-                return Habits.among(upgraded({"data": content})["data"])
+                of_format_1 = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
+                return TypeAdapter(Habits).validate_python(of_format_1 | content)
         except (ValidationError, KeyError):
             pass
         raise InputError(f"{path} is damaged, or of a format after {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
@@ -46,12 +48,11 @@ class Habits:
     @staticmethod
     def of_published(tokenizer: Tokenizer | None) -> "Habits":
         """What is usual for a model from elsewhere."""
-        return Habits(
-            _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=bool(tokenizer and tokenizer.start_ids())
-        )
+        start_token = bool(tokenizer and tokenizer.start_ids())
+        return Habits(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)
 
     def applied_to(self, config: DataConfig) -> DataConfig:
-        return replace(config, **asdict(self))
+        return replace(config, template=self.template, special_tokens=self.special_tokens, start_token=self.start_token)
 
     def to_bytes(self) -> bytes:
         return json_bytes({"format_version": _FORMAT_VERSION} | asdict(self))

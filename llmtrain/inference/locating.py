@@ -14,6 +14,8 @@ from llmtrain.models.weights import weights_file
 
 def locate(name: str) -> Path:
     """`name` itself if it is on disk, else the folder into which its files were downloaded."""
+    if name and (path := Path(name).expanduser()).exists():
+        return path
     small = [*HUB_FILES, HABITS_FILE, *INHERITED_FILES, ADAPTER_CONFIG]
     path = hub.locate(
         name, [*small, "model*.safetensors", "model.safetensors.index*.json", ADAPTER_WEIGHTS[0]], "model"
@@ -21,7 +23,7 @@ def locate(name: str) -> Path:
     # Many repositories hold several forms of the weights; fetch only the first that there is.
     if (path / ADAPTER_CONFIG).is_file() and not (path / ADAPTER_WEIGHTS[0]).is_file():
         hub.locate(name, [ADAPTER_WEIGHTS[1]], "model")
-    if (path / CONFIG).is_file() and not Path(name).expanduser().exists():
+    if (path / CONFIG).is_file():
         if named := read_json_object(path / CONFIG).get("transformers_weights"):
             hub.locate(name, [f"{str(named).partition('.safetensors')[0]}*.safetensors*"], "model")
         elif not listing(path, "model*.safetensors"):

@@ -18,6 +18,7 @@ from llmtrain.checkpoint.load import (
     read_tensors,
     read_tokenizer,
 )
+from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import Base, LoopState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.values import Template
@@ -59,13 +60,13 @@ class Pretrained:
     checkpoint: Checkpoint | None = None
     lora: Lora | None = None
     base: "Pretrained | None" = None
-    """Of a peft adapter. It supplies whatever the adapter's folder lacks."""
+    """Of a LoRA or a peft adapter. It supplies whatever a peft adapter's folder lacks."""
 
     @property
     def habits(self) -> Habits | None:
         """None for a model from elsewhere."""
         if self.state:
-            return Habits.among(self.state.config["data"])
+            return Habits.of_run(self.state.config)
         return Habits.of_export(self.weights.path) or (self.base.habits if self.base else None)
 
     @property
@@ -84,6 +85,11 @@ class Pretrained:
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
         return choose_template(self.last_template, self.weights.config.CHAT_TEMPLATE, tokenizer)
+
+    def default_window(self) -> int:
+        """The sequence length at which `eval` scores it."""
+        window = (self.habits or Habits.of_published(None)).eval_seq_len
+        return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
         """`device=None` is a GPU if there is one."""
@@ -169,26 +175,34 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
     weights = partial(Weights, checkpoint.folder, config, inheritance=cache(partial(read_inheritance, checkpoint)))
     if adapters is None:
         return Pretrained(weights(stored), name, state, checkpoint)
-    base = base and replace(base, name=moved_base or base.name)
-    frozen = _frozen_tensors(base, config, checkpoint, verify) if base else {}
+    opened: Pretrained | None = None
+    frozen: dict[str, LazyTensor] | None = {}
+    if base:
+        advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
+        try:
+            place = moved_base or locate_base(base, checkpoint.folder)
+            opened = open_pretrained(place, verify=verify, family=config.family)
+        except InputError as error:
+            raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
+        if (frozen := _frozen_tensors(opened.weights, base.fingerprint, config, verify)) is None:
+            raise InputError(f"The weights in {place} are not the LoRA's base: their fingerprint differs. {advice}")
+        base = replace(base, name=moved_base or base.name)
     lora = Lora(adapters, base, stored)
-    return Pretrained(weights(adapters.merged_into(frozen | stored)), name, state, checkpoint, lora)
+    return Pretrained(weights(adapters.merged_into((frozen or {}) | stored)), name, state, checkpoint, lora, opened)
 
 
-def _frozen_tensors(base: Base, config: ModelConfig, checkpoint: Checkpoint, verify: bool) -> dict[str, LazyTensor]:
-    advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
-    try:
-        weights = open_pretrained(base.name, verify=verify, family=config.family).weights
-    except InputError as error:
-        raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
+def _frozen_tensors(
+    weights: Weights, fingerprint: str, config: ModelConfig, verify: bool
+) -> dict[str, LazyTensor] | None:
+    """None if these are not the weights with that fingerprint."""
     # Runs of checkpoint format 1 passed over an adapter beside the base, and a head that contradicts the tie flag.
     candidates = [weights, weights.unmerged[0]] if weights.unmerged else [weights]
     names = build_model(config).specs
     for candidate in candidates:
         used = {name: tensor for name, tensor in candidate.tensors.items() if name in names}
-        if not (verify or weights.unmerged) or f"{candidate.fingerprint(used):x}" == base.fingerprint:
+        if not (verify or weights.unmerged) or f"{candidate.fingerprint(used):x}" == fingerprint:
             return used
-    raise InputError(f"The weights in {base.name} are not the LoRA's base: their fingerprint differs. {advice}")
+    return None
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -59,6 +59,10 @@ class LanguageModel(nn.Module, ABC):
         """The units of compilation and of gradient checkpointing."""
         return []
 
+    def position_limit(self) -> int | None:
+        """The longest sequence that the model can take, if there is one."""
+        return None
+
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""
         return []

@@ -70,7 +70,7 @@ class HfModel(LanguageModel):
         return self.inner.get_output_embeddings()
 
     def new_cache(self, capacity: int) -> _Cache:
-        if capacity - 1 > (limit := self._position_limit() or capacity):
+        if capacity - 1 > (limit := self.position_limit() or capacity):
             raise InputError(f"This model has {limit} positions. Shorten the prompt, or lower --max-new-tokens.")
         return _Cache()
 
@@ -115,7 +115,7 @@ class HfModel(LanguageModel):
 
     def check_run(self, config: Config) -> None:
         super().check_run(config)
-        if config.data.seq_len > (limit := self._position_limit() or config.data.seq_len):
+        if config.data.seq_len > (limit := self.position_limit() or config.data.seq_len):
             raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
         if self._constants and config.train.precision != "fp32":
             raise InputError(
@@ -137,7 +137,7 @@ class HfModel(LanguageModel):
     def repeated_blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]
 
-    def _position_limit(self) -> int | None:
+    def position_limit(self) -> int | None:
         """Rotary positions go on for ever; a table of learnt ones ends."""
         has_table = sum(isinstance(module, nn.Embedding) for module in self.modules()) > 1
         return _size(self.inner.config, "max_position_embeddings") if has_table else None

@@ -11,7 +11,7 @@ from typing import Any
 from llmtrain.errors import Failure, InputError, first_line
 
 EVENTS_FILE = "events.jsonl"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Event = dict[str, Any]
 
@@ -34,8 +34,8 @@ def note_event(run_dir: Path, kind: str, step: int, **details: Any) -> None:
 
 def read_events(run_dir: Path, kind: str | None = None) -> list[Event]:
     events = [line for line in read_lines(run_dir / EVENTS_FILE) if "event" in line]
-    if any(event.get("format_version") != FORMAT_VERSION for event in events):
-        raise InputError(f"{run_dir / EVENTS_FILE} is not of format {FORMAT_VERSION}. Upgrade llmtrain.")
+    if any(event.get("format_version") not in range(1, FORMAT_VERSION + 1) for event in events):
+        raise InputError(f"{run_dir / EVENTS_FILE} is not llmtrain's, or is of a later version. Upgrade llmtrain.")
     return [event for event in events if kind in (None, event["event"])]
 
 

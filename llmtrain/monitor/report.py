@@ -88,6 +88,13 @@ class _Run:
         return [*figures, *(str(kinds.count(kind)) for kind in ("save", "resume", "rollback"))]
 
 
+def is_report(path: Path) -> bool:
+    """Whether `render` wrote it."""
+    with path.open("rb") as file:
+        start = file.read(1 << 14)
+    return start.startswith(b'<!doctype html>\n<html lang="en">') and b".abandoned { opacity" in start
+
+
 def render(folders: Sequence[Path]) -> str:
     runs = [_Run.read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
     marks = [mark for run in runs for mark in run.marks()]

@@ -25,17 +25,19 @@ _DECAYS: dict[str, Callable[[float, SchedulerConfig], float]] = {
 
 
 class Schedule:
-    def __init__(self, config: SchedulerConfig, peak: float, steps: int) -> None:
-        self._config, self.peak = config, peak
+    def __init__(self, config: SchedulerConfig, peak: float, steps: int, warmup: int | None = None) -> None:
+        """`warmup` overrides the length that `config` gives."""
+        self._config, self.peak, self.steps = config, peak, steps
         is_unset = config.warmup_steps is None and config.warmup_ratio is None
         ratio = _DEFAULT_WARMUP_RATIO if is_unset else config.warmup_ratio or 0.0
-        self.warmup = 0 if config.name == "constant" else config.warmup_steps or _share(ratio, steps)
+        configured = 0 if config.name == "constant" else config.warmup_steps or _share(ratio, steps)
+        self.warmup = configured if warmup is None else warmup
 
         decay = config.decay_steps or _share(config.decay_ratio, steps)
         self._decays = not config.name.startswith("constant")
-        self._decay_start, self._decay_end = self.warmup, decay or steps
+        self.decay_start, self._decay_end = self.warmup, decay or steps
         if config.name == "wsd":
-            self._decay_start, self._decay_end = max(steps - decay, self.warmup), steps
+            self.decay_start, self._decay_end = max(steps - decay, self.warmup), steps
         if self._decays and config.min_lr > peak:
             raise InputError(f"scheduler.min_lr={config.min_lr} is above optimizer.lr={peak}. Lower the first.")
         if self._decays and self._decay_end < min(self.warmup, steps):
@@ -44,19 +46,19 @@ class Schedule:
                 "scheduler.decay_steps and scheduler.decay_ratio count from the start of the run: raise them."
             )
 
-    def __call__(self, step: int) -> float:
-        """The rate of `step`, counted from 1."""
+    def __call__(self, step: float) -> float:
+        """The learning rate of `step`, counted from 1."""
         config, done = self._config, step - 1
         if done < self.warmup:
             return config.warmup_start_lr + (self.peak - config.warmup_start_lr) * done / self.warmup
-        if not self._decays or done < self._decay_start:
+        if not self._decays or done < self.decay_start:
             return self.peak
         if done >= self._decay_end:
             return config.min_lr
         if config.name == "inverse_sqrt":
             timescale = self.warmup or _INVERSE_SQRT_TIMESCALE
             return max(self.peak * math.sqrt(timescale / (timescale + done - self.warmup)), config.min_lr)
-        progress = (done - self._decay_start) / (self._decay_end - self._decay_start)
+        progress = (done - self.decay_start) / (self._decay_end - self.decay_start)
         if config.name == "exponential":
             return self.peak * (config.min_lr / self.peak) ** progress
         return config.min_lr + (self.peak - config.min_lr) * _DECAYS[config.name](progress, config)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmtrain.checkpoint import load, retention
 from llmtrain.checkpoint.save import Saver, describing_files
+from llmtrain.checkpoint.starting_points import keep_in
 from llmtrain.config.compose import Job
 from llmtrain.console import say
 from llmtrain.data.batches import Batches, Collator
@@ -14,6 +15,7 @@ from llmtrain.engine import build_engine
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
+from llmtrain.files import backup_name
 from llmtrain.hardware import DTYPES, peak_flops, using_tf32
 from llmtrain.models.inheritance import Inheritance
 from llmtrain.monitor.events import note_event
@@ -23,9 +25,11 @@ from llmtrain.monitor.progress import Progress
 from llmtrain.monitor.trackers import TensorBoard, Wandb
 from llmtrain.ranks import Ranks
 from llmtrain.training import changes, record, run_dir, seeds
-from llmtrain.training.divergence import Detector
+from llmtrain.training.divergence import PROBE_SAMPLES, Detector
 from llmtrain.training.lock import FolderLock
+from llmtrain.training.probe import Probe
 from llmtrain.training.run import Run
+from llmtrain.training.run_state import RUN_STATE_FILE
 from llmtrain.training.saving import Saves
 from llmtrain.training.setup import Setup
 from llmtrain.training.stopping import Interruptions, Signals
@@ -53,9 +57,12 @@ def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None, sig
         ranks.from_first(lambda: _begin_in_run_dir(job, setup, ranks))
         metrics = stack.enter_context(closing(MetricsFile(folder, setup.steps_done))) if ranks.is_first else None
         monitor = _monitor(setup, ranks, metrics, stack)
+        probe = Probe(batches.probe(PROBE_SAMPLES), engine, ranks)
         saver = _saver(setup, engine, ranks, files, metrics, lock)
-        saves = stack.enter_context(Saves(setup, ranks, saver, detector, watchdog))
-        yield Run(setup, ranks, engine, loss_scale, batches, monitor, detector, interruptions, watchdog, saves, lock)
+        saves = stack.enter_context(Saves(setup, ranks, saver, detector, probe, watchdog))
+        yield Run(
+            setup, ranks, engine, loss_scale, batches, monitor, detector, probe, interruptions, watchdog, saves, lock
+        )
 
 
 @contextmanager
@@ -83,10 +90,10 @@ def _put_weights_in_place(setup: Setup, engine: Engine, ranks: Ranks) -> None:
 
 def _detector(setup: Setup) -> Detector:
     saved = setup.start.state if setup.start else None
-    detector = Detector(setup.config.divergence, saved.divergence if saved else None)
+    detector = Detector(setup.config.divergence, saved.divergence if saved else None, setup.layout.global_size)
     has_new_phase = saved is not None and len(setup.timeline.order.phases) > len(saved.phases)
     if saved and (has_new_phase or setup.history.origin or changes.announcements(saved, setup.config)):
-        detector.note_change(saved.step, of_data=has_new_phase)
+        detector.note_change(saved.step)
     return detector
 
 
@@ -96,11 +103,17 @@ def _begin_in_run_dir(job: Job, setup: Setup, ranks: Ranks) -> None:
     if job.repeats:
         record.warn_of_differences(job.repeats, details)
     with run_dir.writing_to(folder):
-        if setup.config.checkpoint.resume == "never":
-            run_dir.move_run_aside(folder)
+        backup = run_dir.move_run_aside(folder) if setup.config.checkpoint.resume == "never" else None
+        run_dir.refuse_foreign_logs(folder)
+        for checkpoint in setup.base_checkpoints:
+            keep_in(folder, run_dir.after_move(checkpoint, folder, backup), with_optimizer=False)
+        if setup.start and not setup.history.is_own(setup.start.checkpoint):
+            keep_in(folder, setup.start.checkpoint, with_optimizer=True)
+        if setup.history.is_state_damaged:
+            (folder / RUN_STATE_FILE).rename(backup_name(folder / RUN_STATE_FILE, ".json"))
+        setup.run_state.write(folder)
         retention.clear_partial_saves(folder)
-        for step in sorted(setup.history.obsolete_steps):
-            retention.move_step_aside(folder, step)
+        retention.move_steps_aside(folder, setup.history.obsolete_steps)
         run_dir.write_config(setup.config)
     note_event(folder, "start", setup.steps_done, **details)
 
@@ -144,4 +157,7 @@ def _saver(
 
     config = setup.config
     names = [name for name, spec in engine.specs.items() if spec.trains or not setup.lora_base]
-    return Saver(config.run, ranks, engine, names, files, before_publishing)
+    with ranks.together():
+        settings = Path(config.run.dir), config.checkpoint, setup.steps_done, setup.timeline.milestones
+        kept = retention.Retention(*settings) if ranks.is_first else None
+    return Saver(config.run, ranks, engine, names, files, before_publishing, kept)

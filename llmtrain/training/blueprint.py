@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from pathlib import Path
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
-from llmtrain.checkpoint.load import read_architecture, read_lora, read_tokenizer
-from llmtrain.checkpoint.state import Base
+from llmtrain.checkpoint.load import read_architecture, read_tokenizer
 from llmtrain.config.compose import Job
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config, DataConfig
@@ -20,15 +18,16 @@ from llmtrain.data.sidecar import TokenizerRecord
 from llmtrain.data.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.errors import InputError
 from llmtrain.inference.habits import Habits
-from llmtrain.inference.pretrained import Pretrained, open_pretrained
+from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
-from llmtrain.models.weights import Weights
-from llmtrain.ranks import Ranks
 from llmtrain.training import tuning
-from llmtrain.training.changes import absolute, differences, refusal
+from llmtrain.training.base_model import BaseModel, adopted_architecture
+from llmtrain.training.changes import differences, refusal
 from llmtrain.training.history import Saved
+from llmtrain.training.run_state import RunState
+from llmtrain.training.seeds import derived_seed
 from llmtrain.training.text_format import resolve_text_format
 
 # A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
@@ -51,49 +50,19 @@ class Blueprint:
 
     job: Job
     saved: Saved | None
-    verify: bool
-    """Whether this rank compares the files of `model.init_from` with their checksums."""
-    opens_weights: bool = True
-    """If not, the job's own architecture and tokenizer stand in for those of `model.init_from`."""
+    init_from: BaseModel | None
+    """Without it, the job's own architecture and tokenizer stand in for those of `model.init_from`."""
 
-    @cached_property
-    def _init_from(self) -> Pretrained | None:
-        model = self.job.config.model
-        name, recorded = model.init_from, self._recorded_base()
-        # A run folder may have gone on since, so stay with the checkpoint of it that the LoRA started on.
-        if recorded and Path(recorded.name).parent == Path(absolute(name) or ""):
-            name = recorded.name
-        family = read_architecture(self.saved.checkpoint).family if self.saved else model.family
-        return open_pretrained(name, verify=self.verify, family=family) if name and self.opens_weights else None
+    @staticmethod
+    def of_new_run(job: Job) -> "Blueprint":
+        return Blueprint(job, None, BaseModel(job.config, None, RunState(), verify=False))
 
     @property
     def base(self) -> Pretrained | None:
-        return None if self.saved else self._init_from
-
-    def base_weights(self) -> Weights | None:
-        return self._init_from.weights if self._init_from else None
-
-    def lora_base(self, weights: Weights, ranks: Ranks) -> Base:
-        """Collective. On a resume the base must be the one that the adapters were trained on."""
-        mine = ranks.deal({name: tensor.nbytes for name, tensor in weights.tensors.items()})[ranks.rank]
-        fingerprint = f"{sum(ranks.gather(weights.fingerprint(mine))):x}"
-        name, recorded = str(self.job.config.model.init_from), self._recorded_base()
-        config = self.job.config
-        with ranks.together():
-            if config.checkpoint.resume == "never" and weights.path.resolve().parent == Path(config.run.dir).resolve():
-                raise InputError(
-                    f"checkpoint.resume=never would move the LoRA's base out of run.dir={config.run.dir}. "
-                    "Give the LoRA a run.name or run.dir of its own."
-                )
-            if recorded and recorded.fingerprint != fingerprint:
-                raise refusal({"model.init_from": (recorded.name, f"other weights in {name}")}, self.job.config)
-        return Base(str(weights.path.resolve()) if Path(name).expanduser().exists() else name, fingerprint)
-
-    def _recorded_base(self) -> Base | None:
-        return read_lora(self.saved.checkpoint)[1] if self.saved else None
+        return self.init_from.pretrained if self.init_from and not self.saved else None
 
     def draft(self, files: CorpusFiles, tokenizer: Tokenizer | None, device: torch.device) -> Draft:
-        config = replace(self.job.config, data=self._text_format(tokenizer))
+        config = self._with_seed_and_window(replace(self.job.config, data=self._text_format(tokenizer)))
         if files.is_prepared_with_special_tokens:  # So that text is given to this model as its data was.
             config = replace(config, data=replace(config.data, special_tokens=True))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
@@ -103,11 +72,25 @@ class Blueprint:
         model.check_run(config)
         return Draft(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
 
+    def _with_seed_and_window(self, config: Config) -> Config:
+        """Resolve `data.seed` and `eval.seq_len`, which follow the base."""
+        seed, window = config.run.seed, config.data.seq_len
+        if self.saved:
+            seed, window = self.saved.state.config["data"]["seed"], self.saved.state.config["eval"]["seq_len"]
+        elif self.base:
+            habits = self.base.habits
+            window = max(window, (habits or Habits.of_published(None)).eval_seq_len)
+            # The order that the base was trained in must not come again. A bare `.pth` does not say whose it is.
+            if habits or self.base.weights.path.is_file():
+                seed = derived_seed(seed, habits.seed if habits else self.base.weights.glance())
+        data = replace(config.data, seed=seed if config.data.seed is None else config.data.seed)
+        return replace(config, data=data, eval=replace(config.eval, seq_len=config.eval.seq_len or window))
+
     def _text_format(self, tokenizer: Tokenizer | None) -> DataConfig:
         config, base, saved = self.job.config, None, None
         family = config.model
         if self.saved:
-            family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config["data"]
+            family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
         elif self.base:
             family, base = self.base.weights.config, self.base.habits or Habits.of_published(tokenizer)
         return resolve_text_format(config.data, tokenizer, family.CHAT_TEMPLATE, base, saved)
@@ -161,7 +144,7 @@ class Blueprint:
         wanted = self.job.config.model
         existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
         if existing and wanted.init_from:
-            return self._adopted(existing)
+            return adopted_architecture(existing, wanted, self.job.typed_keys)
         # With the tokenizer unchanged, a vocabulary that is left open is the one that the run has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
         if not vocab_size:
@@ -170,16 +153,6 @@ class Blueprint:
         if existing and (changes := differences({"model": existing.architecture()}, {"model": model.architecture()})):
             raise refusal(changes, self.job.config)
         return model
-
-    def _adopted(self, existing: ModelConfig) -> ModelConfig:
-        wanted = self.job.config.model
-        adopted = existing.trained_as(wanted)
-        changes = differences({"model": adopted.architecture()}, {"model": wanted.architecture()})
-        for key, (theirs, typed) in changes.items():
-            is_left_open = typed == 0 and typed is not False and not key.startswith("model.settings.")
-            if key in self.job.typed_keys and not is_left_open:
-                warn(f"{key}={typed} has no effect: model.init_from brings its architecture, with {theirs}.")
-        return adopted
 
 
 def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:

@@ -40,6 +40,8 @@ def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
     changes = differences(saved.config, to_plain(config))
     refused = {key: change for key, change in changes.items() if key in _FIXED}
     refused |= differences({"lora": LoraConfig(**saved.config["lora"]).shape()}, {"lora": config.lora.shape()})
+    if config.data.seed is not None:
+        refused |= {key: change for key, change in changes.items() if key == "data.seed"}
     # A LoRA's base is known by its fingerprint, wherever it is.
     may_move = config.lora.rank and saved.init_from and config.model.init_from
     if "model.init_from" in changes and saved.init_from != absolute(config.model.init_from) and not may_move:
@@ -59,20 +61,24 @@ def announcements(saved: LoopState, config: Config) -> list[str]:
     ]
 
 
-def order_after(saved: LoopState | None, config: Config, shares: list[Share]) -> Order:
-    """The order of samples: the saved one, with a new phase if the batch size or the data has changed."""
+def order_after(saved: LoopState | None, config: Config, shares: list[Share], newest: LoopState | None = None) -> Order:
+    """The order of samples: the saved one, with a new phase if the batch size or the data has changed.
+
+    Data that `newest`, a later checkpoint of the run, was trained on is not new to the run.
+    """
     batch_size = config.train.global_batch_size
     if saved is None:
-        return Order(config.run.seed, [Phase(1, batch_size, tuple(shares))])
-    order = Order(config.run.seed, saved.phases, saved.skipped)
+        return Order(config.order_seed, [Phase(1, batch_size, tuple(shares))])
+    order = Order(config.order_seed, saved.phases, saved.skipped)
     phase = order.phases[-1]
     change = _data_change(phase.shares, shares)
-    if not config.checkpoint.new_data and (reason := reading_change(saved, config, shares)):
+    may_change = config.checkpoint.new_data or (newest and not _data_change(newest.phases[-1].shares, shares))
+    if not may_change and (reason := reading_change(saved, config, shares)):
         raise InputError(
             f"This run cannot resume as it is. {reason} Add checkpoint.new_data=true to continue from step "
             f"{saved.step} on the corrected tokens, or finish the run with the version of llmtrain that started it."
         )
-    if change and not config.checkpoint.new_data:
+    if change and not may_change:
         raise InputError(
             f"A resume cannot change {change}. Set it back, or add checkpoint.new_data=true to go on from step "
             f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
@@ -89,7 +95,7 @@ def reading_change(saved: LoopState, config: Config, shares: list[Share]) -> str
     return (
         f"{', '.join(share.name for share in shares)} no longer gives the tokens that the run trained on. Unless the "
         "files have changed, the cause is that an earlier version of llmtrain started the run, and misread some data: "
-        "chat templates, fields of examples, or the files of a folder (see CHANGELOG.md)."
+        "chat templates, fields of examples, or the files of a folder. CHANGELOG.md has the details."
     )
 
 
@@ -109,7 +115,7 @@ def with_skips(order: Order, steps_done: int, config: Config, of_rollbacks: list
 
 def refuse_new_data_from_step_0(finished: LoopState, config: Config, shares: list[Share]) -> None:
     """Redoing a run's steps on other data would replace it with a model that never saw the old."""
-    if _data_change(finished.phases[-1].shares, shares):
+    if any(_data_change(phase.shares, shares) for phase in finished.phases):
         raise InputError(
             f"checkpoint.new_data=true needs optimizer state to go on from, and {config.run.dir} has none. Start a new "
             f"run.dir from its weights, with model.init_from={config.run.dir}."

@@ -32,7 +32,7 @@ class CheckpointSize:
         keep = config.checkpoint
         by_steps = (steps - 1) // keep.every if keep.every else 0
         timed = TIMED_SAVES_KEPT + 1 if keep.every_minutes else 0
-        milestones = sum(step <= steps for step in set(keep.milestones))
+        milestones = sum(step <= steps for step in set(keep.milestones)) + (config.scheduler.name == "wsd")
         models = (min(by_steps, keep.keep) if keep.keep else by_steps) + 1 + timed
         optimizers = min(by_steps + timed + keep.final_optimizer, max(keep.keep_optimizer, 1) + 1, models)
         return (models + milestones) * self.model + (optimizers + milestones) * self.optimizer

@@ -1,4 +1,7 @@
-"""Telling when a run has diverged. The verdict follows from the losses alone, so all ranks and all resumes share it."""
+"""Telling when a run has diverged. The verdict follows from losses alone, so all ranks and all resumes share it.
+
+A high training loss can also mean hard batches, so it only raises a suspicion. The loss on a fixed probe batch decides.
+"""
 
 import math
 import statistics
@@ -12,8 +15,10 @@ from torch import Tensor
 from llmtrain.config.schema import DivergenceConfig
 from llmtrain.console import warn
 
+PROBE_SAMPLES = 16
 _MOST_HEALTHY_LOSSES, _FEWEST_HEALTHY_LOSSES = 50, 15
 _NOISE_MULTIPLE = 5
+_RECENT_PROBES = 3
 
 
 @dataclass
@@ -35,34 +40,54 @@ class _State:
     onset: int = 0
     unmended_since: int | None = None
     """The onset of the first spike that the run did not roll back from."""
+    probes: list[float] = field(default_factory=list)
+    """The losses of the last good probes."""
+    reference: float | None = None
+    """The lowest that the highest of `probes` has been, so that one lucky probe does not set the bar."""
+    probed_at: int = 0
+    """The step of the last good probe."""
+    suspected_at: int | None = None
+    """The step of a bad probe that awaits confirmation."""
 
 
 class Detector:
-    def __init__(self, config: DivergenceConfig, saved: dict[str, Any] | None) -> None:
+    def __init__(self, config: DivergenceConfig, saved: dict[str, Any] | None, batch_size: int) -> None:
         self._config, self._state = config, _State(**saved or {})
+        # A forward pass costs a third of a step, so in a long run the probes cost at most 1%.
+        self._longest_gap = max(100, 34 * PROBE_SAMPLES // batch_size)
         self._unread: list[tuple[int, Tensor, Tensor]] = []
         self.checked_through = 0
 
     def state(self) -> dict[str, Any]:
         return asdict(self._state)
 
-    def note_change(self, steps_done: int, *, of_data: bool) -> None:
-        """Other data or another batch size has a loss and a noise of its own."""
-        self._state = replace(
-            self._state, settled_at=steps_done, strikes=0, healthy=[] if of_data else self._state.healthy
-        )
+    def note_change(self, steps_done: int) -> None:
+        """Other data or other settings, such as more dropout, have losses of their own."""
+        self._state = _State(steps_done, unmended_since=self._state.unmended_since)
 
     @property
     def is_calm(self) -> bool:
-        return self._state.strikes == 0
+        return self._state.strikes == 0 and self._state.suspected_at is None
 
     @property
     def unmended_since(self) -> int | None:
         return self._state.unmended_since
 
     @property
-    def is_behind(self) -> bool:
-        return len(self._unread) >= self._config.patience
+    def uses_probes(self) -> bool:
+        return self._config.spike > 0
+
+    def must_read(self, step: int) -> bool:
+        """A probe has to see the model at the step that calls for it, however rarely the run logs."""
+        return self._state.strikes + len(self._unread) >= self._config.patience or self.wants_probe(step)
+
+    def wants_probe(self, step: int) -> bool:
+        state, patience = self._state, self._config.patience
+        if state.suspected_at is None:
+            due = state.probed_at + min(max((state.probed_at - state.settled_at) // 8, 10), self._longest_gap)
+        else:
+            due = state.suspected_at + patience
+        return self.uses_probes and (state.reference is None or state.strikes >= patience or step >= due)
 
     def note(self, step: int, loss: Tensor, grad_norm: Tensor) -> None:
         """The figures stay on the device until `read`."""
@@ -75,7 +100,7 @@ class Detector:
         return list(zip((step for step, *_ in unread), values[::2], values[1::2], strict=True))
 
     def judge(self, step: int, loss: float, grad_norm: float) -> None:
-        """Raises `Diverged` once there have been too many bad steps."""
+        """Raises `Diverged` once too many gradients have not been finite."""
         state, self.checked_through = self._state, step
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and loss <= self._highest_healthy_loss():
@@ -84,15 +109,41 @@ class Detector:
             return
         state.onset = state.onset if state.strikes else step
         state.strikes += 1
-        if state.strikes < self._config.patience:
-            return
-        if not is_finite:
+        if state.strikes >= self._config.patience and not is_finite:
             raise Diverged(step, state.onset, "no finite gradient", state.settled_at)
-        symptom = f"a loss of {loss:.3g}, where {statistics.median(state.healthy):.3g} was usual"
+
+    def is_worse(self, probe_loss: float) -> bool:
+        reference = self._state.reference
+        return reference is not None and not probe_loss <= reference + self._config.spike
+
+    def judge_probe(self, step: int, loss: float) -> None:
+        """Raises `Diverged` if the model is worse after a run of bad steps, or at two probes in a row."""
+        state = self._state
+        has_bad_steps = state.strikes >= self._config.patience
+        if not self.is_worse(loss):
+            self._accept_probe(step, loss)
+            if has_bad_steps:  # The batches were hard, so learn their usual loss anew.
+                state.strikes, state.healthy = 0, []
+        elif has_bad_steps or state.suspected_at is not None:
+            is_known = has_bad_steps or state.probed_at < state.onset <= (state.suspected_at or 0)
+            self._confirm(step, loss, onset=state.onset if is_known else state.probed_at + 1)
+        else:
+            state.suspected_at = step
+
+    def _accept_probe(self, step: int, loss: float) -> None:
+        state, loss = self._state, loss if math.isfinite(loss) else torch.finfo().max
+        state.probes = [*state.probes[1 - _RECENT_PROBES :], loss]
+        state.reference = min(max(state.probes), loss if state.reference is None else state.reference)
+        state.probed_at, state.suspected_at = step, None
+
+    def _confirm(self, step: int, loss: float, onset: int) -> None:
+        state = self._state
+        symptom = f"raised the loss of a fixed batch from {state.probes[-1]:.3g} to {loss:.3g}"
         if self._config.rollback:
-            raise Diverged(step, state.onset, symptom, state.settled_at)
-        warn(f"The loss has been high since step {state.onset}: {symptom}. divergence.rollback is off.")
-        self._state = _State(state.settled_at, unmended_since=state.unmended_since or state.onset)
+            raise Diverged(step, onset, symptom, state.settled_at)
+        warn(f"The loss has been high since step {onset}: the updates have {symptom}. divergence.rollback is off.")
+        self._state = replace(_State(state.settled_at), unmended_since=state.unmended_since or onset)
+        self._accept_probe(step, loss)
 
     def _highest_healthy_loss(self) -> float:
         healthy = self._state.healthy

@@ -37,6 +37,7 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
 
     shares = tuple(corpus().shares) if config.train.epochs else ()
     timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
+    timeline.check_warmup()
     tokens, flops_per_token = timeline.tokens_through(timeline.steps), model.flops_per_token(config.data.seq_len)
     layout = tuning.batch_layout(model, config, devices)
     compiles = tuning.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
@@ -87,7 +88,7 @@ def _without_downloading(job: Job) -> Blueprint:
     """Of a model on the hub, only the small files are fetched. Without the hub, a recipe's preset stands in for it."""
     config, name = job.config, job.config.model.init_from
     if not name or not hub.is_name(name) or Path(name).exists():
-        return Blueprint(job, None, verify=False)
+        return Blueprint.of_new_run(job)
     try:
         folder = hub.locate(name, HUB_FILES, "model")
     except InputError as error:
@@ -99,4 +100,4 @@ def _without_downloading(job: Job) -> Blueprint:
         config = replace(config, model=model)
         if config.train.epochs and not config.data.tokenizer and tokenizer_in(folder, config.data.eod_token):
             config = replace(config, data=replace(config.data, tokenizer=str(folder)))
-    return Blueprint(replace(job, config=config), None, verify=False, opens_weights=False)
+    return Blueprint(replace(job, config=config), None, None)

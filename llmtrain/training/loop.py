@@ -16,6 +16,7 @@ from llmtrain.training.seeds import seed_step
 def train(run: Run) -> TrainResult:
     """Train from the checkpoint that was loaded to the last step, or until asked to stop. May raise `Diverged`."""
     timeline = run.setup.timeline
+    probe_if_due(run, run.setup.steps_done)
     for step in itertools.count(run.setup.steps_done + 1):
         with profiling(step, timeline.config, run.ranks):
             loss, grad_norm = train_step(run, step)
@@ -24,7 +25,7 @@ def train(run: Run) -> TrainResult:
         asked = run.agree_on_requests(step)
         is_last = timeline.stops_at(step) or asked.ends_the_run
         reason = timeline.reason_to_save(step) or asked.reason_to_save
-        if timeline.logs_at(step) or timeline.evaluates_at(step) or reason or run.detector.is_behind:
+        if timeline.logs_at(step) or timeline.evaluates_at(step) or reason or run.detector.must_read(step):
             log_and_judge(run)
         if timeline.evaluates_at(step) and run.setup.corpus.validation:
             run.monitor.record_validation(step, *evaluate(run))
@@ -50,7 +51,7 @@ def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
         seed_step(run.setup.config.run.seed, step, run.ranks)
         scale = run.loss_scale.value
         loss = run.ranks.sum(run.engine.backward(batches, total_weight, scale)) / total_weight
-        grad_norm = run.engine.update(run.setup.schedule(step), scale)
+        grad_norm = run.engine.update(run.setup.timeline.learning_rate(step), scale)
         if not run.loss_scale.wants_retry(loss, grad_norm):
             return loss, grad_norm
 
@@ -65,7 +66,13 @@ def log_and_judge(run: Run) -> None:
         if is_skipped or run.setup.timeline.logs_at(step):
             run.log_step(step, loss, grad_norm)
         run.detector.judge(step, loss, grad_norm)
+    probe_if_due(run, steps[-1][0])
     run.saves.tend()
+
+
+def probe_if_due(run: Run, step: int) -> None:
+    if run.detector.wants_probe(step):
+        run.detector.judge_probe(step, run.probe.loss())
 
 
 def evaluate(run: Run) -> tuple[float, dict[str, float]]:

@@ -3,13 +3,14 @@
 The steps between the checkpoint and the skip are redone as they were, so it does not matter which checkpoint it is.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
-from llmtrain.checkpoint.load import checkpoints_in
-from llmtrain.checkpoint.retention import move_step_aside
+from llmtrain.checkpoint.load import checkpoints_in, read_loop_state
+from llmtrain.checkpoint.retention import move_steps_aside
 from llmtrain.console import counted, warn
 from llmtrain.errors import Failure
-from llmtrain.monitor.events import note_event, read_events
+from llmtrain.monitor.events import note_event
 from llmtrain.training.divergence import Diverged
 from llmtrain.training.run_dir import writing_to
 from llmtrain.training.setup import Setup
@@ -17,33 +18,31 @@ from llmtrain.training.setup import Setup
 
 def roll_back(setup: Setup, diverged: Diverged) -> None:
     """On the first rank. Fails if the run may not roll back."""
-    config, run_dir = setup.config.divergence, Path(setup.config.run.dir)
+    config, run_dir, state = setup.config.divergence, Path(setup.config.run.dir), setup.run_state
     checkpoints = checkpoints_in(run_dir)[0]
-    before = [one for one in checkpoints if one.has_optimizer and diverged.settled_at <= one.step < diverged.onset]
-    good = [one for one in before if one.step < diverged.onset - 1]  # A bad loss shows what the update before it did.
+    resumable = [one for one in checkpoints if one.has_optimizer and diverged.settled_at <= one.step < diverged.step]
     problem = f"The run has diverged: steps {diverged.onset} to {diverged.step} had {diverged.symptom}."
-    done = len(read_events(run_dir, "rollback"))
-    if not config.rollback or done >= config.max_rollbacks:
+    if not config.rollback or len(state.rollbacks) >= config.max_rollbacks:
         why = (
-            f"It has rolled back {counted(done, 'time')} (divergence.max_rollbacks)"
+            f"It has rolled back {counted(len(state.rollbacks), 'time')} (divergence.max_rollbacks)"
             if config.rollback
             else "Rollback is off"
         )
+        good = [one for one in resumable if one.step < diverged.onset - 1]  # A loss shows what the update before did.
         way_back = (
-            f"Go on from checkpoint.resume={good[0].folder}" if good else "Start again with checkpoint.resume=never"
+            f"Resume from checkpoint.resume={good[0].folder}" if good else "Start again with checkpoint.resume=never"
         )
         raise Failure(f"{problem} {why}. {way_back}, with a lower optimizer.lr; in fp16, try bf16.")
 
     # The cause tends to come some steps before the first symptom, and may outlast the last that was seen.
     first = max(diverged.onset - config.patience, diverged.settled_at + 1)
-    was_saved_before = any(event["step"] < first for event in read_events(run_dir, "save"))
-    if before and was_saved_before:  # If retention has left nothing that early, skip less rather than redo everything.
-        first = max(first, before[-1].step + 1)
+    # If retention has left nothing that early, skip less rather than redo everything. It saw that the oldest was good.
+    if resumable and resumable[-1].step >= first and read_loop_state(resumable[-1]).first_save < first:
+        first = resumable[-1].step + 1
     skipped = setup.timeline.order.batch_of(first), setup.timeline.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
     warn(message)
     with writing_to(run_dir):
-        for checkpoint in checkpoints:
-            if checkpoint.step >= first:
-                move_step_aside(run_dir, checkpoint.step)
+        move_steps_aside(run_dir, [one.step for one in checkpoints if one.step >= first])
+        replace(state, rollbacks=[*state.rollbacks, skipped]).write(run_dir)
     note_event(run_dir, "rollback", diverged.step, onset=diverged.onset, skipped=skipped, message=message)

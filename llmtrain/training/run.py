@@ -17,6 +17,7 @@ from llmtrain.ranks import Ranks
 from llmtrain.training import changes
 from llmtrain.training.divergence import Detector
 from llmtrain.training.lock import FolderLock
+from llmtrain.training.probe import Probe
 from llmtrain.training.saving import Saves
 from llmtrain.training.setup import Setup
 from llmtrain.training.stopping import Interruptions
@@ -49,6 +50,7 @@ class Run:
     batches: Batches
     monitor: Monitor
     detector: Detector
+    probe: Probe
     interruptions: Interruptions
     watchdog: Watchdog
     saves: Saves
@@ -80,7 +82,7 @@ class Run:
     def log_step(self, step: int, loss: float, grad_norm: float) -> None:
         metrics = StepMetrics(
             loss=loss,
-            lr=self.setup.schedule(step),
+            lr=self.setup.timeline.learning_rate(step),
             grad_norm=grad_norm,
             tokens=self.setup.timeline.tokens_through(step),
             loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
@@ -107,6 +109,9 @@ class Run:
             loss_scale=self.loss_scale.state(),
             skipped=[span for span in order.skipped if span[0] <= order.batch_of(step)],
             divergence=self.detector.state(),
+            run_state=to_plain(setup.run_state),
+            warmup_steps=setup.timeline.schedule.warmup,
+            first_save=step if self.saves.first_step is None else self.saves.first_step,
         )
         with self.watchdog.allowing_slow_work(self.saves.expected_seconds):
             folder = self.saves.save(

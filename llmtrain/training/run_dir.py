@@ -8,14 +8,18 @@ from pathlib import Path
 
 import yaml
 
+from llmtrain.checkpoint.layout import Checkpoint
+from llmtrain.checkpoint.starting_points import STARTING_POINTS
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
 from llmtrain.console import say
 from llmtrain.errors import InputError, first_line
 from llmtrain.files import backup_name, write_atomically
-from llmtrain.monitor.events import EVENTS_FILE
+from llmtrain.monitor.events import EVENTS_FILE, read_lines
+from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
 from llmtrain.ranks import Ranks
 from llmtrain.training.lock import FolderLock, soon
+from llmtrain.training.run_state import RUN_STATE_FILE
 
 _CONFIG_FILE = "config.yaml"
 _CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"
@@ -25,6 +29,8 @@ _RUN_FILES = (
     "metrics*.jsonl",
     EVENTS_FILE,
     _CONFIG_FILE,
+    RUN_STATE_FILE,
+    STARTING_POINTS,
     "hang.rank-*.txt",
     "profiles",
     "tensorboard",
@@ -60,18 +66,41 @@ def write_config(config: Config) -> None:
     )
 
 
-def move_run_aside(run_dir: Path) -> None:
+def refuse_foreign_logs(run_dir: Path) -> None:
+    """A run appends to these files, and a resume cuts them back."""
+    for name in (METRICS_FILE, ABANDONED_FILE, EVENTS_FILE):
+        if not (path := run_dir / name).is_file() or path.stat().st_size == 0:
+            continue
+        marks = {"format_version", "event"}, {"tokens_per_s", "grad_norm", "mfu"}, {"val_loss"}
+        line = next(read_lines(path), None)
+        with path.open("rb") as file:  # A kill or a full disk can tear even the first line.
+            is_torn = line is None and file.read(6) in (
+                start[:size] for start in (b'{"step', b'{"form') for size in range(7)
+            )
+        if not (is_torn or any(mark <= (line or {}).keys() for mark in marks)):
+            raise InputError(f"{path} was not written by llmtrain, and a run would change it. Choose another run.dir.")
+
+
+def after_move(checkpoint: Checkpoint, run_dir: Path, backup: Path | None) -> Checkpoint:
+    """A run may start from the very checkpoint that `move_run_aside` has just moved."""
+    if backup and not checkpoint.folder.exists() and checkpoint.folder.resolve().is_relative_to(run_dir.resolve()):
+        return Checkpoint(backup / checkpoint.folder.resolve().relative_to(run_dir.resolve()), checkpoint.manifest)
+    return checkpoint
+
+
+def move_run_aside(run_dir: Path) -> Path | None:
     """Move the old run's files, not the folder: that may be a mount point, or hold the user's data too."""
     run_dir = run_dir.resolve()
     files = [path for pattern in _RUN_FILES for path in run_dir.glob(pattern)]
     if not files:
-        return
+        return None
     can_go_beside = not run_dir.is_mount() and os.access(run_dir.parent, os.W_OK)
     backup = backup_name(run_dir if can_go_beside else run_dir / run_dir.name)
     backup.mkdir()
     for path in files:
         path.rename(backup / path.name)
     say(f"Moved the old run aside, to {backup}.")
+    return backup
 
 
 @contextmanager

@@ -9,17 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Reason
-from llmtrain.checkpoint.retention import apply_retention
+from llmtrain.checkpoint.retention import Retention
 from llmtrain.checkpoint.save import Saver
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.console import warn
-from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.errors import Failure, first_line
 from llmtrain.hardware import host_memory
 from llmtrain.monitor.events import note_event, read_events
 from llmtrain.ranks import Ranks
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
 from llmtrain.training.memory import may_save_in_background, snapshot_bytes
+from llmtrain.training.probe import Probe
 from llmtrain.training.setup import Setup
 from llmtrain.training.watchdog import Watchdog
 
@@ -27,20 +28,25 @@ _SLOW_DISK_BYTES_A_SECOND = 1e8
 
 
 class Saves:
-    def __init__(self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, watchdog: Watchdog) -> None:
+    def __init__(
+        self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, probe: Probe, watchdog: Watchdog
+    ) -> None:
         config = setup.config
         self._config, self._ranks, self._saver, self._detector = config, ranks, saver, detector
         self._size = CheckpointSize.of(setup.model, config)
-        self._run_dir, self._watchdog = Path(config.run.dir), watchdog
+        self._run_dir, self._probe, self._watchdog = Path(config.run.dir), probe, watchdog
         self._job: Future[None] = Future()
         self._job.set_result(None)
         self._in_background: bool | None = None
-        self._unproven: int | None = setup.steps_done or None
+        self._unproven = self._if_no_worse(setup.steps_done)
         """The newest save's step, while older checkpoints wait to see that the run is healthy after it.
 
         They may still be waiting from before a resume.
         """
         self._held = 0.0
+        start = setup.start
+        self.first_step = start.state.first_save if start and setup.history.is_own(start.checkpoint) else None
+        """Of the run's first checkpoint."""
         earlier = read_events(self._run_dir, "save") if ranks.is_first else []
         self._seconds = [event["seconds"] for event in earlier if event["optimizer"]]
 
@@ -62,6 +68,7 @@ class Saves:
 
     def save(self, state: LoopState, reason: Reason, *, with_optimizer: bool, is_last: bool) -> Path:
         """Collective. Returns the checkpoint's folder. The last save has nothing to run beside, so it is streamed."""
+        unproven = self._if_no_worse(state.step)
         asked_at = time.perf_counter()
         self.wait()
         self._let_older_go()
@@ -86,7 +93,7 @@ class Saves:
             self._then(finish)
         else:
             finish()
-        self._unproven = state.step
+        self._unproven, self.first_step = unproven, state.first_save
         if is_last:  # No later step vouches for it. An interruption, which nobody chose, keeps the one before too.
             self._let_older_go(doubtful_from=state.step if reason.is_unplanned else None)
             self.wait()
@@ -105,23 +112,28 @@ class Saves:
         """A state that may have diverged never displaces a good checkpoint."""
         if self._unproven and self._detector.is_calm:
             self._unproven = None
-            if self._ranks.is_first:
+            if retention := self._saver.retention:
                 spike = self._detector.unmended_since
-                self._then(partial(self._apply_retention, spike - 1 if spike else doubtful_from))
+                self._then(partial(self._apply_retention, retention, spike - 1 if spike else doubtful_from))
 
-    def _apply_retention(self, doubtful_from: int | None) -> None:
+    def _if_no_worse(self, step: int) -> int | None:
+        """Collective. A noisy training loss can hide a divergence, so the probe looks at each state that is saved."""
+        is_worse = step and self._detector.uses_probes and self._detector.is_worse(self._probe.loss())
+        return step if step and not is_worse else None
+
+    def _apply_retention(self, retention: Retention, doubtful_from: int | None) -> None:
         try:
-            apply_retention(self._run_dir, self._config.checkpoint, doubtful_from)
+            retention.apply(doubtful_from)
         except OSError as error:
             warn(f"Could not remove the old {error.filename}: {first_line(error)}.")
-        except InputError as error:
-            warn(f"Old checkpoints are kept until the next save. {error}")
 
     def _fits_in_background(self) -> bool:
         """Settled once, since the copy's memory is kept."""
         if self._in_background is None:
             wanted, place = self._config.checkpoint.background, self._ranks.place
             on_this_node = snapshot_bytes(self._size, place.world_size, place.local_size)
+            if place.rank != place.local_rank:  # Only the first rank copies the weights, and it is on another node.
+                on_this_node -= self._size.model
             is_tight = wanted == "auto" and 2 * on_this_node > host_memory().available
             is_allowed = may_save_in_background(self._config, self._ranks.device)
             self._in_background = is_allowed and not self._ranks.any(is_tight)[0]

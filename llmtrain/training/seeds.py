@@ -15,7 +15,7 @@ from llmtrain.ranks import Ranks
 from llmtrain.tensor_files import LazyTensor
 
 
-def _derived(*parts: object) -> int:
+def derived_seed(*parts: object) -> int:
     return int(checksum(repr(parts).encode())[:15], 16)
 
 
@@ -23,7 +23,7 @@ def initial_weights(model: LanguageModel, specs: Mapping[str, ParameterSpec], se
     """Each is drawn when it is read, on the CPU, from the seed and its name: the same on any layout."""
 
     def draw(name: str) -> torch.Tensor:
-        shape, generator = specs[name].shape, torch.Generator().manual_seed(_derived(seed, name))
+        shape, generator = specs[name].shape, torch.Generator().manual_seed(derived_seed(seed, name))
         adapter = lora.initial_value(name, shape, generator)
         return model.initial_value(name, shape, generator) if adapter is None else adapter
 
@@ -34,7 +34,7 @@ def seed_step(seed: int, step: int, ranks: Ranks) -> None:
     """For dropout."""
     on_gpu = ranks.device.type == "cuda"
     generator = torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
-    generator.manual_seed(_derived(seed, step, ranks.rank))
+    generator.manual_seed(derived_seed(seed, step, ranks.rank))
 
 
 @contextmanager

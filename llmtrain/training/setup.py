@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
@@ -19,12 +20,13 @@ from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters
 from llmtrain.models.weights import Weights
 from llmtrain.monitor.trackers import check_trackers
-from llmtrain.optim.schedules import Schedule
 from llmtrain.ranks import Ranks
 from llmtrain.training import changes, disk, memory, tuning
+from llmtrain.training.base_model import BaseModel, spellings_of
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.history import History, Saved
-from llmtrain.training.timeline import Timeline
+from llmtrain.training.run_state import RunState
+from llmtrain.training.timeline import Timeline, finished_warmup
 
 Item = TypeVar("Item")
 
@@ -52,7 +54,9 @@ class Setup:
     base: Weights | None
     """`model.init_from`, when the run starts at step 0 or trains a LoRA on it."""
     adapters: Adapters | None
-    lora_base: Base | None
+    base_record: Base | None
+    base_checkpoints: list[Checkpoint]
+    """Those that `base` is read from."""
     model: LanguageModel
     """On the meta device."""
     tokenizer: Tokenizer | None
@@ -60,13 +64,22 @@ class Setup:
     devices: memory.Devices
     layout: BatchLayout
     timeline: Timeline
-    schedule: Schedule
     flops_per_token: float
 
     @property
     def origin(self) -> dict[str, str] | None:
         """The checkpoint that `checkpoint.resume=PATH` started this run from, now or earlier."""
         return self.history.origin or (self.history.newest.state.origin if self.history.newest else None)
+
+    @property
+    def lora_base(self) -> Base | None:
+        return self.base_record if self.adapters else None
+
+    @property
+    def run_state(self) -> RunState:
+        if self.start:
+            return self.history.state
+        return replace(self.history.state, base=self.base_record, init_from=spellings_of(self.config.model.init_from))
 
     @property
     def steps_done(self) -> int:
@@ -100,7 +113,8 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
     with ranks.together():
         if saved:
             changes.refuse_fixed_keys(saved, job.config)
-        blueprint = Blueprint(job, newest, verify=ranks.is_first)
+        init_from = BaseModel(job.config, newest, history.state, verify=ranks.is_first)
+        blueprint = Blueprint(job, newest, init_from)
         tokenizer = blueprint.tokenizer(files)
         config, model, adapters, open_corpus = blueprint.draft(files, tokenizer, ranks.device)
     devices = memory.Devices.of(ranks)
@@ -129,9 +143,8 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
         timeline = _timeline_from(start, history, config, corpus)
         if ranks.is_first:
             disk.check_room(disk.CheckpointSize.of(model, config), config, timeline.steps)
-        schedule = Schedule(config.scheduler, config.optimizer.lr or 0.0, timeline.steps)
-        base = blueprint.base_weights() if adapters or not start else None
-    lora_base = blueprint.lora_base(base, ranks) if adapters and base else None
+        base = init_from.pretrained.weights if (adapters or not start) and init_from.pretrained else None
+    base_record = init_from.record(ranks) if base else None
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
     flops = flops_per_token * timeline.tokens_through(timeline.steps) / ranks.world_size
@@ -148,14 +161,14 @@ def set_up(job: Job, ranks: Ranks, corpus: Corpus | None = None) -> Setup | Noth
         start,
         base,
         adapters,
-        lora_base,
+        base_record,
+        init_from.checkpoints() if base else [],
         model,
         tokenizer,
         corpus,
         devices,
         layout,
         timeline,
-        schedule,
         flops_per_token,
     )
 
@@ -173,9 +186,13 @@ def _in_turns(action: Callable[[], Item], ranks: Ranks) -> Item:
 def _timeline_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Timeline:
     if history.newest and not start:
         changes.refuse_new_data_from_step_0(history.newest.state, config, corpus.shares)
-    order = changes.order_after(start.state if start else None, config, corpus.shares)
-    done = start.state.step if start else 0
-    return Timeline.of(config, changes.with_skips(order, done, config, history.skipped_by_rollbacks))
+    saved, newest = (one.state if one else None for one in (start, history.newest))
+    order = changes.order_after(saved, config, corpus.shares, newest)
+    order = changes.with_skips(order, saved.step if saved else 0, config, history.state.rollbacks)
+    timeline = Timeline.of(config, order, finished_warmup(saved, config) if saved else None)
+    if not saved or changes.announcements(saved, config):  # A run that has started is let finish.
+        timeline.check_warmup()
+    return timeline
 
 
 def _nothing_to_do(config: Config, newest: Saved, corpus: Corpus, *, is_forking: bool) -> NothingToDo | None:

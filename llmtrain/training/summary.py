@@ -12,13 +12,14 @@ from llmtrain.ranks import Ranks
 from llmtrain.result import TrainResult
 from llmtrain.training import changes, memory
 from llmtrain.training.setup import NothingToDo, Setup
+from llmtrain.training.timeline import has_decayed_too_early
 
 _MANY_EPOCHS = 4
 _SHARED_MEMORY_A_RANK = 1 << 27
 
 
 def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
-    config, timeline, layout, schedule = setup.config, setup.timeline, setup.layout, setup.schedule
+    config, timeline, layout, schedule = setup.config, setup.timeline, setup.layout, setup.timeline.schedule
     model, train = config.model, config.train
     if job.is_trial and config.data.path is None:
         say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
@@ -98,13 +99,19 @@ def _announce_resume(setup: Setup) -> None:
     newest, start, done = setup.history.newest, setup.start, setup.steps_done
     if start:
         say(f"Resuming from step {done}: {start.checkpoint.folder}")
-    if newest and newest.state.step > done:
+    if newest and newest.state.step > done and has_decayed_too_early(newest.state, setup.config):
+        say(f"The run is now longer, so it resumes from step {done}, before its learning rate began to decay.")
+    elif newest and newest.state.step > done:
         say(
             f"Step {newest.state.step} has no usable optimizer state, so the run goes on from step {done} and redoes "
             f"{counted(newest.state.step - done, 'step')}. checkpoint.final_optimizer=true keeps it at a run's end."
         )
     if newest and (changed := changes.announcements((start or newest).state, setup.config)):
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
+    if start and (reason := changes.reading_change(start.state, setup.config, setup.corpus.shares)):
+        warn(f"{reason} With checkpoint.new_data=true, the run continues on the corrected tokens.")
+    if start and start.state.format_version == 1 and setup.timeline.scheduler_steps_through(done) != done:
+        warn("The batch size has changed in this run, and its learning rate now follows the tokens, not the steps.")
     if start and len(setup.timeline.order.phases) > len(start.state.phases):
         say(f"A new phase starts at step {done + 1}; each source goes on where it was.")
         earlier = {share.fingerprint for phase in start.state.phases for share in phase.shares}

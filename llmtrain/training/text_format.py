@@ -22,8 +22,8 @@ def resolve_text_format(
     base: Habits | None,
     saved: dict[str, Any] | None,
 ) -> DataConfig:
-    """What is left open follows `saved`, the `data` keys of the checkpoint that is resumed, or else the base model."""
-    earlier = Habits.among(saved) if saved else base
+    """What is left open follows `saved`, the config of the checkpoint that is resumed, or else the base model."""
+    earlier = Habits.of_run(saved) if saved else base
     has_start_token = tokenizer is None or bool(tokenizer.start_ids())
     if data.start_token is True and not has_start_token:
         raise InputError("data.start_token=true, but the tokenizer puts no start token before a text. Leave it out.")
@@ -38,7 +38,7 @@ def resolve_text_format(
 
     data = replace(data, template=choose_template(data.template, family_template, tokenizer))
     if data.template == "tokenizer" and not data.template_date and prints_the_date(tokenizer.chat_templates):
-        data = replace(data, template_date=(saved and saved["template_date"]) or date.today().isoformat())
+        data = replace(data, template_date=(saved and saved["data"]["template_date"]) or date.today().isoformat())
     if saved is None and data.template in ("tokenizer", "llama2"):
         template = ChatTemplate(data, tokenizer)
         if not template.ends_the_last_answer:

@@ -39,7 +39,7 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
     run_dir = run_dir.resolve()
     start, latest = _start_of(run_dir, step, abandoned)
     config = parse_config(start["config"])
-    order = Order(config.run.seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
+    order = Order(config.order_seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
     phase = order.phases[-1]
     given = [str(Path(path).expanduser().absolute()) for path in data_path or []]
     with working_folder_of(latest):
@@ -119,7 +119,7 @@ def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFile
 def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
     if checkpoints := checkpoints_in(run_dir)[0]:
         return read_tokenizer(checkpoints[0])
-    return Blueprint(Job(config, []), None, verify=False).tokenizer(files)
+    return Blueprint.of_new_run(Job(config, [])).tokenizer(files)
 
 
 def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:

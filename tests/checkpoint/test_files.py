@@ -12,6 +12,7 @@ import yaml
 
 import llmtrain
 from llmtrain.checkpoint import layout
+from llmtrain.cli import main
 from llmtrain.errors import Failure
 from tests.helpers import assert_identical_runs, optimizer_steps, saved_steps, train
 
@@ -153,3 +154,64 @@ def test_a_manifest_that_cannot_be_read_or_is_of_a_later_format_is_not_damage():
     marker.write_text(json.dumps(content | {"format_version": 3}))
     with pytest.raises(layout.DamagedError):
         layout.Checkpoint.read(marker.parent)
+
+
+def test_a_save_touches_no_more_files_as_checkpoints_pile_up(monkeypatch):
+    from llmtrain.training.run import Run
+
+    accesses, by_step, real_save = [0], {}, Run.save
+
+    def counting(real):
+        def access(*arguments, **options):
+            accesses[0] += 1
+            return real(*arguments, **options)
+
+        return access
+
+    def save(run, step, *arguments, **options):
+        by_step[step] = accesses[0]
+        folder = real_save(run, step, *arguments, **options)
+        run.saves.wait()
+        return folder
+
+    def listing(real):
+        def scan(path="."):
+            assert not (len(by_step) and Path(path).name == "run"), "a save lists the whole run folder"
+            return real(path)
+
+        return scan
+
+    monkeypatch.setattr(Run, "save", save)
+    for owner, name in ((Path, "open"), (Path, "stat")):
+        monkeypatch.setattr(owner, name, counting(getattr(owner, name)))
+    for name in ("scandir", "listdir"):
+        monkeypatch.setattr(os, name, listing(getattr(os, name)))
+    train("run", "train.steps=40", "checkpoint.every=1", "eval.every=0", "model.num_layers=1")
+    assert by_step[39] - by_step[29] <= 1.1 * (by_step[19] - by_step[9])
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "events.jsonl"])
+def test_a_users_file_with_the_name_of_a_log_is_left_alone(name):
+    Path("run").mkdir()
+    Path("run", name).write_text('{"text": "mine", "step": 7}\n')
+    with pytest.raises(llmtrain.InputError, match=f"{name} was not written by llmtrain"):
+        train("run")
+    assert os.listdir("run") == [name]  # noqa: PTH208
+    assert Path("run", name).read_text() == '{"text": "mine", "step": 7}\n'
+
+
+def test_another_trainers_folder_is_not_taken_for_a_partial_save():
+    Path("run/job_1_ckpt_99").mkdir(parents=True)
+    Path("run/job_1_ckpt_99/weights.pt").write_text("theirs")
+    train("run", "train.steps=1")
+    assert [path.read_text() for path in Path("run").glob("job_1_ckpt_99*/weights.pt")] == ["theirs"]
+
+
+def test_report_replaces_only_an_earlier_report():
+    train("run", "train.steps=1")
+    Path("corpus.jsonl").write_text("mine")
+    assert main(["report", "run", "-o", "corpus.jsonl"]) == 2
+    assert Path("corpus.jsonl").read_text() == "mine"
+    assert main(["report", "run"]) == main(["report", "run"]) == 0
+    assert main(["report", "run", "-o", "corpus.jsonl", "--overwrite"]) == 0
+    assert Path("corpus.jsonl").read_bytes() == Path("run/report.html").read_bytes()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llmtrain.checkpoint.retention import apply_retention
+from llmtrain.checkpoint.retention import Retention
 from llmtrain.cli import main
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.training.disk import room_for_checkpoints
@@ -33,7 +33,7 @@ def with_removal_at_each_access(two_checkpoints, monkeypatch):
             if "job_0_ckpt_1" in str(path) or str(path).endswith("-1.rank-0.opt"):
                 accesses_left[0] -= 1
                 if accesses_left[0] == 0:
-                    apply_retention(Path("run"), keeping[-1])
+                    Retention(Path("run"), keeping[-1], 2, ()).apply()
             return real(path, *arguments, **options)
 
         return access

@@ -78,7 +78,11 @@ def test_new_batch_size_neither_repeats_nor_skips_a_sample():
     order = Order(3, [Phase(1, 4, shares(1.0))])
     changed = order.continued(5, 10, shares(1.0))
     assert drawn(changed, range(1, 6), 4) + drawn(changed, range(6, 14), 10) == drawn(order, range(1, 26), 4)
-    assert (changed.samples_through(13), changed.steps_for_samples(91), changed.steps_for_epochs(2)) == (100, 13, 13)
+    assert (
+        changed.samples_through(13),
+        changed.steps_for_samples(91),
+        changed.steps_for_samples(changed.samples_for_epochs(2)),
+    ) == (100, 13, 13)
 
 
 def test_source_that_was_dropped_comes_back_where_it_left():

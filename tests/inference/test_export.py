@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain.cli import main
-from tests.helpers import FAMILIES, GOLDEN, outside_data, run_cli, train
+from tests.helpers import FAMILIES, GOLDEN, outside_data, random_binidx, run_cli, train
 
 CASES = sorted(path.name for path in GOLDEN.iterdir())
 IDS = torch.randint(100, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -187,3 +187,36 @@ def test_an_export_reads_and_writes_text_as_its_run_does(capsys):
     for data in ("text.jsonl", "prepared"):
         assert main(["eval", "on-prepared", "--data", data, "--json", "--device=cpu", "--dtype=fp32"]) == 0
     assert len(set(capsys.readouterr().out.splitlines())) == 1
+
+
+@pytest.mark.slow
+def test_export_pads_a_scanned_vocabulary_with_tokens_that_rwkvs_tools_never_sample():
+    random_binidx("world", vocab_size=300)
+    train("run", "model=rwkv7_tiny", "data.path=world")
+    assert main(["export", "run", "out.pth", "--tokenizer=rwkv_world"]) == 0
+    script = (
+        "import torch; from rwkv.model import RWKV; from rwkv.utils import PIPELINE\n"
+        "model = RWKV('out', 'cpu fp32')\n"
+        "PIPELINE(model, 'rwkv_vocab_v20230424').generate('清晨 the ferry', token_count=5)\n"
+        f"torch.save(model.forward({IDS[0].tolist()}, None, full_output=True)[0], 'logits.pt')"
+    )
+    result = run_cli("-c", script, command=[sys.executable], env={"RWKV_V7_ON": "1", "RWKV_JIT_ON": "0"})
+    assert result.returncode == 0, result.stderr
+    logits = torch.load("logits.pt")
+    assert logits.shape[1] == 65530
+    torch.testing.assert_close(logits[:, :300], llmtrain.load_model("run")(IDS)[0], rtol=0, atol=2e-4)
+    assert logits.double().softmax(-1)[:, 300:].sum(-1).max() < 1e-15
+
+
+def test_a_padded_folder_suppresses_its_added_tokens(capsys):
+    from transformers import AutoModelForCausalLM
+
+    random_binidx("ids", vocab_size=20)
+    train("run", "data.path=ids", "train.steps=1")
+    assert main(["export", "run", "out", "--tokenizer=bytes"]) == 0
+    model = AutoModelForCausalLM.from_pretrained("out")
+    assert model.config.vocab_size == 257
+    assert model.generate(IDS, do_sample=True, top_k=0, max_new_tokens=30)[0, IDS.shape[1] :].max() < 20
+    capsys.readouterr()
+    assert main(["generate", "out", "--prompt=\x01", "--max-new-tokens=30"]) == 0
+    assert max(capsys.readouterr().out.encode()) < 20

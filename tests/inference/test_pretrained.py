@@ -168,12 +168,11 @@ def test_init_from_needs_no_tokenizer_for_binidx_and_no_base_for_a_resume(folder
     assert curve("parts") == curve("whole")
 
 
-def test_init_from_takes_a_dropout_of_zero_and_warns_of_a_false_that_it_cannot_take(capsys):
+def test_init_from_takes_a_dropout_of_zero_and_refuses_a_false_that_it_cannot_take():
     base = train("base", "model=hf", "model.settings={n_positions:64}", "train.steps=1").checkpoint
-    settings = ["model.settings.attn_pdrop=0", "model.settings.scale_attn_weights=false", "train.steps=1"]
-    train("run", "model=hf", f"model.init_from={base}", *settings)
+    settings = ["model=hf", f"model.init_from={base}", "model.settings.attn_pdrop=0", "train.steps=1"]
+    with pytest.raises(InputError, match="scale_attn_weights=False cannot be applied"):
+        train("run", *settings, "model.settings.scale_attn_weights=false")
+    train("run", *settings)
     trained = llmtrain.load_model("run").config.settings
-    assert (trained["attn_pdrop"], trained["resid_pdrop"], trained["scale_attn_weights"]) == (0, 0.1, True)
-    warnings = capsys.readouterr().err
-    assert "scale_attn_weights=False has no effect" in warnings
-    assert "attn_pdrop" not in warnings
+    assert (trained["attn_pdrop"], trained["resid_pdrop"]) == (0, 0.1)

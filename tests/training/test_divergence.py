@@ -184,11 +184,11 @@ def test_fork_that_diverges_at_once_goes_back_to_where_it_began_and_keeps_a_sign
 
 @pytest.mark.parametrize("noise", [0.02, 0.3, 1.0])
 def test_a_long_noisy_healthy_curve_never_diverges(noise):
-    chance, detector = random.Random(0), Detector(DivergenceConfig(), None)
+    chance, detector = random.Random(0), Detector(DivergenceConfig(), None, batch_size=8)
     for step in range(1, 20_000):
         outlier = 3.0 * (chance.random() < 0.02)
         detector.judge(step, 2 + 8 / math.sqrt(step) + noise * chance.lognormvariate(0, 0.6) + outlier, 1.0)
-    assert len(detector.state()["healthy"]) == 50
+        assert detector.state()["strikes"] < DivergenceConfig.patience
 
 
 def test_a_real_noisy_run_and_a_phase_on_harder_data_never_roll_back(clean):

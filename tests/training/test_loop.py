@@ -81,9 +81,15 @@ def test_gradient_checkpointing_recomputes_with_the_same_dropout():
         lambda module, _: calls.append(type(module).__name__)
     )
     with hook:
-        train("kept", "model.hidden_dropout=0.2", "eval.every=0")
+        train("kept", "model.hidden_dropout=0.2", "eval.every=0", "divergence.spike=0")
         blocks = calls.count("Block")
-        train("recomputed", "model.hidden_dropout=0.2", "eval.every=0", "train.gradient_checkpointing=true")
+        train(
+            "recomputed",
+            "model.hidden_dropout=0.2",
+            "eval.every=0",
+            "divergence.spike=0",
+            "train.gradient_checkpointing=true",
+        )
     assert calls.count("Block") == 3 * blocks
     assert_same_curve("recomputed", "kept")
 
@@ -115,11 +121,15 @@ def test_fp16_overflow_repeats_the_step_instead_of_dropping_its_batch():
 
 @pytest.fixture
 def poison(monkeypatch):
-    """Makes the loss of the given forward passes NaN."""
+    """Makes the loss of the given training micro-batches NaN."""
 
     def install(passes):
         real, count = Head.forward, iter(range(1, 10**6))
-        monkeypatch.setattr(Head, "forward", lambda *a: real(*a) * (math.nan if next(count) in passes else 1))
+        monkeypatch.setattr(
+            Head,
+            "forward",
+            lambda *a: real(*a) * (math.nan if torch.is_grad_enabled() and next(count) in passes else 1),
+        )
 
     return install
 

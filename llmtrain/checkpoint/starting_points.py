@@ -1,0 +1,64 @@
+"""Hard links to the checkpoints that a run started from, so that another run's retention cannot take them away."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import Checkpoint
+from llmtrain.checkpoint.state import Base
+from llmtrain.console import format_bytes, say
+from llmtrain.files import sync_folder, temporary_name
+
+STARTING_POINTS = "starting_points"
+
+
+def kept_folder(run_dir: Path, weights_checksum: str) -> Path:
+    return run_dir.resolve() / STARTING_POINTS / weights_checksum[:12] / "checkpoint"
+
+
+def locate_base(base: Base, near: Path) -> str:
+    """Where to read a base. `near` is a checkpoint of the run that depends on it, which may have moved."""
+    if base.kept is None:
+        return base.name
+    inside_a_run = Path(*Path(base.kept).parts[-3:])
+    places = [*(folder / inside_a_run for folder in near.resolve().parents[:3]), Path(base.kept)]
+    return next((str(place) for place in places if place.is_dir()), base.name)
+
+
+def keep_in(run_dir: Path, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+    """The folder appears whole or not at all. Across file systems, the files are copied."""
+    kept = Checkpoint(kept_folder(run_dir, checkpoint.weights_checksum), checkpoint.manifest)
+    scratch, is_new = temporary_name(kept.folder), not kept.folder.is_dir()
+    sources = [*checkpoint.model_files, checkpoint.file(".success")] if is_new else []
+    targets = {source: scratch / source.relative_to(checkpoint.folder) for source in sources}
+    if with_optimizer:
+        targets |= dict(zip(checkpoint.optimizer_files, kept.optimizer_files, strict=True))
+    try:
+        with checkpoint.being_read(of_optimizer=with_optimizer):
+            for source, target in targets.items():
+                _link_or_copy(source, target)
+        if is_new:
+            scratch.rename(kept.folder)
+            sync_folder(kept.folder.parent)
+    finally:
+        if not kept.folder.is_dir():
+            shutil.rmtree(kept.folder.parent, ignore_errors=True)
+            with suppress(OSError):
+                kept.folder.parents[1].rmdir()
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    if target.exists():
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        if (size := source.stat().st_size) >= 1 << 30:
+            say(f"Copying {source} ({format_bytes(size)}) into run.dir, since it cannot be linked there.")
+        with source.open("rb") as original, temporary_name(target).open("wb") as copy:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+        temporary_name(target).rename(target)

@@ -2,14 +2,16 @@
 
     .venv/bin/python scripts/chaos.py [--faults 100] [--seed 0]
 
-The faults are SIGKILL of one rank or of all, SIGTERM, a full disk, and a truncated or bit-flipped checkpoint file.
-After each stop the same command is run again. The disk is a small tmpfs where we may mount one, and is filled for real;
-elsewhere a limit on the size of files stands in. Linux only.
+Each round trains a trunk, a LoRA on it and a fork of it, lets the trunk remove the checkpoint that both started from,
+and then extends the fork and the trunk. A huge update at a fixed batch makes the trunk and the fork roll back.
+
+The faults are SIGKILL of one rank or of all, SIGTERM, a full disk, and a truncated or bit-flipped file. After each stop
+the same command is run again. The disk is a small tmpfs where we may mount one, and is filled for real; elsewhere a
+limit on the size of files stands in. Linux only.
 """
 
 import argparse
 import hashlib
-import json
 import os
 import random
 import resource
@@ -19,19 +21,40 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from itertools import count
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from llmtrain.monitor.events import read_lines
+from llmtrain.monitor.events import read_events, read_lines
 from llmtrain.training.lock import soon
+from scripts import warm_launch
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")
 DAMAGES = ("truncate", "flip a bit")
-FAULTS_A_RUN = 17
-MOST_STEPS_BETWEEN_FAULTS = 6
+MOST_STEPS_BETWEEN_FAULTS = 5
+MOST_FAULTS_A_COMMAND = 12
+SETTINGS = (
+    "+debug=tiny run.devices=2 data.seq_len=32 model.hidden_dropout=0.1 eval.every=10 eval.max_tokens=256 "
+    "optimizer.lr=3e-3 divergence.patience=3 checkpoint.background=true checkpoint.keep=4 checkpoint.keep_optimizer=6"
+)
+TRUNK = "scheduler=wsd scheduler.decay_steps=6 scheduler.warmup_steps=2 checkpoint.every=3"
+LORA = "model.init_from=trunk lora.rank=2 train.steps=12 checkpoint.every=3"
+FORK = "scheduler=constant data.path=other.txt checkpoint.new_data=true"
+# Each command's run and its settings.
+COMMANDS = (
+    ("trunk", f"{TRUNK} train.steps=44 train.stop_at=24"),
+    ("lora", f"{LORA} train.stop_at=6"),
+    ("fork", f"{FORK} train.steps=38 checkpoint.resume=trunk"),
+    ("trunk", f"{TRUNK} train.steps=44"),
+    ("lora", LORA),
+    ("fork", f"{FORK} train.steps=44"),
+    ("trunk", f"{TRUNK} train.steps=54"),
+)
+HUGE_UPDATE_AT = {"trunk": 18, "fork": 32}
 
 
 def shuffled_for_ever(items: tuple[str, ...], chance: random.Random) -> Iterator[str]:
@@ -43,7 +66,7 @@ def shuffled_for_ever(items: tuple[str, ...], chance: random.Random) -> Iterator
 @contextmanager
 def small_disk() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        mount = ["mount", "-t", "tmpfs", "-o", "size=256m", "llmtrain-chaos", folder]
+        mount = ["mount", "-t", "tmpfs", "-o", "size=192m", "llmtrain-chaos", folder]
         is_mounted = subprocess.run(mount, capture_output=True).returncode == 0
         try:
             yield Path(folder)
@@ -52,68 +75,87 @@ def small_disk() -> Iterator[Path]:
                 subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-class Run:
-    def __init__(self, folder: Path, stage: int, steps: int, chance: random.Random) -> None:
-        self.folder, self._chance = folder, chance
-        settings = (
-            f"+debug=tiny run.devices=2 zero=stage{stage} train.steps={steps} model.hidden_dropout=0.1 eval.every=10"
-        )
-        saving = "checkpoint.every=3 checkpoint.keep=6 checkpoint.background=true"
-        self._command = [sys.executable, "-m", "llmtrain", *settings.split(), *saving.split(), f"run.dir={folder}"]
+def plant_divergence() -> None:
+    from llmtrain.training import loop
 
-    def finish(self) -> tuple[str, list[tuple]]:
-        """The checksum of the final weights, and the curve."""
-        done = subprocess.run(self._command, capture_output=True, text=True, timeout=600)
-        expect(done.returncode == 0, f"the run did not finish:\n{done.stdout}{done.stderr}")
-        weights = max(self.folder.glob("job_*[0-9]/*.pt"), key=step_of).read_bytes()
-        curve = [tuple(map(line.get, ("step", "loss", "grad_norm", "lr", "val_loss"))) for line in self._lines()]
-        return hashlib.sha256(weights).hexdigest(), curve
+    real = loop.train_step
+
+    def train_step(run: Any, step: int) -> Any:
+        update = run.engine.update
+        if run.setup.timeline.order.batch_of(step) == HUGE_UPDATE_AT.get(run.setup.config.run.dir):
+            run.engine.update = lambda _, scale: update(3.0, scale)
+        try:
+            return real(run, step)
+        finally:
+            run.engine.update = update
+
+    loop.train_step = train_step
+
+
+class Command:
+    """It runs in the working directory."""
+
+    def __init__(self, run: str, settings: str, stage: int, chance: random.Random, output: Path) -> None:
+        self.folder, self._chance, self._output = Path(run).absolute(), chance, output
+        self._arguments = f"{SETTINGS} zero=stage{stage} {settings} run.dir={run}".split()
+
+    def finish(self) -> None:
+        status, output = self._outcome(warm_launch.start(self._arguments, self._output, plant_divergence))
+        expect(status == 0, f"{' '.join(self._arguments)} did not finish:\n{output}")
 
     def stop_with(self, fault: str) -> bool:
         """Start the run and hit it, mostly while it trains or saves. False if it had finished by then."""
         starts = len(self._starts())
-        with subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
-            if fault != "full disk" and self._chance.random() < 0.15:
-                time.sleep(self._chance.uniform(2, 8))
-            else:
-                wait(lambda: len(self._starts()) > starts, launcher)
-                step = self._starts()[-1]["step"] + self._chance.randint(1, MOST_STEPS_BETWEEN_FAULTS)
-                wait(lambda: self._has_reached(step), launcher)
-                time.sleep(self._chance.uniform(0, 0.05))
-            ranks = psutil.Process(launcher.pid).children() if launcher.poll() is None else []
+        launcher = warm_launch.start(self._arguments, self._output, plant_divergence)
+        if fault != "full disk" and self._chance.random() < 0.15:
+            time.sleep(self._chance.uniform(0.1, 1))
+        else:
+            wait(lambda: len(self._starts()) > starts, launcher)
+            step = self._starts()[-1]["step"] + self._chance.randint(1, MOST_STEPS_BETWEEN_FAULTS)
+            wait(lambda: self._has_reached(step), launcher)
+            time.sleep(self._chance.uniform(0, 0.05))
+        ranks = []
+        if launcher.is_alive():
             with suppress(psutil.NoSuchProcess):
-                self._hit(fault, launcher, ranks)
-            output = launcher.communicate(timeout=120)[0]
+                process = psutil.Process(launcher.pid)
+                self._hit(fault, process, ranks := process.children())
+        status, output = self._outcome(launcher)
         (self.folder.parent / "ballast").unlink(missing_ok=True)
         expect("Traceback" not in output, f"{fault} gave a traceback:\n{output}")
         expect(soon(lambda: not any(map(is_alive, ranks)), 5), f"{fault} left a rank running")
-        if launcher.returncode and fault == "terminate":
-            expect(launcher.returncode == 143, f"SIGTERM gave status {launcher.returncode}:\n{output}")
-        if launcher.returncode and fault == "full disk":
+        if status and fault == "terminate":
+            expect(status in (143, -15), f"SIGTERM gave status {status}:\n{output}")
+        if status and fault == "full disk":
             expect("Make room" in output, f"a full disk gave no advice:\n{output}")
-        return launcher.returncode != 0
+        return status != 0
 
     def damage(self, fault: str) -> bool:
-        """One file of the newest checkpoint, which is the one that a resume will want."""
+        """One file of the newest checkpoint, which is the one that a resume will want, or the run's state."""
         markers = [path for path in self.folder.glob("job_*/*.success") if "_bak_" not in path.parent.name]
         if not markers:
             return False
         newest = max(markers, key=step_of)
         files = [*newest.parent.rglob("*.*"), *self.folder.glob(f"{newest.stem}.rank-?.opt")]
+        files += self.folder.glob("run_state.json") if len(markers) > 1 else []
         victim = self._chance.choice(sorted(file for file in files if file.stat().st_size))
         content = bytearray(victim.read_bytes())
         place = self._chance.randrange(len(content))
         content[place] ^= 1 << self._chance.randrange(8)
+        victim.unlink()  # Another run's hard link to it stays whole.
         victim.write_bytes(content[:place] if fault == "truncate" else content)
         return True
 
-    def _hit(self, fault: str, launcher: subprocess.Popen, ranks: list[psutil.Process]) -> None:
+    def _outcome(self, launcher: BaseProcess) -> tuple[int | None, str]:
+        expect(soon(lambda: not launcher.is_alive(), 300), f"a command hangs:\n{self._output.read_text()}")
+        return launcher.exitcode, self._output.read_text()
+
+    def _hit(self, fault: str, launcher: psutil.Process, ranks: list[psutil.Process]) -> None:
         if fault == "terminate":
-            self._chance.choice([psutil.Process(launcher.pid), *ranks]).terminate()
+            self._chance.choice([launcher, *ranks]).terminate()
         elif fault == "kill one rank" and ranks:
             self._chance.choice(ranks).kill()
         elif fault != "full disk":
-            for process in (psutil.Process(launcher.pid), *ranks):
+            for process in (launcher, *ranks):
                 process.kill()
         elif self.folder.parent.is_mount():
             with suppress(OSError), (self.folder.parent / "ballast").open("wb", buffering=0) as ballast:
@@ -126,18 +168,49 @@ class Run:
 
     def _has_reached(self, step: int) -> bool:
         """In this start: until it has rewound the metrics, they hold the lines of the one before."""
-        is_late = any(line["step"] >= step for line in self._lines())
-        return (
-            is_late and (self.folder / "metrics.jsonl").stat().st_mtime > (self.folder / "config.yaml").stat().st_mtime
-        )
+        metrics = self.folder / "metrics.jsonl"
+        is_late = any(line["step"] >= step for line in read_lines(metrics))
+        return is_late and metrics.stat().st_mtime > (self.folder / "config.yaml").stat().st_mtime
 
     def _starts(self) -> list[dict]:
-        return [event for event in read_lines(self.folder / "events.jsonl") if event["event"] == "start"]
+        return read_events(self.folder, "start")
 
-    def _lines(self) -> list[dict]:
-        with suppress(FileNotFoundError):
-            return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().split("\n")[:-1]]
-        return []
+
+def result_of(run: str) -> tuple[str, list[tuple]]:
+    """The checksum of the final weights, and the curve."""
+    weights = max(Path(run).glob("job_*[0-9]/*.pt"), key=step_of).read_bytes()
+    keys = ("step", "loss", "grad_norm", "lr", "val_loss")
+    curve = [tuple(map(line.get, keys)) for line in read_lines(Path(run, "metrics.jsonl"))]
+    return hashlib.sha256(weights).hexdigest(), curve
+
+
+class Chaos:
+    def __init__(self, seed: int, output: Path) -> None:
+        self._chance, self._output = random.Random(seed), output
+        self._stops, self._damages = (shuffled_for_ever(kinds, self._chance) for kinds in (STOPS, DAMAGES))
+        self.faults: Counter[str] = Counter()
+
+    def play(self, stage: int, total_faults: int) -> dict[str, tuple[str, list[tuple]]]:
+        """One round, with faults until there have been `total_faults`. Returns each run's result."""
+        with small_disk() as disk, chdir(disk):
+            Path("other.txt").write_text("".join(f"Ferry {number} leaves at dawn. " for number in range(999)))
+            for number, (run, settings) in enumerate(COMMANDS):
+                command = Command(run, settings, stage, self._chance, self._output)
+                share = -(-(total_faults - self.faults.total()) // (len(COMMANDS) - number))
+                self._disturb(command, self.faults.total() + min(share, MOST_FAULTS_A_COMMAND))
+                command.finish()
+            expect(not Path("trunk/job_0_ckpt_24").exists(), "the trunk kept what the others started from")
+            for run in HUGE_UPDATE_AT:
+                expect(any(read_lines(Path(run, "metrics.abandoned.jsonl"))), f"the {run} redid no step")
+                expect(bool(read_events(Path(run), "start")[-1]["skipped"]), f"the {run} did not roll back")
+            return {run: result_of(run) for run, _ in COMMANDS}
+
+    def _disturb(self, command: Command, enough: int) -> None:
+        while self.faults.total() < enough and command.stop_with(fault := next(self._stops)):
+            self.faults[fault] += 1
+            is_damaged = self.faults.total() < enough and self._chance.random() < 0.6
+            if is_damaged and command.damage(fault := next(self._damages)):
+                self.faults[fault] += 1
 
 
 def step_of(file: Path) -> int:
@@ -150,8 +223,8 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def wait(condition: Callable[[], bool], process: subprocess.Popen) -> None:
-    while process.poll() is None and not condition():
+def wait(condition: Callable[[], bool], process: BaseProcess) -> None:
+    while process.is_alive() and not condition():
         time.sleep(0.02)
 
 
@@ -165,29 +238,21 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance = random.Random(options.seed)
-    stops, damages = shuffled_for_ever(STOPS, chance), shuffled_for_ever(DAMAGES, chance)
-    steps = MOST_STEPS_BETWEEN_FAULTS * min(options.faults, FAULTS_A_RUN) + 10
-    dealt: Counter[str] = Counter()
+    warm_launch.import_libraries()
     undisturbed = {}
-    for number in count():
-        stage = (2, 3, 1)[number % 3]
-        with small_disk() as disk:
+    with tempfile.NamedTemporaryFile() as output:
+        chaos = Chaos(options.seed, Path(output.name))
+        for number in count(1):
+            stage = (1, 2, 3)[number % 3]
             if stage not in undisturbed:
-                undisturbed[stage] = Run(disk / "undisturbed", stage, steps, chance).finish()
-            run, enough = Run(disk / "run", stage, steps, chance), min(dealt.total() + FAULTS_A_RUN, options.faults)
-            while dealt.total() < enough and run.stop_with(fault := next(stops)):
-                dealt[fault] += 1
-                if dealt.total() < enough and chance.random() < 0.6 and run.damage(fault := next(damages)):
-                    dealt[fault] += 1
-            weights, curve = run.finish()
-        expect(weights == undisturbed[stage][0], f"run {number} ended with other weights")
-        expect(curve == undisturbed[stage][1], f"run {number} has other lines in metrics.jsonl")
-        expect([step for step, loss, *_ in curve if loss] == list(range(1, steps + 1)), "a step is missing or repeated")
-        print(f"Run {number}, ZeRO stage {stage}: the same weights and curve. Faults so far: {dict(dealt)}", flush=True)
-        if dealt.total() >= options.faults:
-            break
-    print(f"Survived {dealt.total()} faults in {number + 1} runs.")
+                undisturbed[stage] = chaos.play(stage, total_faults=0)
+            for run, (weights, curve) in chaos.play(stage, options.faults).items():
+                expect(weights == undisturbed[stage][run][0], f"in round {number}, the {run} ended with other weights")
+                expect(curve == undisturbed[stage][run][1], f"in round {number}, the {run} has other metrics")
+            print(f"Round {number}, ZeRO stage {stage}: the same results. Faults: {dict(chaos.faults)}", flush=True)
+            if chaos.faults.total() >= options.faults:
+                break
+    print(f"Survived {chaos.faults.total()} faults in {number} rounds.")
 
 
 if __name__ == "__main__":

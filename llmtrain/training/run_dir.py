@@ -1,5 +1,6 @@
 """Claiming `run.dir`: it is writable, every rank sees the same one, and no other job is using it."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from llmtrain.checkpoint.starting_points import STARTING_POINTS
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
 from llmtrain.console import say
-from llmtrain.errors import InputError, first_line
+from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.files import backup_name, write_atomically
 from llmtrain.monitor.events import EVENTS_FILE, read_lines
 from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
@@ -54,6 +55,10 @@ def writing_to(run_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Failure(
+                f"Cannot write to run.dir={run_dir}: {first_line(error)}. Make room, and run the same command again."
+            ) from None
         raise InputError(f"Cannot write to run.dir={run_dir}: {first_line(error)}. Choose a writable folder.") from None
 
 

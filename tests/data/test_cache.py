@@ -104,3 +104,27 @@ def test_the_limit_for_waiting_devices_is_on_all_sources_together(work, monkeypa
     config = DataConfig(path=["a.jsonl", "b.jsonl"], cache_dir="cache")
     with pytest.raises(InputError, match="prepare a.jsonl .*\n.*prepare b.jsonl"):
         Corpus(config, CorpusFiles.find(config), load_tokenizer("bytes"))
+
+
+def test_a_job_that_waited_finds_the_tokens_though_nfs_remembers_that_they_were_missing(monkeypatch):
+    Path("a.txt").write_text("the ferry leaves at dawn")
+    config = DataConfig(path="a.txt", cache_dir="cache", seq_len=4)
+    Corpus(config, CorpusFiles.find(config), load_tokenizer("bytes"))
+    (written,) = Path("cache").glob("*.bin")
+    is_stale, inode, real_stat, real_scandir = [True], written.stat().st_ino, Path.stat, os.scandir
+
+    def stat(path, **options):
+        if is_stale[0] and path == written:
+            raise FileNotFoundError(2, "No such file", str(path))
+        return real_stat(path, **options)
+
+    def scandir(folder):
+        is_stale[0] = False
+        return real_scandir(folder)
+
+    monkeypatch.setattr(cache.TokenCache, "refuse_too_much", lambda *_: None)  # It ran before the other job had ended.
+    monkeypatch.setattr(Path, "stat", stat)
+    monkeypatch.setattr(os, "scandir", scandir)
+    monkeypatch.setattr(cache.Converter, "convert", lambda *_: pytest.fail("the text is tokenised again"))
+    Corpus(config, CorpusFiles.find(config), load_tokenizer("bytes"))
+    assert written.stat().st_ino == inode

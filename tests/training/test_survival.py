@@ -238,5 +238,5 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
 
 
 def test_a_short_bout_of_chaos():
-    result = run_cli(ROOT / "scripts/chaos.py", "--faults=3", "--seed=1", command=[sys.executable], timeout=900)
-    assert "Survived 3 faults" in result.stdout, result.stdout + result.stderr
+    result = run_cli(ROOT / "scripts/chaos.py", "--faults=7", "--seed=1", command=[sys.executable], timeout=900)
+    assert "Survived 7 faults" in result.stdout, result.stdout + result.stderr

@@ -94,6 +94,9 @@ class TokenCache:
         if not (sidecar := _cached(prefix)):
             # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
             with FileLock(beside(prefix, ".lock")):
+                # NFS remembers that a name did not exist, until the folder is opened again. Tokenising a second time
+                # would replace files that the first job has mapped into memory.
+                os.scandir(self._folder).close()
                 sidecar = _cached(prefix) or converter.convert(files or [None], prefix, prefix.name)
         names = list(map(str, files)) or [embedded.NAME]
         parts = [

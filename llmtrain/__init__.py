@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llmtrain.inference.pretrained import load_model
     from llmtrain.models.base import LanguageModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Failure", "InputError", "LanguageModel", "ModelConfig", "TrainResult", "load_model", "open_binidx", "train"]
 
 # Imported on first use, so that the command line can answer before torch is loaded.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from io import StringIO
 from pathlib import Path
 
-from llmtrain.checkpoint.layout import Checkpoint
+from llmtrain.checkpoint.layout import Checkpoint, folder_name
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import CheckpointConfig, LogConfig, WandbConfig
 from llmtrain.console import counted, format_bytes, say
@@ -105,7 +105,8 @@ def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
             )
         if middle < last:
             with table.row("Resume"):
-                resumed, later = rehearsal(scratch / "resumed", str(scratch / "whole"))
+                saved_half_way = scratch / "whole" / folder_name(config.run.job_id, middle)
+                resumed, later = rehearsal(scratch / "resumed", str(saved_half_way))
                 table.detail = f"from step {middle}, with its checksums verified"
             with table.row("Compare"):
                 is_same = weights == ranks.from_first(lambda: _weights_checksum(resumed.checkpoint, remove=False))

@@ -79,13 +79,14 @@ def test_sharegpts_tool_calls_take_transformers_form():
 def test_metadata_and_copies_of_the_turns_are_ignored_and_listed():
     more = {
         "id": 7,
+        "remarks": "from the old survey",
         "data_source": "web",
         "createdAt": "2024",
         "meta": {"lang": "en"},
         "prompt": "q",
         "text": "Q: q A: a",
     }
-    conversation, ignored = read({"messages": [Q, A], "notes": None} | more)
+    conversation, ignored = read({"messages": [Q, A], "hint": None} | more)
     assert (conversation.messages, ignored) == ([Q, A], set(more))
 
 
@@ -98,6 +99,7 @@ def test_metadata_and_copies_of_the_turns_are_ignored_and_listed():
         ({"is_correct": 0}, "is_correct judges the answer"),
         ({"feedback_type": "negative"}, "feedback_type judges the answer"),
         ({"metadata": {"score": 1}}, "metadata judges the answer"),
+        ({"Remarks": "this answer is wrong"}, "Remarks judges the answer"),
         ({"choices": ["x", "y"]}, "choices is not known"),
         ({"source": "a whole passage " * 20}, "source is not known"),
         ({"context": "c"}, "context has no place"),

@@ -50,8 +50,10 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
     for name, value in fields.rest.items():
         refuse_if_unsupported(name, value)
     if not messages:
+        present = [name for name, value in record.items() if value is not None]
         raise InputError(
-            f"a record of data=sft has {_SHAPES}; this has the fields {', '.join(list(record)[:10])}. "
+            f"the prompt or the answer is missing: there is only {', '.join(present[:10]) or 'null'}. "
+            f"A record of data=sft has {_SHAPES}. "
             "Say which is which, as in data.fields.prompt=NAME data.fields.answer=NAME."
         )
     for name in [name for name, value in fields.rest.items() if _repeats(value, messages)]:

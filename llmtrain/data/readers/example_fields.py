@@ -27,6 +27,7 @@ _METADATA = {
     *("model", "generator", "temperature", "seed", "date", "time", "timestamp", "year", "at", "created", "updated"),
     *("length", "len", "count", "size", "views", "meta", "metadata", "info"),
 }
+_REMARKS = {"note", "notes", "remark", "remarks", "comment", "comments", "memo"}
 _MOST_WORDS_OF_METADATA = 24  # A `source` that is longer holds the passage that the question is about.
 
 
@@ -41,7 +42,7 @@ def is_metadata(name: str, value: Any) -> bool:
         return False
     if words == ("task",):  # The name of a task is one word, and an instruction is several.
         return len(str(value).split()) == 1
-    return not words or words[-1] in _METADATA or words[0] in ("n", "num")
+    return not words or words[-1] in _METADATA or words[-1] in _REMARKS or words[0] in ("n", "num")
 
 
 def refuse_if_unsupported(name: str, value: Any) -> None:
@@ -63,7 +64,7 @@ def _known_problem(name: str, value: Any) -> str | None:
         return "holds media, and images, video and audio are not supported. Remove such records"
     if words & _PREFERENCE:
         return "makes this preference data, which is no fine-tuning example. Keep the chosen answers alone"
-    if words & _JUDGEMENT:
+    if words & _JUDGEMENT or (words & _REMARKS and _JUDGEMENT.intersection(_words(str(value)[:500]))):
         return "judges the answer, so the file may hold bad answers. Keep only the records that should be learnt"
     inner = _as_object(value).items()
     return next(filter(None, (_known_problem(key, one) for key, one in inner if not is_empty(one))), None)

@@ -17,6 +17,10 @@ def kept_folder(run_dir: Path, weights_checksum: str) -> Path:
     return run_dir.resolve() / STARTING_POINTS / weights_checksum[:12] / "checkpoint"
 
 
+def has_starting_points(run_dir: Path) -> bool:
+    return any(run_dir.glob(f"{STARTING_POINTS}/*/checkpoint"))
+
+
 def locate_base(base: Base, near: Path) -> str:
     """Where to read a base. `near` is a checkpoint of the run that depends on it, which may have moved."""
     if base.kept is None:

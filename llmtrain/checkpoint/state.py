@@ -68,6 +68,8 @@ class LoopState:
     """The batches that were passed over so far."""
     divergence: dict[str, Any] | None = None
     """The detector's state."""
+    is_worse: bool = False
+    """Whether the probe found this model worse than it has been, which a noisy training loss can hide."""
     run_state: dict[str, Any] = field(default_factory=dict)
     """A copy of `run_state.json`."""
     warmup_steps: int | None = None

@@ -35,8 +35,7 @@ def main(arguments: list[str]) -> int:
     stages = list(_stages(starts, output, options.devices))
     for number, ((start, config), following) in enumerate(zip_longest(stages, stages[1:])):
         config["train"]["stop_at"] = following[0]["step"] if following else starts[-1]["config"]["train"]["stop_at"]
-        if number == 0 and start["step"]:
-            config["checkpoint"]["resume"] = (start["origin"] or {}).get("folder", str(original))
+        _use_starting_points(config, original, start if number == 0 else None)
         if following and any(event["step"] >= following[0]["step"] for event in read_events(output, "save")):
             continue  # An earlier call got past this stage.
         job = Job(parse_config(config), [], arguments=["repeat", *arguments], repeats=start)
@@ -45,6 +44,19 @@ def main(arguments: list[str]) -> int:
         if result.interrupted or not (result.finished or result.step == job.config.train.stop_at):
             return Interrupted.status if result.interrupted else 0
     return 0
+
+
+def _use_starting_points(config: dict[str, Any], original: Path, first_start: Event | None) -> None:
+    """The run that the original started from may have continued or moved since."""
+    from llmtrain.checkpoint.starting_points import kept_folder, locate_base
+    from llmtrain.training.run_state import RunState
+
+    if (state := RunState.read(original)) and state.base:
+        config["model"]["init_from"] = locate_base(state.base, original / "checkpoint")
+    if first_start and first_start["step"]:
+        origin = first_start["origin"]
+        places = [kept_folder(original, origin["weights"]), Path(origin["folder"])] if origin else [original]
+        config["checkpoint"]["resume"] = str(next(filter(Path.is_dir, places), places[-1]))
 
 
 def _stages(starts: list[Event], output: Path, devices: int | None) -> Iterator[tuple[Event, dict[str, Any]]]:

@@ -87,10 +87,12 @@ def _adapter(pretrained: Pretrained) -> Published:
     for name, tensor in theirs.items():
         layer, _, leaf = name.rpartition(".")
         tensors[f"base_model.model.{layer}{'.base_layer' * (layer in layers)}.{leaf}"] = tensor
+    # A checkpoint's own folder lasts only until its run's retention removes it.
+    base = pretrained.base.name if pretrained.base and pretrained.base.checkpoint else lora.base.name
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": lora.base.name,
+        "base_model_name_or_path": base,
         "r": lora.adapters.rank,
         "lora_alpha": lora.adapters.alpha,
         "lora_dropout": lora.adapters.dropout,

@@ -33,6 +33,7 @@ from llmtrain.training.run_state import RUN_STATE_FILE
 from llmtrain.training.saving import Saves
 from llmtrain.training.setup import Setup
 from llmtrain.training.stopping import Interruptions, Signals
+from llmtrain.training.timeline import Timeline
 from llmtrain.training.watchdog import Watchdog
 
 
@@ -59,7 +60,7 @@ def assembled(job: Job, setup: Setup, ranks: Ranks, lock: FolderLock | None, sig
         monitor = _monitor(setup, ranks, metrics, stack)
         probe = Probe(batches.probe(PROBE_SAMPLES), engine, ranks)
         saver = _saver(setup, engine, ranks, files, metrics, lock)
-        saves = stack.enter_context(Saves(setup, ranks, saver, detector, probe, watchdog))
+        saves = stack.enter_context(Saves(setup, ranks, saver, detector, watchdog))
         yield Run(
             setup, ranks, engine, loss_scale, batches, monitor, detector, probe, interruptions, watchdog, saves, lock
         )
@@ -89,10 +90,18 @@ def _put_weights_in_place(setup: Setup, engine: Engine, ranks: Ranks) -> None:
 
 
 def _detector(setup: Setup) -> Detector:
-    saved = setup.start.state if setup.start else None
-    detector = Detector(setup.config.divergence, saved.divergence if saved else None, setup.layout.global_size)
+    config, saved = setup.config, setup.start.state if setup.start else None
+
+    def relative_rate(step: int) -> float:
+        return (Timeline.saved_in(saved) if saved and step == saved.step else setup.timeline).relative_rate(step)
+
+    state = saved.divergence if saved else None
+    detector = Detector(config.divergence, state, setup.layout.global_size, config.model.vocab_size, relative_rate)
     has_new_phase = saved is not None and len(setup.timeline.order.phases) > len(saved.phases)
-    if saved and (has_new_phase or setup.history.origin or changes.announcements(saved, setup.config)):
+    # A model that may have diverged must not become the measure of health, unless the user has named it.
+    if saved and (
+        setup.history.origin or (not saved.is_worse and (has_new_phase or changes.announcements(saved, config)))
+    ):
         detector.note_change(saved.step)
     return detector
 

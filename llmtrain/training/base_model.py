@@ -65,6 +65,7 @@ class BaseModel:
             self.config,
             self._first,
         )
+        self._check_ranks_agree(ranks)
         mine = ranks.deal({name: tensor.nbytes for name, tensor in weights.tensors.items()})[ranks.rank]
         with ranks.together():
             part = weights.fingerprint(mine)
@@ -84,6 +85,19 @@ class BaseModel:
         if checkpoint:
             return Base(name, fingerprint, str(kept_folder(Path(config.run.dir), checkpoint.weights_checksum)))
         return Base(name, fingerprint, None if name == path else path)  # The hub's cache has a folder for each commit.
+
+    def _check_ranks_agree(self, ranks: Ranks) -> None:
+        """Each rank loads a share of the weights, so other files on one would give a mixture."""
+        assert self.pretrained is not None
+        with ranks.together():
+            mine = [one.weights_checksum for one in self.checkpoints()], self.pretrained.weights.glance()
+        first = ranks.from_first(lambda: mine)
+        with ranks.together():
+            if mine != first:
+                raise InputError(
+                    f"Rank 0 finds other weights in model.init_from={self.config.model.init_from}. Give every node "
+                    "the same files. If it is a run that is training, name one of its checkpoints."
+                )
 
     @cached_property
     def _first(self) -> Base | None:

@@ -1,6 +1,7 @@
 """What may change between a checkpoint and its resume: some things freely, some announced, some never."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from llmtrain import hub
@@ -11,9 +12,13 @@ from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
 
 _FIXED = ("run.seed", "data.seq_len", "optimizer.name")
+_CHANGING_THE_LOSS = (
+    *("model.attention_dropout", "model.hidden_dropout", "lora.dropout", "model.l2wrap", "model.settings."),
+    *("data.mask_documents", "data.pack", "data.loss_mask"),
+)
 _ANNOUNCED = (
-    *("optimizer.", "scheduler.", "model.attention_dropout", "model.hidden_dropout", "lora.dropout"),
-    *("model.l2wrap", "model.settings.", "data.mask_documents", "data.pack", "data.loss_mask"),
+    *_CHANGING_THE_LOSS,
+    *("optimizer.", "scheduler."),
     *("train.steps", "train.tokens", "train.epochs", "train.global_batch_size", "train.grad_clip"),
 )
 
@@ -113,13 +118,30 @@ def with_skips(order: Order, steps_done: int, config: Config, of_rollbacks: list
     return order.skipping([*config.train.skip_batches, *(span for span in of_rollbacks if not is_behind(span))])
 
 
-def refuse_new_data_from_step_0(finished: LoopState, config: Config, shares: list[Share]) -> None:
-    """Redoing a run's steps on other data would replace it with a model that never saw the old."""
-    if any(_data_change(phase.shares, shares) for phase in finished.phases):
+def refuse_to_hide_a_divergence(saved: LoopState, folder: Path, config: Config, shares: list[Share]) -> None:
+    """After these changes the probe has other losses, so it could no longer confirm its suspicion."""
+    keys = [key for key in differences(saved.config, to_plain(config)) if key.startswith(_CHANGING_THE_LOSS)]
+    if saved.is_worse and (keys or _data_change(saved.phases[-1].shares, shares)):
         raise InputError(
-            f"checkpoint.new_data=true needs optimizer state to go on from, and {config.run.dir} has none. Start a new "
-            f"run.dir from its weights, with model.init_from={config.run.dir}."
+            f"The run may have diverged: the model in {folder} is worse than it has been. Resume without the change of "
+            f"{', '.join(keys) or 'the data'} for {config.divergence.patience} steps or more, so that it can roll "
+            "back. Or name the checkpoint to go on from, this one or an earlier one, with checkpoint.resume=FOLDER."
         )
+
+
+def refuse_new_data_from_step_0(earlier: list[Phase], config: Config, shares: list[Share]) -> None:
+    """Redoing a run's steps on other data would replace it with a model that never saw the old."""
+    if any(_data_change(phase.shares, shares) for phase in earlier):
+        raise InputError(
+            f"The data that the run went on with needs optimizer state to go on from, and {config.run.dir} has none. "
+            f"Start a new run.dir from its weights, with model.init_from={config.run.dir}, or start again on its first "
+            "data with checkpoint.resume=never."
+        )
+
+
+def first_phase_if_data_changed(order: Order) -> list[Phase]:
+    first = order.phases[0]
+    return [first] if any(_data_change(first.shares, list(phase.shares)) for phase in order.phases) else []
 
 
 def _data_change(old: tuple[Share, ...], new: list[Share]) -> str | None:

@@ -5,6 +5,7 @@ A high training loss can also mean hard batches, so it only raises a suspicion. 
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -42,8 +43,12 @@ class _State:
     """The onset of the first spike that the run did not roll back from."""
     probes: list[float] = field(default_factory=list)
     """The losses of the last good probes."""
+    rates: list[float] = field(default_factory=list)
+    """The learning rate at each of them, as a share of the peak."""
     reference: float | None = None
     """The lowest that the highest of `probes` has been, so that one lucky probe does not set the bar."""
+    reference_rate: float = 0.0
+    """The lowest of `rates` at that time, or 0 once the schedule has gone well above it."""
     probed_at: int = 0
     """The step of the last good probe."""
     suspected_at: int | None = None
@@ -51,8 +56,16 @@ class _State:
 
 
 class Detector:
-    def __init__(self, config: DivergenceConfig, saved: dict[str, Any] | None, batch_size: int) -> None:
-        self._config, self._state = config, _State(**saved or {})
+    def __init__(
+        self,
+        config: DivergenceConfig,
+        saved: dict[str, Any] | None,
+        batch_size: int,
+        vocab_size: int,
+        relative_rate: Callable[[int], float],
+    ) -> None:
+        self._config, self._state, self._relative_rate = config, _State(**saved or {}), relative_rate
+        self._half_of_guessing = math.log(vocab_size) / 2
         # A forward pass costs a third of a step, so in a long run the probes cost at most 1%.
         self._longest_gap = max(100, 34 * PROBE_SAMPLES // batch_size)
         self._unread: list[tuple[int, Tensor, Tensor]] = []
@@ -112,28 +125,46 @@ class Detector:
         if state.strikes >= self._config.patience and not is_finite:
             raise Diverged(step, state.onset, "no finite gradient", state.settled_at)
 
-    def is_worse(self, probe_loss: float) -> bool:
-        reference = self._state.reference
-        return reference is not None and not probe_loss <= reference + self._config.spike
+    def is_worse(self, step: int, probe_loss: float) -> bool:
+        return self._state.reference is not None and not probe_loss <= self._highest_healthy_probe(step)
 
-    def judge_probe(self, step: int, loss: float) -> None:
-        """Raises `Diverged` if the model is worse after a run of bad steps, or at two probes in a row."""
-        state = self._state
-        has_bad_steps = state.strikes >= self._config.patience
-        if not self.is_worse(loss):
+    def judge_probe(self, step: int, loss: float, *, is_final: bool = False) -> None:
+        """Raises `Diverged` if the model is worse after a run of bad steps, or at two probes in a row.
+
+        The final model gets no second probe, so it is enough that it is much worse.
+        """
+        state, config = self._state, self._config
+        has_bad_steps = state.strikes >= config.patience
+        is_ruined = is_final and (2 * state.strikes >= config.patience or self.is_worse(step, loss - config.spike))
+        if not self.is_worse(step, loss):
             self._accept_probe(step, loss)
             if has_bad_steps:  # The batches were hard, so learn their usual loss anew.
                 state.strikes, state.healthy = 0, []
-        elif has_bad_steps or state.suspected_at is not None:
-            is_known = has_bad_steps or state.probed_at < state.onset <= (state.suspected_at or 0)
+        elif has_bad_steps or is_ruined or self._is_second_look(step):
+            is_known = has_bad_steps or state.probed_at < state.onset <= (state.suspected_at or step)
             self._confirm(step, loss, onset=state.onset if is_known else state.probed_at + 1)
-        else:
+        elif state.suspected_at is None:
             state.suspected_at = step
+
+    def _is_second_look(self, step: int) -> bool:
+        return self._state.suspected_at is not None and step >= self._state.suspected_at + self._config.patience
+
+    def _highest_healthy_probe(self, step: int) -> float:
+        """A model that settled at a low learning rate gets worse for a while when the schedule raises that again."""
+        bar = (self._state.reference or 0.0) + self._config.spike
+        return max(bar, self._half_of_guessing) if self._is_warmed_up_again(step) else bar
+
+    def _is_warmed_up_again(self, step: int) -> bool:
+        return self._relative_rate(step) >= 2 * self._state.reference_rate
 
     def _accept_probe(self, step: int, loss: float) -> None:
         state, loss = self._state, loss if math.isfinite(loss) else torch.finfo().max
         state.probes = [*state.probes[1 - _RECENT_PROBES :], loss]
-        state.reference = min(max(state.probes), loss if state.reference is None else state.reference)
+        state.rates = [*state.rates[1 - _RECENT_PROBES :], self._relative_rate(step)]
+        if state.reference is None or max(state.probes) < state.reference:
+            state.reference, state.reference_rate = max(state.probes), min(state.rates)
+        elif self._is_warmed_up_again(step):
+            state.reference_rate = 0.0
         state.probed_at, state.suspected_at = step, None
 
     def _confirm(self, step: int, loss: float, onset: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, step_of
 from llmtrain.checkpoint.load import checkpoints_in, find_damage, read_loop_state
-from llmtrain.checkpoint.starting_points import kept_folder
+from llmtrain.checkpoint.starting_points import STARTING_POINTS, has_starting_points, kept_folder
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.schema import Config
 from llmtrain.console import warn
@@ -62,9 +62,18 @@ class History:
             history._add_origin_of_fork(fork)
         if not is_same_start:
             history._start_from(path)
+        elif not (history.newest or config.model.init_from) and ranks.from_first(lambda: has_starting_points(run_dir)):
+            raise InputError(
+                f"The run in {run_dir} started from a checkpoint, which is in {run_dir / STARTING_POINTS}. Repeat its "
+                "checkpoint.resume or model.init_from, or start from random weights with checkpoint.resume=never."
+            )
         return history
 
     def is_own(self, checkpoint: Checkpoint) -> bool:
+        """One that was moved aside belongs to another branch, so to resume from it is to fork."""
+        return self._is_in_run_dir(checkpoint) and step_of(checkpoint.folder) is not None
+
+    def _is_in_run_dir(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.parent.resolve() == Path(self._config.run.dir).resolve()
 
     def resume_point(self) -> Saved | None:
@@ -93,8 +102,10 @@ class History:
                 saved = Saved(checkpoint, read_loop_state(checkpoint))
                 if not with_optimizer:
                     return saved
-                if self.is_own(checkpoint) and not self.origin and has_decayed_too_early(saved.state, self._config):
-                    continue
+                if not self.origin and has_decayed_too_early(saved.state, self._config):
+                    if self.is_own(checkpoint):
+                        continue
+                    self._refuse_to_extend_from_a_decay(saved)
                 if (damage := find_damage(checkpoint, self._ranks, in_optimizer=True)) is None:
                     return saved
             if self.origin:
@@ -104,10 +115,22 @@ class History:
             self.obsolete_steps |= {checkpoint.step} if self.is_own(checkpoint) else set()
         return None
 
+    def _refuse_to_extend_from_a_decay(self, origin: Saved) -> None:
+        if self.newest and has_decayed_too_early(self.newest.state, self._config):
+            raise InputError(
+                f"The run in {self._config.run.dir} cannot get longer: it was forked at step {origin.state.step}, "
+                "when its learning rate had begun to decay. Fork a new run.dir with checkpoint.resume=RUN, "
+                "which takes the other run's checkpoint from before the decay."
+            )
+
     def _add_origin_of_fork(self, fork: dict[str, str]) -> None:
         """Without a usable checkpoint of its own, a fork goes back to where it began, whatever the other run did."""
         folders = kept_folder(Path(self._config.run.dir), fork["weights"]), Path(fork["folder"])
-        self._candidates += self._ranks.from_first(lambda: [one for f in folders for one in _still_there(f, fork)])
+        found = self._ranks.from_first(lambda: [one for folder in folders for one in _still_there(folder, fork)])
+        began_at = found[0].step if found else -1
+        self._candidates = [one for one in self._candidates if one.step > began_at] + found
+        if self.newest and self.newest.checkpoint.step <= began_at:
+            self.newest = None
         if not self.newest:
             self.newest, self.origin = self._newest_whole(with_optimizer=False), fork
         if not self.newest:
@@ -131,16 +154,19 @@ class History:
         if self.newest and named.weights_checksum in (one["weights"] for one in (origin, self.state.fork) if one):
             self._candidates += [] if named in self._candidates else [named]
             return
-        if self.newest and not self.is_own(named):
+        if self.newest and not self._is_in_run_dir(named):
             raise InputError(
                 f"checkpoint.resume={path} would start run.dir={run_dir}, which already holds another run. "
                 "Choose a new run.name or run.dir, or set checkpoint.resume=auto to resume that one."
             )
-        self.obsolete_steps |= {one.step for one in self._candidates if one.step > named.step and self.is_own(one)}
+        own = self._ranks.from_first(lambda: checkpoints_in(run_dir)[0]) if self.newest else []
+        self.obsolete_steps |= {one.step for one in own if one.step >= named.step + self.is_own(named)}
         self.origin = {"path": str(path), "folder": str(named.folder), "weights": named.weights_checksum}
         if not self.is_own(named):
             is_moved = self.state.fork and self.state.fork["weights"] == named.weights_checksum
-            self.state = replace(self.state if is_moved else RunState(), fork=self.origin)
+            self.state = replace(self.state if is_moved or self._is_in_run_dir(named) else RunState(), fork=self.origin)
+        elif any(one.step >= named.step and not self.is_own(one) for one in self._candidates):  # Back behind a fork.
+            self.state = replace(self.state, fork=RunState.from_plain(read_loop_state(named).run_state).fork)
         self._candidates, self.newest = [named], None
         self.newest = self._newest_whole(with_optimizer=False)
 

@@ -69,9 +69,8 @@ def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
 
     def rehearsal(folder: Path, resume: str) -> tuple[TrainResult, list[dict]]:
         gc.collect()  # The model of the rehearsal before.
-        saving = CheckpointConfig(
-            every_minutes=0, milestones=[middle], resume=resume, new_data=config.checkpoint.new_data
-        )
+        # The set-up has already accepted the data.
+        saving = CheckpointConfig(every_minutes=0, milestones=[middle], resume=resume, new_data=True)
         scratch_config = replace(
             job.config,
             run=replace(job.config.run, dir=str(folder)),

@@ -28,10 +28,14 @@ def roll_back(setup: Setup, diverged: Diverged) -> None:
             if config.rollback
             else "Rollback is off"
         )
-        good = [one for one in resumable if one.step < diverged.onset - 1]  # A loss shows what the update before did.
-        way_back = (
-            f"Resume from checkpoint.resume={good[0].folder}" if good else "Start again with checkpoint.resume=never"
-        )
+        # A loss shows what the update before it did.
+        first_bad = max(diverged.onset - 1, diverged.settled_at + 1)
+        if good := [one for one in resumable if one.step < first_bad]:
+            way_back = f"Resume from checkpoint.resume={good[0].folder}"
+        else:
+            way_back = "Run it again" if state.fork else "Start again with checkpoint.resume=never"
+        with writing_to(run_dir):  # Else a resume, an export or a fork would take a ruined model for the newest.
+            move_steps_aside(run_dir, [one.step for one in checkpoints if one.step >= first_bad])
         raise Failure(f"{problem} {why}. {way_back}, with a lower optimizer.lr; in fp16, try bf16.")
 
     # The cause tends to come some steps before the first symptom, and may outlast the last that was seen.

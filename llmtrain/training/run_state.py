@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from llmtrain.checkpoint.layout import DamagedError, own_checksum
 from llmtrain.checkpoint.state import Base
 from llmtrain.config.validation import to_plain
-from llmtrain.data.order import Span
+from llmtrain.data.order import Phase, Span
 from llmtrain.errors import InputError
 from llmtrain.files import json_bytes, json_object, read_bytes, write_atomically
 from llmtrain.monitor.events import Event
@@ -28,6 +28,8 @@ class RunState:
     """`model.init_from` at that time, as typed and as an absolute path."""
     rollbacks: list[Span] = field(default_factory=list)
     """The batches that each rollback skips."""
+    first_phase: list[Phase] = field(default_factory=list)
+    """The data that step 1 read, once the run has gone on with other data."""
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "RunState":
@@ -65,7 +67,7 @@ class RunState:
         return RunState(fork, Base(name, f"glance {first['data']['init_from']}"), [name], rollbacks)
 
     def write(self, run_dir: Path) -> None:
-        """A run from random weights that has never rolled back needs no file."""
+        """A run from random weights that has kept its data and never rolled back needs no file."""
         if self != RunState() or (run_dir / RUN_STATE_FILE).exists():
             content = {"format_version": FORMAT_VERSION} | to_plain(self)
             write_atomically(run_dir / RUN_STATE_FILE, json_bytes(content | {"xxh3_128": own_checksum(content)}))

@@ -20,7 +20,6 @@ from llmtrain.ranks import Ranks
 from llmtrain.training.disk import CheckpointSize
 from llmtrain.training.divergence import Detector
 from llmtrain.training.memory import may_save_in_background, snapshot_bytes
-from llmtrain.training.probe import Probe
 from llmtrain.training.setup import Setup
 from llmtrain.training.watchdog import Watchdog
 
@@ -28,23 +27,21 @@ _SLOW_DISK_BYTES_A_SECOND = 1e8
 
 
 class Saves:
-    def __init__(
-        self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, probe: Probe, watchdog: Watchdog
-    ) -> None:
+    def __init__(self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, watchdog: Watchdog) -> None:
         config = setup.config
         self._config, self._ranks, self._saver, self._detector = config, ranks, saver, detector
         self._size = CheckpointSize.of(setup.model, config)
-        self._run_dir, self._probe, self._watchdog = Path(config.run.dir), probe, watchdog
+        self._run_dir, self._watchdog = Path(config.run.dir), watchdog
         self._job: Future[None] = Future()
         self._job.set_result(None)
         self._in_background: bool | None = None
-        self._unproven = self._if_no_worse(setup.steps_done)
+        start = setup.start
+        self._unproven = start.state.step if start and not start.state.is_worse else None
         """The newest save's step, while older checkpoints wait to see that the run is healthy after it.
 
         They may still be waiting from before a resume.
         """
         self._held = 0.0
-        start = setup.start
         self.first_step = start.state.first_save if start and setup.history.is_own(start.checkpoint) else None
         """Of the run's first checkpoint."""
         earlier = read_events(self._run_dir, "save") if ranks.is_first else []
@@ -68,7 +65,6 @@ class Saves:
 
     def save(self, state: LoopState, reason: Reason, *, with_optimizer: bool, is_last: bool) -> Path:
         """Collective. Returns the checkpoint's folder. The last save has nothing to run beside, so it is streamed."""
-        unproven = self._if_no_worse(state.step)
         asked_at = time.perf_counter()
         self.wait()
         self._let_older_go()
@@ -93,7 +89,7 @@ class Saves:
             self._then(finish)
         else:
             finish()
-        self._unproven, self.first_step = unproven, state.first_save
+        self._unproven, self.first_step = None if state.is_worse else state.step, state.first_save
         if is_last:  # No later step vouches for it. An interruption, which nobody chose, keeps the one before too.
             self._let_older_go(doubtful_from=state.step if reason.is_unplanned else None)
             self.wait()
@@ -115,11 +111,6 @@ class Saves:
             if retention := self._saver.retention:
                 spike = self._detector.unmended_since
                 self._then(partial(self._apply_retention, retention, spike - 1 if spike else doubtful_from))
-
-    def _if_no_worse(self, step: int) -> int | None:
-        """Collective. A noisy training loss can hide a divergence, so the probe looks at each state that is saved."""
-        is_worse = step and self._detector.uses_probes and self._detector.is_worse(self._probe.loss())
-        return step if step and not is_worse else None
 
     def _apply_retention(self, retention: Retention, doubtful_from: int | None) -> None:
         try:

@@ -77,9 +77,10 @@ class Setup:
 
     @property
     def run_state(self) -> RunState:
+        state = replace(self.history.state, first_phase=changes.first_phase_if_data_changed(self.timeline.order))
         if self.start:
-            return self.history.state
-        return replace(self.history.state, base=self.base_record, init_from=spellings_of(self.config.model.init_from))
+            return state
+        return replace(state, base=self.base_record, init_from=spellings_of(self.config.model.init_from))
 
     @property
     def steps_done(self) -> int:
@@ -184,10 +185,13 @@ def _in_turns(action: Callable[[], Item], ranks: Ranks) -> Item:
 
 
 def _timeline_from(start: Saved | None, history: History, config: Config, corpus: Corpus) -> Timeline:
-    if history.newest and not start:
-        changes.refuse_new_data_from_step_0(history.newest.state, config, corpus.shares)
     saved, newest = (one.state if one else None for one in (start, history.newest))
+    if not start:
+        earlier = newest.phases if newest else history.state.first_phase
+        changes.refuse_new_data_from_step_0(earlier, config, corpus.shares)
     order = changes.order_after(saved, config, corpus.shares, newest)
+    if start and not history.origin:
+        changes.refuse_to_hide_a_divergence(start.state, start.checkpoint.folder, config, corpus.shares)
     order = changes.with_skips(order, saved.step if saved else 0, config, history.state.rollbacks)
     timeline = Timeline.of(config, order, finished_warmup(saved, config) if saved else None)
     if not saved or changes.announcements(saved, config):  # A run that has started is let finish.

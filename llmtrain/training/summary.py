@@ -61,6 +61,8 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
     _announce_resume(setup)
     if config.checkpoint.resume == "never" and not job.is_rehearsal:
         say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
+    if config.scheduler.name == "constant" and (config.scheduler.warmup_steps or config.scheduler.warmup_ratio):
+        warn("scheduler=constant has no warm-up, so its length is not used. scheduler=constant_with_warmup has one.")
     _warn_of_waste(setup, ranks)
 
 
@@ -108,6 +110,11 @@ def _announce_resume(setup: Setup) -> None:
         )
     if newest and (changed := changes.announcements((start or newest).state, setup.config)):
         say(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
+        if setup.config.checkpoint.resume != "auto" and setup.origin and not setup.history.origin:
+            warn(
+                f"The run has already started from checkpoint.resume={setup.config.checkpoint.resume}, so the change "
+                f"applies from step {done + 1}. To apply it from that checkpoint, fork it into a new run.dir."
+            )
     if start and (reason := changes.reading_change(start.state, setup.config, setup.corpus.shares)):
         warn(f"{reason} With checkpoint.new_data=true, the run continues on the corrected tokens.")
     if start and start.state.format_version == 1 and setup.timeline.scheduler_steps_through(done) != done:

@@ -57,6 +57,10 @@ class Timeline:
     def learning_rate(self, step: int) -> float:
         return self.schedule(self.scheduler_steps_through(step - 1) + 1)
 
+    def relative_rate(self, step: int) -> float:
+        """The learning rate as a share of the peak. Before step 1, the model is at rest."""
+        return self.learning_rate(step) / self.schedule.peak if step and self.schedule.peak else 0.0
+
     def check_warmup(self) -> None:
         if self.schedule.warmup > self.schedule.steps:
             raise InputError(

@@ -12,7 +12,16 @@ import torch
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
-from tests.helpers import GOLDEN, assert_identical_runs, curve, final_weights, optimizer_steps, random_binidx, train
+from tests.helpers import (
+    GOLDEN,
+    TINY,
+    assert_identical_runs,
+    curve,
+    final_weights,
+    optimizer_steps,
+    random_binidx,
+    train,
+)
 
 IDS = torch.arange(40).reshape(2, 20)
 SHORT = ["eval.every=0", "model.num_layers=1"]
@@ -139,3 +148,60 @@ def test_a_key_that_the_family_of_the_base_lacks_is_refused_and_a_preset_yields(
     with pytest.raises(InputError, match="model.hidden_dropout=0.1 cannot be applied"):
         train("run", *settings, "model.hidden_dropout=0.1")
     assert train("run", *settings, "model=llama2_70b").finished
+
+
+@pytest.mark.slow
+def test_a_run_that_went_back_to_a_checkpoint_that_was_moved_aside_never_returns_to_the_other_branch():
+    settings = [*SHORT, "checkpoint.every=2", "checkpoint.keep_optimizer=9", "scheduler=constant"]
+    train("whole", *settings, "train.steps=8")
+    train("run", *settings, "train.steps=8")
+    train("run", *settings, "train.steps=8", "checkpoint.resume=run/job_0_ckpt_2", "optimizer.lr=1e-5")
+    (undone,) = Path("run").glob("job_0_ckpt_6_bak_*")
+    train("run", *settings, "train.steps=7", f"checkpoint.resume={undone}")
+    train("run", *settings, "train.steps=8")
+    torch.testing.assert_close(final_weights("run"), final_weights("whole"), rtol=0, atol=0)
+    train("run", *settings, "checkpoint.resume=run/job_0_ckpt_2", "train.stop_at=3")
+    train("run", *settings, "train.steps=8")
+    assert_identical_runs("run", "whole")
+
+
+def test_a_run_that_has_lost_its_checkpoints_does_not_start_again_on_its_later_data():
+    random_binidx("other")
+    later = [*SHORT, *KEEP_ONE, "data.path=other", "checkpoint.new_data=true", "train.stop_at=4"]
+    train("run", *SHORT, *KEEP_ONE, "train.stop_at=2")
+    train("run", *later)
+    next(Path("run").glob("job_0_ckpt_4/*.pt")).write_bytes(b"damaged")
+    with pytest.raises(InputError, match="needs optimizer state"):
+        train("run", *later)
+
+
+def test_a_fork_that_has_lost_its_state_and_its_checkpoints_does_not_start_from_random_weights():
+    train("trunk", *SHORT, "train.stop_at=2")
+    shutil.rmtree(train("fork", *SHORT, "checkpoint.resume=trunk", "train.steps=3").checkpoint)
+    Path("fork/run_state.json").unlink()
+    with pytest.raises(InputError, match="started from a checkpoint"):
+        train("fork", *SHORT)
+
+
+def test_a_fork_that_began_inside_a_decay_is_not_made_longer():
+    wsd = [*SHORT, "scheduler=wsd", "scheduler.decay_ratio=0.5", "train.steps=8"]
+    train("trunk", *wsd, "train.stop_at=7")
+    train("fork", *wsd, "checkpoint.resume=trunk")
+    with pytest.raises(InputError, match="forked at step 7"):
+        train("fork", *wsd, "train.steps=20")
+
+
+@pytest.mark.slow
+def test_repeat_check_and_an_exported_adapter_use_what_the_run_has_kept():
+    random_binidx("other")
+    train("base", *SHORT, *KEEP_ONE, "train.stop_at=4")
+    train("lora", "model.init_from=base", "lora.rank=2", "train.steps=2")
+    fork = [*SHORT, "data.path=other", "train.steps=6"]
+    train("fork", *fork, "checkpoint.resume=base", "checkpoint.new_data=true")
+    assert main(["export", "lora", "adapter", "--format=adapter"]) == 0
+    train("base", *SHORT, *KEEP_ONE)
+    for run in ("lora", "fork"):
+        assert main(["repeat", run]) == 0
+        assert_identical_runs(f"{run}-repeat", run)
+    torch.testing.assert_close(llmtrain.load_model("adapter")(IDS), llmtrain.load_model("lora")(IDS))
+    assert main(["check", *TINY, "run.dir=fork", *fork, "train.steps=9"]) == 0

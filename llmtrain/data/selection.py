@@ -22,15 +22,16 @@ _NOTES = re.compile(
     r"|(?i:"
     r"(read_?me([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e|copying|change[-_]?log|release[-_]?notes|citation|contributing"
     rf"|code[-_]of[-_]conduct|terms[-_]of[-_]use|data(set)?[-_]?(card|sheet)|manifest){_PROSE}"
-    r"|(changes|history|notice|authors)\.(md|rst)|citation\.(bib|cff)"
+    r"|change[-_]?log[-_.]v?[\d.]+(md|rst|txt)|changes\.txt|(changes|history|notice|authors|checksums?|dataset)\.(md|rst)"
+    r"|citation\.(bib|cff)"
     r"|(.*[-_.])?((md5|sha\d*|b[23])(sums?)|check_?sums?)(\.(txt|json|csv|tsv|md5|sha\d*))?|(hashes|md5|sha\d{1,3})(\.txt)?"
     r"|.*\.(md5|sha\d{1,3}|sfv|sig)(\.txt)?"
     r"|(dataset[-_](infos?|dict|metadata)|datapackage|croissant|meta|metadata|manifest|state|stats|statistics)\.json"
     r"|(manifest|metadata)\.(csv|tsv))"
 )
 _TRAINING = {"train", "training", "trainset"}
-_HELD_OUT = {"val", "valid", "validation", "dev", "test", "testing", "eval", "evaluation", "heldout", "holdout"}
-_HELD_OUT |= {"valset", "devset", "testset"}
+_SURELY_HELD_OUT = {"val", "validation", "heldout", "holdout", "valset", "devset", "testset"}
+_HELD_OUT = _SURELY_HELD_OUT | {"valid", "dev", "test", "testing", "eval", "evaluation"}
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "of"}
 
 
@@ -51,7 +52,12 @@ def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
     """The files of a validation or test split that lie beside other data. `the_acid_test.txt` is no such file."""
     parts = {file: _words(file.relative_to(folder)) for file in files}
     words = {file: [word for part in parts[file] for word in part] for file in files}
-    suspects = {file for file in files if _HELD_OUT & set(words[file]) and not _TRAINING & set(words[file])}
+    # The deepest name decides, as in `training_data/val.jsonl`.
+    deciding = {
+        file: next((part for part in reversed(parts[file]) if (_HELD_OUT | _TRAINING) & set(part)), [])
+        for file in files
+    }
+    suspects = {file for file in files if deciding[file] and not _TRAINING & set(deciding[file])}
     others = [file for file in files if file not in suspects]
     has_training = any(_TRAINING & set(words[file]) for file in others)
     unsplit = {file: tuple(word for word in words[file] if word not in _HELD_OUT | _TRAINING) for file in files}
@@ -60,12 +66,13 @@ def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
     def is_held_out(file: Path) -> bool:
         names_only_a_split = [bool(part) and set(part) <= _HELD_OUT for part in parts[file]]
         holds_records = ending(file) not in (".txt", ".text", ".md")
-        return (
-            names_only_a_split[0]
-            or not unsplit[file]
-            or unsplit[file] in namesakes
-            or (has_training and (holds_records or any(names_only_a_split)))
-        )
+        if names_only_a_split[0] or not unsplit[file] or unsplit[file] in namesakes:
+            return True
+        if _TRAINING & set(words[file]):
+            return any(names_only_a_split)
+        if has_training:
+            return holds_records or any(names_only_a_split) or deciding[file][0] in _HELD_OUT
+        return holds_records and deciding[file][-1] in _SURELY_HELD_OUT
 
     return set(filter(is_held_out, suspects)) if others else set()
 

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import Template
+from llmtrain.data.chat.builtin import is_builtin
 from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
 from llmtrain.files import json_bytes, read_json_object
@@ -40,7 +41,9 @@ class Habits:
         try:
             if content.get("format_version") in range(1, _FORMAT_VERSION + 1):
                 of_format_1 = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
-                return TypeAdapter(Habits).validate_python(of_format_1 | content)
+                habits = TypeAdapter(Habits).validate_python(of_format_1 | content)
+                is_edited = content["format_version"] > 1 and _has_another_template(folder, habits.template)
+                return replace(habits, template="tokenizer") if is_edited else habits
         except (ValidationError, KeyError):
             pass
         raise InputError(f"{path} is damaged, or of a format after {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
@@ -56,3 +59,9 @@ class Habits:
 
     def to_bytes(self) -> bytes:
         return json_bytes({"format_version": _FORMAT_VERSION} | asdict(self))
+
+
+def _has_another_template(export: Path, trained: Template) -> bool:
+    """Whether the user has replaced the template that was exported. transformers would use theirs."""
+    file = export / "chat_template.jinja"
+    return trained != "auto" and file.is_file() and not is_builtin(file.read_text("utf-8", "replace"), trained)

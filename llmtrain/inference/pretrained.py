@@ -195,14 +195,9 @@ def _frozen_tensors(
     weights: Weights, fingerprint: str, config: ModelConfig, verify: bool
 ) -> dict[str, LazyTensor] | None:
     """None if these are not the weights with that fingerprint."""
-    # Runs of checkpoint format 1 passed over an adapter beside the base, and a head that contradicts the tie flag.
-    candidates = [weights, weights.unmerged[0]] if weights.unmerged else [weights]
-    names = build_model(config).specs
-    for candidate in candidates:
-        used = {name: tensor for name, tensor in candidate.tensors.items() if name in names}
-        if not (verify or weights.unmerged) or f"{candidate.fingerprint(used):x}" == fingerprint:
-            return used
-    return None
+    readings = weights.readings_as(config)
+    is_sure = len(readings) == 1 and not verify
+    return next((one.tensors for one in readings if is_sure or f"{one.fingerprint():x}" == fingerprint), None)
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from llmtrain.tensor_files import LazyTensor, open_tensors
 
 # What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+# What peft and TRL put before the names of the model that they hold.
+_OUTER_MODEL = re.compile(r"^(module\.)?(pretrained_model\.|base_model\.model\.)+")
 # Masks and rotary tables that older releases stored, and that follow from the config.
 _DERIVED = re.compile(r".*(\.inv_freq|\.position_ids|\.masked_bias|\.causal_mask|att(n|ention)\.bias)")
 # In the order that transformers looks for them. A variant, such as fp16, goes before the last ending.
@@ -72,6 +75,22 @@ class Weights:
     def glance(self) -> str:
         """A checksum of the smallest tensors, which tells models apart without reading them."""
         return f"{self.fingerprint(sorted(self.tensors, key=lambda name: self.tensors[name].nbytes)[:4]):x}"
+
+    def readings_as(self, config: ModelConfig) -> list["Weights"]:
+        """What a LoRA of that architecture may have been trained on. The fingerprint of its base says which it was.
+
+        Runs of checkpoint format 1 passed over an adapter beside the base. Of a head and an embedding that contradict
+        the tie flag, they took either for both.
+        """
+        has_adapter_beside = self.unmerged is not None and self.unmerged[0].path == self.path
+        names, readings = build_model(config).specs, []
+        for weights in [self, self.unmerged[0]] if self.unmerged and has_adapter_beside else [self]:
+            used = {name: tensor for name, tensor in weights.tensors.items() if name in names}
+            heads = [tensor for name, tensor in weights.tensors.items() if name not in names]
+            swaps = [{name: head} for head in heads for name in used if used[name].shape == head.shape]
+            with suppress(InputError):
+                readings += [replace(weights, config=config, tensors=used | swap) for swap in [{}, *swaps]]
+        return readings
 
     def __post_init__(self) -> None:
         if not self.config.vocab_size:
@@ -145,4 +164,5 @@ def tensors_in_folder(folder: Path, config: dict[str, Any]) -> dict[str, LazyTen
         if not isinstance(shards, dict):
             raise InputError(f"{file} has no weight_map. Copy the file again.")
         files = [folder / shard for shard in sorted(set(map(str, shards.values())))]
-    return unwrapped({name: tensor for path in files for name, tensor in open_tensors(path).items()})
+    stored = {name: tensor for path in files for name, tensor in open_tensors(path).items()}
+    return unwrapped({_OUTER_MODEL.sub("", str(name)): tensor for name, tensor in stored.items()})

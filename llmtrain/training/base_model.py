@@ -1,7 +1,7 @@
 """`model.init_from`: finding the weights that the run first started from, and adopting their architecture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,13 @@ class BaseModel:
         if self._first and self._is_same_name:
             near = self.saved.checkpoint.folder if self.saved else Path(self.config.run.dir, "checkpoint")
             name = locate_base(self._first, near)
-        family = read_architecture(self.saved.checkpoint).family if self.saved else self.config.model.family
-        return open_pretrained(name, verify=self.verify, family=family)
+        model = read_architecture(self.saved.checkpoint) if self.saved else self.config.model
+        opened = open_pretrained(name, verify=self.verify, family=model.family)
+        readings = opened.weights.readings_as(model) if self.saved and self.config.lora.rank else []
+        if self._first and len(readings) > 1:
+            matches = (one for one in readings if f"{one.fingerprint():x}" == self._first.fingerprint)
+            return replace(opened, weights=next(matches, opened.weights))
+        return opened
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that the base is made of. A LoRA's has a base of its own."""

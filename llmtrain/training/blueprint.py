@@ -93,7 +93,15 @@ class Blueprint:
             family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
         elif self.base:
             family, base = self.base.weights.config, self.base.habits or Habits.of_published(tokenizer)
+            if config.data.tokenizer and tokenizer and self._brings_another_template(tokenizer):
+                base = replace(base, template="auto")
         return resolve_text_format(config.data, tokenizer, family.CHAT_TEMPLATE, base, saved)
+
+    def _brings_another_template(self, tokenizer: Tokenizer) -> bool:
+        own = None
+        with suppress(InputError):
+            own = self.base.tokenizer() if self.base else None
+        return bool(tokenizer.chat_templates) and tokenizer.chat_templates != (own.chat_templates if own else None)
 
     def tokenizer(self, files: CorpusFiles) -> Tokenizer | None:
         config, data, has_text, prepared = self.job.config, self.job.config.data, files.has_text, files.prepared_with()

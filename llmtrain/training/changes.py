@@ -81,7 +81,8 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share], ne
     if not may_change and (reason := reading_change(saved, config, shares)):
         raise InputError(
             f"This run cannot resume as it is. {reason} Add checkpoint.new_data=true to continue from step "
-            f"{saved.step} on the corrected tokens, or finish the run with the version of llmtrain that started it."
+            f"{saved.step} on the corrected tokens, start a new run.dir with model.init_from={config.run.dir}, or "
+            "finish the run with the version of llmtrain that started it."
         )
     if change and not may_change:
         raise InputError(

@@ -60,6 +60,8 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
             names = ", ".join(share.name for share in phase.shares)
             raise InputError(
                 f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."
+                + " An earlier version of llmtrain ran that step, and read some data otherwise: see CHANGELOG.md."
+                * (start["format_version"] == 1)
             )
 
         collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []

@@ -1,11 +1,16 @@
 import json
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from llmtrain import InputError
 from llmtrain.config.compose import Composer
 from llmtrain.config.schema import DataConfig
-from llmtrain.data.readers.conversations import read_conversation
+from llmtrain.data.readers.chunks import read_chunks
+from llmtrain.data.readers.conversations import Conversation, read_conversation
+from llmtrain.data.readers.tables import read_rows
 from llmtrain.data.readers.turns import message
 
 Q, A = message("user", "q"), message("assistant", "a")
@@ -59,6 +64,7 @@ def test_each_shape_of_several_turns_is_read(record):
         ({"instruction": "q", "input": "i", "context": "c", "output": "a"}, [message("user", "q\n\ni\n\nc"), A]),
         ({"instruction": "q", "source": "s", "target": "a"}, [message("user", "q\n\ns"), A]),
         ({"system_prompt": "s", "instruction": "q", "output": "a"}, [message("system", "s"), Q, A]),
+        ({"messages": [message("system", "s"), Q, A], "history": TURNS[:2]}, [message("system", "s"), *TURNS]),
         ({"question": "q", "reasoning": "r", "answer": "a"}, [Q, A | {"reasoning_content": "r"}]),
     ],
 )
@@ -82,6 +88,9 @@ def test_metadata_and_copies_of_the_turns_are_ignored_and_listed():
         "remarks": "from the old survey",
         "data_source": "web",
         "createdAt": "2024",
+        "language_code": "en",
+        "title": "Breaking Bad",
+        "weight": 1,
         "meta": {"lang": "en"},
         "prompt": "q",
         "text": "Q: q A: a",
@@ -100,6 +109,17 @@ def test_metadata_and_copies_of_the_turns_are_ignored_and_listed():
         ({"feedback_type": "negative"}, "feedback_type judges the answer"),
         ({"metadata": {"score": 1}}, "metadata judges the answer"),
         ({"Remarks": "this answer is wrong"}, "Remarks judges the answer"),
+        ({"kto_tag": False}, "kto_tag makes this preference data"),
+        ({"answer_type": "incorrect"}, "answer_type judges the answer"),
+        ({"tags": ["maths", "wrong answer"]}, "tags judges the answer"),
+        ({"meta": [{"rating": 1}]}, "meta judges the answer"),
+        ({"pixel_values": [1]}, "pixel_values holds media"),
+        ({"source": "清晨的渡船从码头出发" * 9}, "source is not known"),
+        ({"sources": ["a whole passage " * 20]}, "sources is not known"),
+        ({"metadata": {"context": "c"}}, "metadata is not known"),
+        ({"patient_info": "fever"}, "patient_info is not known"),
+        ({"target_language": "French"}, "target_language is not known"),
+        ({"article": "a quite long story"}, "article is not known"),
         ({"choices": ["x", "y"]}, "choices is not known"),
         ({"source": "a whole passage " * 20}, "source is not known"),
         ({"context": "c"}, "context has no place"),
@@ -130,6 +150,30 @@ def test_a_field_that_may_change_the_meaning_is_refused_unless_the_user_leaves_i
 def test_a_record_that_cannot_be_read_says_why(record, problem):
     with pytest.raises(InputError, match=problem):
         read(record)
+
+
+def test_the_remedy_for_reasoning_works_whatever_the_record_calls_it():
+    record = {"question": "q", "reasoning": "r", "answer": "a"}
+    assert read(record, "data.ignore_fields=[reasoning_content]") == (Conversation([Q, A]), {"reasoning"})
+
+
+def test_a_table_does_not_give_a_call_the_arguments_of_other_tools():
+    calls = [{"name": "f", "arguments": {"day": 1}}, {"name": "g", "arguments": {"city": "Oslo"}}]
+    records = [{"messages": [Q, A | {"tool_calls": [{"function": call}]}]} for call in calls]
+    parquet.write_table(pa.Table.from_pylist(records), "calls.parquet")
+    assert [record for _, record, _ in read_rows(Path("calls.parquet"), list, int)] == records
+
+
+@pytest.mark.parametrize(
+    "outer", [{"System Message": "Be brief."}, {"functions": [{"name": "f"}]}, {"passage": "c"}, {"rejected": None}]
+)
+def test_a_wrapper_that_changes_the_meaning_of_its_records_is_refused(outer):
+    records = [{"prompt": "q", "answer": "a"}]
+    Path("wrapped.json").write_text(
+        json.dumps({"rejected": records} if "rejected" in outer else outer | {"data": records})
+    )
+    with pytest.raises(InputError, match=next(iter(outer))):
+        list(read_chunks(Path("wrapped.json"), DataConfig(format="sft")))
 
 
 def test_users_map_their_own_names():

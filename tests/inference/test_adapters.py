@@ -156,3 +156,4 @@ def test_lora_that_was_trained_without_the_adapter_beside_its_base_still_opens()
     adapt(model)
     shutil.copytree("adapter", "base", dirs_exist_ok=True)
     assert_logits("run", expected)
+    assert train("run", "model.init_from=base", "data.path=data", "lora.rank=2", "train.steps=3").finished

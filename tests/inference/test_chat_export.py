@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import llmtrain
+from llmtrain.checkpoint.layout import Checkpoint
+from llmtrain.checkpoint.load import read_loop_state
 from llmtrain.cli import main
 from tests.chat_tokenizers import chat_tokenizer, plain_template, sentencepiece_model
 from tests.helpers import train
@@ -76,6 +78,23 @@ def test_an_export_has_the_trained_prompt_answer_and_stop_in_both_versions_of_tr
     assert json.loads(capsys.readouterr().out) == expected
     older = run_in_transformers4(script)
     assert json.loads(older.stdout.splitlines()[-1]) == expected, older.stderr
+
+
+def test_a_template_that_the_user_supplies_wins_over_the_built_in_one_that_the_base_was_trained_with():
+    def template_of(run, *settings):
+        checkpoint = Checkpoint.read(train(run, *SFT, "train.steps=1", *settings).checkpoint)
+        return read_loop_state(checkpoint).config["data"]["template"]
+
+    assert template_of("base", f"data.tokenizer={chat_tokenizer('own', 'metaspace')}", "data.template=plain") == "plain"
+    assert main(["export", "base", "out"]) == 0
+    assert (
+        template_of("a", "model.init_from=out")
+        == template_of("b", "model.init_from=base", "data.tokenizer=own")
+        == "plain"
+    )
+    Path("out/chat_template.jinja").write_text(plain_template("instructions"))
+    assert template_of("c", "model.init_from=out") == "tokenizer"
+    assert template_of("d", "model.init_from=base", "data.tokenizer=out") == "tokenizer"
 
 
 def test_export_fails_rather_than_write_another_template(monkeypatch, capsys):

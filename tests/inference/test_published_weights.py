@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
-from tests.helpers import GOLDEN, final_weights, random_binidx, train
+from tests.helpers import GOLDEN, assert_identical_runs, final_weights, random_binidx, train
 from tests.inference.bases import IDS, assert_logits, edit_json, edit_tensors, publish, read_json, transformers_logits
 
 FILE = "base/model.safetensors"
@@ -35,6 +35,14 @@ def test_wrappers_names_are_left_out(kind):
         assert (torch.load(out) if kind == "rwkv7" else load_file(f"{out}/model.safetensors")).keys() == tensors.keys()
 
 
+@pytest.mark.parametrize("prefix", ["base_model.model.", "pretrained_model."])
+def test_the_names_that_peft_and_trl_put_around_a_model_are_left_out(prefix):
+    publish("llama")
+    expected = transformers_logits("base")
+    edit_tensors(FILE, renamed("", prefix))
+    assert_logits("base", expected)
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "telechat2"])
 def test_head_that_contradicts_the_tie_flag_stays_its_own(kind):
     is_ours = kind == "telechat2"
@@ -49,6 +57,21 @@ def test_head_that_contradicts_the_tie_flag_stays_its_own(kind):
         assert main(["export", source, f"{source}-out"]) == 0
         assert read_json(f"{source}-out/config.json")["tie_word_embeddings"] is False
         assert_logits(f"{source}-out", llmtrain.load_model(source)(IDS))
+
+
+@pytest.mark.parametrize("taken", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_lora_that_was_trained_with_one_of_two_contradicting_matrices_opens_and_resumes(taken):
+    publish("qwen2", tie_word_embeddings=True)
+    random_binidx("data")
+    lora = ["model.init_from=base", "data.path=data", "lora.rank=2", "train.steps=3"]
+    train("whole", *lora)
+    train("run", *lora, "train.stop_at=2")
+    expected, tied = llmtrain.load_model("run")(IDS), load_file(FILE)["model.embed_tokens.weight"]
+    both = {"lm_head.weight": tied + 1, "model.embed_tokens.weight": tied + 1, taken: tied}
+    edit_tensors(FILE, lambda tensors: tensors | both)
+    assert_logits("run", expected)
+    train("run", *lora)
+    assert_identical_runs("run", "whole")
 
 
 def test_first_telechats_rotary_base_follows_its_size_not_a_wrong_tie_flag():

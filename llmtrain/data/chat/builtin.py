@@ -70,6 +70,10 @@ def choose_template(wanted: Template, family_template: Template, tokenizer: Toke
     return "tokenizer" if has_own else family_template
 
 
+def is_builtin(source: str, name: Template) -> bool:
+    return name in _SOURCES and source.strip().endswith(f"{_COMMON.strip()}\n{_SOURCES[name].strip()}")
+
+
 def builtin_source(name: Template, tokenizer: Tokenizer, *, start_token: bool) -> str:
     """`start_token` applies to `plain`. LLaMA 2's format always has one, and TeleChat's never."""
     spellings = tokenizer.token_strings()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from llmtrain.config.schema import DataConfig
@@ -23,6 +24,7 @@ from llmtrain.data.readers.turns import (
 from llmtrain.errors import InputError, did_you_mean
 
 _SHAPES = "messages, conversations (ShareGPT), instruction and output (Alpaca), or a prompt and an answer"
+_FORMATTED = re.compile(r"^(text|prompt|chat|data)$|(^|_)(formatted|templated|full|raw|combined)(_|$)")
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
             f"A record of data=sft has {_SHAPES}. "
             "Say which is which, as in data.fields.prompt=NAME data.fields.answer=NAME."
         )
-    for name in [name for name, value in fields.rest.items() if _repeats(value, messages)]:
+    for name in [name for name, value in fields.rest.items() if _repeats(name, value, messages)]:
         ignored.add(name)
         del fields.rest[name]
     for part in ("messages", "prompt", "context", "answer", "reasoning", "system"):
@@ -100,7 +102,8 @@ def _messages(fields: Fields) -> list[Message]:
     if not turns:
         return []
     has_system = not system or turns[0] == message(SYSTEM, system)
-    return [*([] if has_system else [message(SYSTEM, system or "")]), *history, *turns]
+    opening = list(takewhile(lambda turn: turn["role"] == SYSTEM, turns))
+    return [*([] if has_system else [message(SYSTEM, system or "")]), *opening, *history, *turns[len(opening) :]]
 
 
 def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
@@ -163,9 +166,12 @@ def _answer(fields: Fields) -> list[Message]:
     return [turn | {REASONING: reasoning} if (reasoning := fields.take_text("reasoning")) else turn]
 
 
-def _repeats(value: Any, messages: list[Message]) -> bool:
+def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
     """Many datasets repeat a turn as `prompt`, or all of them as one formatted `text`."""
     if not isinstance(value, str) or not value.strip():
         return False
     texts = [text.strip() for turn in messages if isinstance(text := turn.get("content"), str)]
-    return value.strip() in texts or all(part.strip() in value for text in texts for part in text.split("\n\n"))
+    parts = (part.strip() for text in texts for part in text.split("\n\n"))
+    return value.strip() in texts or (
+        bool(_FORMATTED.search(plain_name(name))) and all(part in value for part in parts)
+    )

@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from llmtrain.config.values import FIELD_NAMES
 from llmtrain.errors import InputError
 
-_MEDIA = {"image", "images", "img", "picture", "photo", "video", "videos", "audio", "audios"}
-_PREFERENCE = {"chosen", "rejected", "preferred", "dispreferred", "preference", "winner"}
+_MEDIA = {"image", "images", "img", "picture", "photo", "pixel", "video", "videos", "audio", "audios"}
+_PREFERENCE = {"chosen", "rejected", "preferred", "dispreferred", "preference", "winner", "kto"}
 _JUDGEMENT = {
     *("label", "labels", "score", "scores", "rating", "ratings", "reward", "rewards", "rank", "ranking", "grade"),
     *("correct", "correctness", "incorrect", "wrong", "quality", "good", "bad", "desirable", "weight", "verdict"),
@@ -17,6 +18,9 @@ _JUDGEMENT = {
     *("helpful", "helpfulness", "harmful", "harmless", "safe", "safety", "unsafe", "toxic", "toxicity", "flagged"),
     *("accepted", "approved", "verified", "valid", "pass", "passed", "success", "error", "hallucination"),
 }
+_BAD_VERDICTS = {"incorrect", "wrong", "rejected", "bad", "undesirable", "hallucinated", "failed"}
+_JUDGED = {"answer", "answers", "response", "responses", "example", "examples", "sample", "samples"}
+_MEANINGFUL = {*FIELD_NAMES["context"], *FIELD_NAMES["system"], *FIELD_NAMES["tools"], *FIELD_NAMES["history"]}
 # A name is metadata if it ends with one of these words, as `prompt_id` and `createdAt` do.
 _METADATA = {
     *("id", "ids", "idx", "index", "uid", "uuid", "guid", "qid", "hash", "md5", "sha", "sha256", "number", "unnamed"),
@@ -25,10 +29,13 @@ _METADATA = {
     *("category", "categories", "subcategory", "topic", "topics", "subject", "domain", "tag", "tags", "keywords"),
     *("type", "kind", "genre", "difficulty", "level", "lang", "language", "locale", "country", "title", "name"),
     *("model", "generator", "temperature", "seed", "date", "time", "timestamp", "year", "at", "created", "updated"),
-    *("length", "len", "count", "size", "views", "meta", "metadata", "info"),
+    *("length", "len", "count", "size", "views", "meta", "metadata", "resource"),
 }
 _REMARKS = {"note", "notes", "remark", "remarks", "comment", "comments", "memo"}
 _MOST_WORDS_OF_METADATA = 24  # A `source` that is longer holds the passage that the question is about.
+_WORD = re.compile(
+    r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+"
+)  # Some scripts have no spaces.
 
 
 def is_empty(value: Any) -> bool:
@@ -38,11 +45,25 @@ def is_empty(value: Any) -> bool:
 
 def is_metadata(name: str, value: Any) -> bool:
     words = _words(name)
-    if _known_problem(name, value) or (isinstance(value, str) and len(value.split()) > _MOST_WORDS_OF_METADATA):
+    if _known_problem(name, value) or any(
+        key.lower() in _MEANINGFUL for key, _ in _members(name, value) if key != name
+    ):
+        return False
+    if words in (("meta",), ("metadata",), ("info",)) and _members(name, value):
+        return True
+    if _has_a_passage(name, value) or name.strip().isdigit():
         return False
     if words == ("task",):  # The name of a task is one word, and an instruction is several.
         return len(str(value).split()) == 1
-    return not words or words[-1] in _METADATA or words[-1] in _REMARKS or words[0] in ("n", "num")
+    if words in ((), ("info",), ("lang", "code"), ("language", "code")) or (words == ("weight",) and value == 1):
+        return True
+    # A `target_language` says what to answer.
+    return words[0] in ("n", "num") or (words[-1] in _METADATA | _REMARKS and words[0] not in ("target", "tgt"))
+
+
+def is_bad_verdict(text: str) -> bool:
+    words = set(_words(text)) - _JUDGED if len(text) < 40 else set()
+    return bool(words) and words <= _BAD_VERDICTS
 
 
 def refuse_if_unsupported(name: str, value: Any) -> None:
@@ -64,18 +85,35 @@ def _known_problem(name: str, value: Any) -> str | None:
         return "holds media, and images, video and audio are not supported. Remove such records"
     if words & _PREFERENCE:
         return "makes this preference data, which is no fine-tuning example. Keep the chosen answers alone"
-    if words & _JUDGEMENT or (words & _REMARKS and _JUDGEMENT.intersection(_words(str(value)[:500]))):
+    if _judges(name, value):
         return "judges the answer, so the file may hold bad answers. Keep only the records that should be learnt"
-    inner = _as_object(value).items()
-    return next(filter(None, (_known_problem(key, one) for key, one in inner if not is_empty(one))), None)
+    return next(filter(None, (_known_problem(key, one) for key, one in _members(name, value))), None)
 
 
-def _as_object(value: Any) -> dict[str, Any]:
-    """A CSV cell holds an object as JSON text."""
-    if isinstance(value, str) and value.startswith("{"):
+def _judges(name: str, value: Any) -> bool:
+    words = set(_words(name))
+    if words & _REMARKS and (_JUDGEMENT | {"false"}).intersection(_words(str(value)[:500])):
+        return True
+    is_flag = value is False and bool(words & {"tag", "type"})
+    is_named_so = bool(words & _JUDGEMENT) and not (words == {"weight"} and value == 1)
+    return is_named_so or is_flag or (isinstance(value, str) and is_bad_verdict(value))
+
+
+def _has_a_passage(name: str, value: Any) -> bool:
+    if members := _members(name, value):
+        return any(_has_a_passage(key, one) for key, one in members)
+    return isinstance(value, str) and len(_WORD.findall(value[:2000])) > _MOST_WORDS_OF_METADATA
+
+
+def _members(name: str, value: Any) -> list[tuple[str, Any]]:
+    """An object's fields, or a list's items under the list's name. A CSV cell holds either as JSON text."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value if isinstance(value, dict) else {}
+            value = json.loads(value)
+    members = (
+        value.items() if isinstance(value, dict) else [(name, one) for one in value] if isinstance(value, list) else []
+    )
+    return [(key, one) for key, one in members if not is_empty(one)]
 
 
 @lru_cache(maxsize=4096)

@@ -42,7 +42,8 @@ def read_rows(
                     for row in range(rows.num_rows) if rows.nbytes > _BYTES_AT_ONCE else ():
                         check_size(rows.slice(row, 1).nbytes, str(file), number + row + 1, "row")
                     for record in rows.to_pylist():
-                        yield (number := number + 1), record, sum(map(_size, record.values()))
+                        row_fields = {name: _without_padding(value) for name, value in record.items()}
+                        yield (number := number + 1), row_fields, sum(map(_size, record.values()))
                 advance(read := max(stream.tell() - done, 0))
                 done += read
             advance(size_of(file) - done)
@@ -50,6 +51,14 @@ def read_rows(
         raise InputError(f"{file} is no whole Parquet or Arrow file: {first_line(error)}. Copy it again.") from None
     except OSError as error:
         raise unreadable(file, error) from None
+
+
+def _without_padding(value: Any) -> Any:
+    """A column gives each of its objects the keys of all of them, such as the arguments of every tool."""
+    if isinstance(value, dict):
+        return {key: _without_padding(one) for key, one in value.items() if one is not None}
+    is_nested = isinstance(value, list) and value and not isinstance(value[0], int | str)
+    return list(map(_without_padding, value)) if is_nested else value
 
 
 def _size(value: Any) -> int:

@@ -13,10 +13,11 @@ CONTEXT_ONLY = "llmtrain:context_only"
 
 Message = dict[str, Any]
 
+_CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in (SYSTEM, USER, ASSISTANT, TOOL, "developer", "ipython", "function")},
     **dict.fromkeys(("human", "prompter"), USER),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), ASSISTANT),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLING_ROLES), ASSISTANT),
     **dict.fromkeys(("observation", "tool_response", "function_response"), TOOL),
 }
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
@@ -33,10 +34,10 @@ def read_turn(fields: Fields) -> Message:
     turn: Message = {"role": _ROLES[role]}
     name, content = fields.take("content")
     reasoning = fields.take_text("reasoning")
-    calls_name, calls = (name, content) if role == "function_call" else fields.take("tool_calls")
+    calls_name, calls = (name, content) if role in _CALLING_ROLES else fields.take("tool_calls")
     if not is_empty(calls):
         turn[TOOL_CALLS] = _tool_calls(calls_name, calls)
-    if role == "function_call":
+    if role in _CALLING_ROLES:
         turn["content"] = ""
     elif isinstance(content, list):
         turn["content"], inner_reasoning = _joined_parts(name, content, fields)

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llmtrain.config.schema import DataConfig
+from llmtrain.config.values import FIELD_NAMES
 from llmtrain.data.readers.conversations import is_conversation
 from llmtrain.data.readers.documents import AmbiguousError, is_record
+from llmtrain.data.readers.example_fields import is_bad_verdict
 from llmtrain.data.readers.json_records import Measured, Scanner
+from llmtrain.data.readers.records import plain_name
 
 _DEEPEST = 3
-_PROMPT_FIELDS = ("system", "system_prompt", "instruction", "instructions", "prompt", "context", "tools")
+_SHARED_PARTS = ("system", "prompt", "context", "tools", "documents", "chat_template_kwargs")
+_PROMPT_FIELDS = {"instructions", *(name for part in _SHARED_PARTS for name in FIELD_NAMES[part])} - {"user"}
 
 Keys = tuple[str, ...]
 
@@ -44,17 +48,19 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
         raise AmbiguousError(f"{name}: the records could be those of {names}. Save each list as a file of its own.")
     ignored = tuple(key for key in dict.fromkeys([*own, *(keys[0] for keys in lists)]) if key != found[0][0])
     for key in ignored if config.format == "sft" else ():
-        if key.lower() in _PROMPT_FIELDS and own.get(key) and key not in config.ignore_fields:
+        if plain_name(key) in _PROMPT_FIELDS and (own.get(key) or (key,) in lists) and key not in config.ignore_fields:
             raise AmbiguousError(
                 f"{name}: the field {key} stands outside the records, and may change their meaning. "
                 f"Move it into each record, or set data.ignore_fields={key}."
             )
+    if config.format == "sft" and is_bad_verdict(found[0][-1]):
+        raise AmbiguousError(f"{name}: the records stand under {found[0][-1]}. To train on them, save the list alone.")
     return Wrapper(found[0], ignored)
 
 
 def _may_be_shared(own: dict[str, Any]) -> bool:
     """A prompt with no answer beside it may be meant for a list of records that is still to come."""
-    return next(reversed(own)).lower() in _PROMPT_FIELDS
+    return plain_name(next(reversed(own))) in _PROMPT_FIELDS
 
 
 def _is_turn(key: str, item: dict[str, Any]) -> bool:

@@ -13,7 +13,10 @@ from llmtrain.data.order import Order, Phase
 from llmtrain.data.tokenizers import HUB_FILES, tokenizer_in
 from llmtrain.engine.settings import check_settings, reduction_type
 from llmtrain.errors import InputError
+from llmtrain.inference.locating import base_of_adapter
 from llmtrain.models.formats import published_architecture
+from llmtrain.models.inheritance import CONFIG
+from llmtrain.models.merging import ADAPTER_CONFIG
 from llmtrain.training import memory, tuning
 from llmtrain.training.blueprint import Blueprint
 from llmtrain.training.disk import CheckpointSize
@@ -84,13 +87,20 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     }
 
 
+def _folder_with_config(name: str) -> Path:
+    """An adapter has the architecture of its base."""
+    folder = Path(name) if Path(name).is_dir() else hub.locate(name, [*HUB_FILES, ADAPTER_CONFIG], "model")
+    is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / CONFIG).is_file()
+    return _folder_with_config(base_of_adapter(folder)) if is_adapter else folder
+
+
 def _without_downloading(job: Job) -> Blueprint:
     """Of a model on the hub, only the small files are fetched. Without the hub, a recipe's preset stands in for it."""
     config, name = job.config, job.config.model.init_from
     if not name or not hub.is_name(name) or Path(name).exists():
         return Blueprint.of_new_run(job)
     try:
-        folder = hub.locate(name, HUB_FILES, "model")
+        folder = _folder_with_config(name)
     except InputError as error:
         if "model.init_from" in job.typed_keys or not config.model.vocab_size:
             raise

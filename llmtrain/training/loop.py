@@ -73,7 +73,7 @@ def log_and_judge(run: Run) -> None:
 def probe_if_due(run: Run, step: int) -> None:
     is_final = step == run.setup.timeline.steps
     if run.detector.wants_probe(step) or (is_final and run.detector.uses_probes):
-        run.detector.judge_probe(step, run.probe.loss(), is_final=is_final)
+        run.detector.judge_probe(step, run.probe.loss_after(step), is_final=is_final)
 
 
 def evaluate(run: Run) -> tuple[float, dict[str, float]]:

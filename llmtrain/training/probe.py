@@ -1,6 +1,6 @@
 """The loss on one fixed batch of training data, which tells a worse model from harder batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -10,15 +10,22 @@ from llmtrain.ranks import Ranks
 from llmtrain.training.seeds import seed_step
 
 
-@dataclass(frozen=True)
+@dataclass
 class Probe:
     batches: list[Batch]
     """This rank's micro-batches."""
     engine: Engine
     ranks: Ranks
+    _latest: tuple[int, float] = field(default=(-1, 0.0), init=False)
 
-    def loss(self) -> float:
-        """Collective. Dropout is on, with the same masks each time, so that more dropout shows in the first probe."""
+    def loss_after(self, step: int) -> float:
+        """Collective. The detector and a save may both ask at one step."""
+        if self._latest[0] != step:
+            self._latest = step, self._measure()
+        return self._latest[1]
+
+    def _measure(self) -> float:
+        """Dropout is on, with the same masks each time, so that more dropout shows in the first probe."""
         seed_step(0, 0, self.ranks)
         totals = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)
         for on_host in self.batches:

@@ -109,7 +109,7 @@ class Run:
             loss_scale=self.loss_scale.state(),
             skipped=[span for span in order.skipped if span[0] <= order.batch_of(step)],
             divergence=self.detector.state(),
-            is_worse=self.detector.uses_probes and self.detector.is_worse(step, self.probe.loss()),
+            is_worse=self.detector.uses_probes and self.detector.is_worse(step, self.probe.loss_after(step)),
             run_state=to_plain(setup.run_state),
             warmup_steps=setup.timeline.schedule.warmup,
             first_save=step if self.saves.first_step is None else self.saves.first_step,

@@ -91,6 +91,8 @@ def test_adapter_and_base_by_hub_name_fetch_one_form_of_the_weights(monkeypatch)
         return cached
 
     monkeypatch.setattr("llmtrain.hub.locate", locate)
+    assert main(["plan", "model.init_from=team/adapter", "data.tokenizer=bytes"]) == 0
+    assert not list(Path("cache").rglob("*.safetensors"))
     assert_logits("team/adapter", expected)
     assert not Path("cache/team/base/pytorch_model.bin").exists()
 

@@ -52,8 +52,10 @@ def test_it_resumes_bit_for_bit_and_recomputes_to_the_same_curve(family):
 @every_family
 def test_its_curve_does_not_depend_on_the_micro_batch(family, bases):
     # From trained weights: RWKV's first gradient norms are above 1,000, where fp32 cannot resolve 1e-4.
-    train("whole", f"model.init_from={bases[family]}")
-    train("split", f"model.init_from={bases[family]}", "train.gradient_checkpointing=true", "train.micro_batch_size=3")
+    # On the base's own batches, since new ones can bring such a spike too.
+    settings = [f"model.init_from={bases[family]}", "data.seed=0"]
+    train("whole", *settings)
+    train("split", *settings, "train.gradient_checkpointing=true", "train.micro_batch_size=3")
     assert_same_curve("split", "whole")
 
 

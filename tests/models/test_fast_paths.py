@@ -107,7 +107,7 @@ def test_selective_checkpointing_recomputes_every_nth_block_and_changes_nothing(
 
         with torch.nn.modules.module.register_module_forward_pre_hook(count):
             settings = ["model.num_layers=4", "train.steps=2", "eval.every=0", f"train.gradient_checkpointing={every}"]
-            train(f"run-{every}", *FAMILIES[family], *settings)
+            train(f"run-{every}", *FAMILIES[family], *settings, "divergence.spike=0")  # The probe's passes would count.
         assert_identical_runs(f"run-{every}", "run-false")
     assert calls == {"false": 2 * 4, "3": 2 * (4 + 2), "true": 2 * (4 + 4)}
 

@@ -41,7 +41,8 @@ def evaluated(capsys, *arguments):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_examples_have_the_loss_that_their_answers_have_alone(family, examples, capsys):
     pack = f"data.pack={family != 'hf'}"
-    train("run", *FAMILIES[family], *SFT, pack, "data.val_path=sft.jsonl", "eval.max_tokens=0", "optimizer.lr=2e-2")
+    Path("copy.jsonl").write_bytes(Path("sft.jsonl").read_bytes())
+    train("run", *FAMILIES[family], *SFT, pack, "data.val_path=copy.jsonl", "eval.max_tokens=0", "optimizer.lr=2e-2")
     model, total, count = llmtrain.load_model("run"), 0.0, 0
     for question, answer in examples:
         ids, scored = torch.tensor([*f"User: {question}\n\nAssistant: {answer}".encode(), 256]), len(answer) + 2

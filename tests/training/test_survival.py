@@ -126,8 +126,8 @@ def test_disk_too_small_for_one_checkpoint_is_refused_and_for_all_is_warned_of(m
 def taken_at_each_save(monkeypatch):
     real, taken = save._publish, []
 
-    def measuring(checkpoint):
-        real(checkpoint)
+    def measuring(*arguments):
+        real(*arguments)
         taken.append(sum(file.stat().st_size for pattern in ("*/*.pt", "*.opt") for file in Path("run").glob(pattern)))
 
     monkeypatch.setattr(save, "_publish", measuring)

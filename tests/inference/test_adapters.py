@@ -85,7 +85,7 @@ def test_adapter_and_base_by_hub_name_fetch_one_form_of_the_weights(monkeypatch)
     Path(WEIGHTS).unlink()
 
     def locate(name, patterns, what):
-        (cached := Path("cache", name)).mkdir(parents=True, exist_ok=True)
+        (cached := Path("cache", name.replace("/", "--"))).mkdir(parents=True, exist_ok=True)
         for file in (file for pattern in patterns for file in Path(name.removeprefix("team/")).glob(pattern)):
             shutil.copy(file, cached)
         return cached
@@ -94,7 +94,7 @@ def test_adapter_and_base_by_hub_name_fetch_one_form_of_the_weights(monkeypatch)
     assert main(["plan", "model.init_from=team/adapter", "data.tokenizer=bytes"]) == 0
     assert not list(Path("cache").rglob("*.safetensors"))
     assert_logits("team/adapter", expected)
-    assert not Path("cache/team/base/pytorch_model.bin").exists()
+    assert not Path("cache/team--base/pytorch_model.bin").exists()
 
 
 def test_adapter_as_a_bin_file_with_a_wrappers_names_and_a_stray_config():

@@ -12,12 +12,15 @@ import torch
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
+from llmtrain.placement import Placement
+from tests.forking import command_line, outcomes_of
 from tests.helpers import (
     GOLDEN,
     TINY,
     assert_identical_runs,
     curve,
     final_weights,
+    free_port,
     optimizer_steps,
     random_binidx,
     train,
@@ -205,3 +208,18 @@ def test_repeat_check_and_an_exported_adapter_use_what_the_run_has_kept():
         assert_identical_runs(f"{run}-repeat", run)
     torch.testing.assert_close(llmtrain.load_model("adapter")(IDS), llmtrain.load_model("lora")(IDS))
     assert main(["check", *TINY, "run.dir=fork", *fork, "train.steps=9"]) == 0
+
+
+def in_the_folder_of_its_rank(arguments):
+    os.chdir(f"node{os.environ['RANK']}")
+    command_line(arguments)
+
+
+@pytest.mark.slow
+def test_ranks_that_find_different_bases_do_not_train_on_a_mixture():
+    for rank in range(2):
+        train(f"node{rank}/base", *SHORT, f"train.stop_at={rank + 1}")
+    port, arguments = free_port(), [*TINY, f"run.dir={Path('run').absolute()}", "model.init_from=base"]
+    places = [Placement(rank, 2, rank, 2).environment("127.0.0.1", port) for rank in range(2)]
+    statuses, errors = zip(*outcomes_of(in_the_folder_of_its_rank, arguments, places), strict=True)
+    assert statuses == (2, 2) and "Rank 0 finds other weights" in "".join(errors)

@@ -58,11 +58,10 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
         corpus = Corpus(config.data, files, tokenizer)
         if [share.identity for share in corpus.shares] != [share.identity for share in phase.shares]:
             names = ", ".join(share.name for share in phase.shares)
-            raise InputError(
-                f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."
-                + " An earlier version of llmtrain ran that step, and read some data otherwise: see CHANGELOG.md."
-                * (start["format_version"] == 1)
-            )
+            problem = f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."
+            if start["format_version"] == 1:
+                problem += " That step ran under llmtrain 0.1.0, which read some files differently: see CHANGELOG.md."
+            raise InputError(problem)
 
         collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []
         for row in range(phase.batch_size):

@@ -19,8 +19,8 @@ _JUDGEMENT = {
     *("accepted", "approved", "verified", "valid", "pass", "passed", "success", "error", "hallucination"),
 }
 _BAD_VERDICTS = {"incorrect", "wrong", "rejected", "bad", "undesirable", "hallucinated", "failed"}
-_JUDGED = {"answer", "answers", "response", "responses", "example", "examples", "sample", "samples"}
-_MEANINGFUL = {*FIELD_NAMES["context"], *FIELD_NAMES["system"], *FIELD_NAMES["tools"], *FIELD_NAMES["history"]}
+_WORDS_FOR_AN_ANSWER = {"answer", "answers", "response", "responses", "example", "examples", "sample", "samples"}
+_PROMPT_FIELDS = {*FIELD_NAMES["context"], *FIELD_NAMES["system"], *FIELD_NAMES["tools"], *FIELD_NAMES["history"]}
 # A name is metadata if it ends with one of these words, as `prompt_id` and `createdAt` do.
 _METADATA = {
     *("id", "ids", "idx", "index", "uid", "uuid", "guid", "qid", "hash", "md5", "sha", "sha256", "number", "unnamed"),
@@ -33,9 +33,8 @@ _METADATA = {
 }
 _REMARKS = {"note", "notes", "remark", "remarks", "comment", "comments", "memo"}
 _MOST_WORDS_OF_METADATA = 24  # A `source` that is longer holds the passage that the question is about.
-_WORD = re.compile(
-    r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+"
-)  # Some scripts have no spaces.
+# Thai, Japanese and Chinese have no spaces, so two of their characters count as a word.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 
 
 def is_empty(value: Any) -> bool:
@@ -45,9 +44,8 @@ def is_empty(value: Any) -> bool:
 
 def is_metadata(name: str, value: Any) -> bool:
     words = _words(name)
-    if _known_problem(name, value) or any(
-        key.lower() in _MEANINGFUL for key, _ in _members(name, value) if key != name
-    ):
+    holds_a_prompt_field = any(key.lower() in _PROMPT_FIELDS for key, _ in _members(name, value) if key != name)
+    if _known_problem(name, value) or holds_a_prompt_field:
         return False
     if words in (("meta",), ("metadata",), ("info",)) and _members(name, value):
         return True
@@ -62,7 +60,7 @@ def is_metadata(name: str, value: Any) -> bool:
 
 
 def is_bad_verdict(text: str) -> bool:
-    words = set(_words(text)) - _JUDGED if len(text) < 40 else set()
+    words = set(_words(text)) - _WORDS_FOR_AN_ANSWER if len(text) < 40 else set()
     return bool(words) and words <= _BAD_VERDICTS
 
 
@@ -110,10 +108,9 @@ def _members(name: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    members = (
-        value.items() if isinstance(value, dict) else [(name, one) for one in value] if isinstance(value, list) else []
-    )
-    return [(key, one) for key, one in members if not is_empty(one)]
+    if isinstance(value, dict):
+        return [(key, one) for key, one in value.items() if not is_empty(one)]
+    return [(name, one) for one in value if not is_empty(one)] if isinstance(value, list) else []
 
 
 @lru_cache(maxsize=4096)

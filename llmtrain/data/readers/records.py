@@ -23,9 +23,9 @@ class Fields:
         # A refusal calls these parts as templates do, whatever the record calls them.
         for part in ("reasoning", "tools", "tool_calls"):
             if FIELD_NAMES[part][0] in unwanted:
-                unwanted |= {*FIELD_NAMES[part], plain_name(chosen.get(part, part))} - {
-                    plain_name(name) for other, name in chosen.items() if other != part
-                }
+                aliases = {*FIELD_NAMES[part], plain_name(chosen.get(part, part))}
+                mapped_elsewhere = {plain_name(name) for other, name in chosen.items() if other != part}
+                unwanted |= aliases - mapped_elsewhere
         ignored.update(name for name in record if plain_name(name) in unwanted)
         self.rest = {name: value for name, value in record.items() if plain_name(name) not in unwanted}
         """The fields that nobody has taken yet."""

@@ -7,9 +7,9 @@ from llmtrain.errors import Failure, InputError
 from llmtrain.result import TrainResult
 
 if TYPE_CHECKING:
-    from llmtrain.commands.train import train
+    from llmtrain.commands.runs.train import train
     from llmtrain.config.model import ModelConfig
-    from llmtrain.data.binidx import open_binidx
+    from llmtrain.data.binidx.reader import open_binidx
     from llmtrain.inference.pretrained import load_model
     from llmtrain.models.base import LanguageModel
 
@@ -21,8 +21,8 @@ _HOMES = {
     "LanguageModel": "llmtrain.models.base",
     "ModelConfig": "llmtrain.config.model",
     "load_model": "llmtrain.inference.pretrained",
-    "open_binidx": "llmtrain.data.binidx",
-    "train": "llmtrain.commands.train",
+    "open_binidx": "llmtrain.data.binidx.reader",
+    "train": "llmtrain.commands.runs.train",
 }
 
 

@@ -8,12 +8,17 @@ import time
 from importlib import import_module
 
 from llmtrain import __version__
-from llmtrain.console import write
 from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
-from llmtrain.machine import collect_garbage_rarely
-from llmtrain.placement import Placement
+from llmtrain.system.console import write
+from llmtrain.system.process import collect_garbage_rarely
+from llmtrain.system.rank_info import Placement
 
-COMMANDS = ("train", "check", "plan", "prepare", "trace", "inspect", "report", "repeat", "eval", "generate", "export")
+# Each command's package under `commands/`.
+COMMANDS = {
+    **dict.fromkeys(("train", "check", "plan", "trace", "inspect", "report", "repeat"), "runs"),
+    **dict.fromkeys(("prepare",), "data"),
+    **dict.fromkeys(("eval", "generate", "export"), "models"),
+}
 _TAKING_FLAGS = ("prepare", "eval", "generate", "export")
 
 
@@ -51,7 +56,7 @@ def _dispatch(arguments: list[str]) -> int:
             "an override looks like train.steps=100."
         )
     try:
-        return import_module(f"llmtrain.commands.{command}").main(arguments)
+        return import_module(f"llmtrain.commands.{COMMANDS[command]}.{command}").main(arguments)
     except InputError as error:
         raise InputError(_with_flags(str(error))) if command in _TAKING_FLAGS else error from None
 

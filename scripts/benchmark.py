@@ -29,9 +29,9 @@ import torch
 
 import llmtrain
 from llmtrain.config.compose import Composer
-from llmtrain.data.binidx_writer import write_binidx
-from llmtrain.hardware import DTYPES, device_name, onednn_product, processor_name
+from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.models import build_model
+from llmtrain.system.hardware import DTYPES, device_name, onednn_product, processor_name
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

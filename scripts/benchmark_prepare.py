@@ -23,9 +23,9 @@ from typing import Any
 
 import psutil
 
-from llmtrain import hub
-from llmtrain.data import embedded
-from llmtrain.machine import usable_cores
+from llmtrain.data.sources import embedded
+from llmtrain.storage import hub
+from llmtrain.system.process import usable_cores
 
 _DOCUMENT, _BATCH = 2000, 1000
 

@@ -30,7 +30,7 @@ from typing import Any
 import psutil
 
 from llmtrain.monitor.events import read_events, read_lines
-from llmtrain.training.lock import soon
+from llmtrain.run_dir.lock import soon
 from scripts import warm_launch
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from llmtrain.checkpoint.layout import Checkpoint, FileRecord
-from llmtrain.data.binidx import HEADER, MAGIC
+from llmtrain.data.binidx.reader import HEADER, MAGIC
 
 SHARDS, DOCUMENTS, LENGTH = 2000, 500, 1_000_000
 
@@ -71,7 +71,7 @@ def train_and_time(overrides: list[str]) -> None:
     import torch._dynamo  # The optimizer imports it.
 
     import llmtrain
-    from llmtrain.hardware import peak_memory
+    from llmtrain.system.hardware import peak_memory
     from llmtrain.training import job
 
     real, start, seen = job.loop.train_step, time.perf_counter(), []

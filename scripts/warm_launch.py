@@ -75,7 +75,7 @@ class _ForkedRank:
 
 def _as_a_rank(folder: Path, environment: dict[str, str]) -> None:
     from llmtrain.launch.__main__ import main
-    from llmtrain.signals import STOP_SIGNALS
+    from llmtrain.system.signals import STOP_SIGNALS
 
     for number in STOP_SIGNALS:  # As in a new process.
         signal.signal(number, signal.SIG_DFL)

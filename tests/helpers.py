@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import llmtrain
-from llmtrain.data.binidx_writer import write_binidx
-from llmtrain.placement import Placement
+from llmtrain.data.binidx.writer import write_binidx
+from llmtrain.system.rank_info import Placement
 from tests.forking import forked, train_each
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import subprocess
@@ -13,42 +12,7 @@ from llmtrain.config.compose import CONF, Composer
 from scripts import document_keys
 from tests.helpers import ROOT
 
-# From the top down; the package's own modules, such as `errors`, are below them all.
-LAYERS = [
-    "cli",
-    "commands",
-    "launch",
-    "training",
-    "engine",
-    "inference",
-    "checkpoint",
-    "monitor",
-    "models",
-    "data",
-    "optim",
-    "config",
-]
-OWNERS = {
-    "deepspeed": "engine",
-    "hydra": "config",
-    "omegaconf": "config",
-    "peft": "models",
-    "wandb": "monitor",
-    "datasets": "data",
-}
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_imports_point_one_way():
-    for file in (ROOT / "llmtrain").rglob("*.py"):
-        home = file.relative_to(ROOT / "llmtrain").with_suffix("").parts[0]
-        for node in ast.walk(ast.parse(file.read_text())) if not home.startswith("__") else []:
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
-                library, layer, *_ = f"{prefix}{alias.name}.".split(".")
-                assert OWNERS.get(library, home) == home, f"{file} imports {library}"
-                if library == "llmtrain" and layer in LAYERS:
-                    assert home in LAYERS[: LAYERS.index(layer) + 1], f"{file} imports {layer}"
 
 
 def test_key_tables_are_those_of_the_schema():

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from llmtrain.errors import InputError
-from llmtrain.files import checksum, file_checksum, json_bytes, json_object, listing, read_bytes
+from llmtrain.storage.files import checksum, file_checksum, json_bytes, json_object, listing, read_bytes
 
 FORMAT_VERSION = 2
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmtrain import hub
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
 from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.validation import parse_model_config
-from llmtrain.console import warn
-from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.distributed.world import Ranks
 from llmtrain.errors import InputError
-from llmtrain.files import read_bytes, read_json_object
-from llmtrain.models.inheritance import INHERITED_FILES, Inheritance
+from llmtrain.models.base_files import INHERITED_FILES, Inheritance
 from llmtrain.models.lora import Adapters
-from llmtrain.ranks import Ranks
-from llmtrain.tensor_files import LazyTensor, open_tensors
+from llmtrain.storage import hub
+from llmtrain.storage.files import read_bytes, read_json_object
+from llmtrain.storage.tensor_files import LazyTensor, open_tensors
+from llmtrain.system.console import warn
+from llmtrain.tokenizers import Tokenizer, tokenizer_in
 
 
 def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, checkpoint_folders, marker_in, step_of
 from llmtrain.config.schema import CheckpointConfig
-from llmtrain.console import say
 from llmtrain.errors import InputError
-from llmtrain.files import backup_name, listing, read_json_object, temporary_name
+from llmtrain.storage.files import backup_name, listing, read_json_object, temporary_name
+from llmtrain.system.console import say
 
 TIMED_SAVES_KEPT = 2
 

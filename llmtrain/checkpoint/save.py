@@ -29,13 +29,13 @@ from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import RunConfig
 from llmtrain.config.validation import to_plain
-from llmtrain.data.tokenizers import Tokenizer, stored_files, vocabulary_listing
+from llmtrain.distributed.world import Ranks
 from llmtrain.errors import Failure, first_line
-from llmtrain.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
-from llmtrain.models.inheritance import Inheritance
+from llmtrain.models.base_files import Inheritance
 from llmtrain.models.lora import Adapters
-from llmtrain.ranks import Ranks
-from llmtrain.tensor_files import TorchFileWriter
+from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
+from llmtrain.storage.tensor_files import TorchFileWriter
+from llmtrain.tokenizers import Tokenizer, stored_files, vocabulary_listing
 
 
 def describing_files(

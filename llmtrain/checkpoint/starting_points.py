@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.state import Base
-from llmtrain.console import format_bytes, say
-from llmtrain.files import sync_folder, temporary_name
+from llmtrain.storage.files import sync_folder, temporary_name
+from llmtrain.system.console import format_bytes, say
 
 STARTING_POINTS = "starting_points"
 

@@ -8,8 +8,8 @@ from llmtrain.errors import InputError
 
 if TYPE_CHECKING:
     from llmtrain.config.compose import Job
-    from llmtrain.data.tokenizers import Tokenizer
     from llmtrain.inference.pretrained import Pretrained
+    from llmtrain.tokenizers import Tokenizer
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,8 +67,8 @@ def open_model(
     model: str, options: argparse.Namespace, *, needs_tokenizer: bool
 ) -> tuple["Pretrained", "Tokenizer | None"]:
     """What `add_model_arguments` asked for."""
-    from llmtrain.data.tokenizers import load_tokenizer
     from llmtrain.inference.pretrained import open_pretrained
+    from llmtrain.tokenizers import load_tokenizer
 
     pretrained = open_pretrained(model, base=options.base)
     name, end = options.tokenizer, options.eod_token

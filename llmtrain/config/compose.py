@@ -20,8 +20,8 @@ from llmtrain.config import naming, trial
 from llmtrain.config.overrides import Setting, parse_settings
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import check_combination, defaults, parse_config
-from llmtrain.console import warn
 from llmtrain.errors import InputError, did_you_mean, first_line
+from llmtrain.system.console import warn
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.

@@ -66,7 +66,7 @@ class ModelConfig:
 
 @dataclass
 class DecoderConfig(ModelConfig):
-    MODEL = "llmtrain.models.decoder:Decoder"
+    MODEL = "llmtrain.models.decoder.model:Decoder"
     TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
     CHAT_TEMPLATE: ClassVar[Template] = "llama2"
     FUSES_KEY_AND_VALUE: ClassVar[bool] = False
@@ -210,7 +210,7 @@ class RwkvConfig(ModelConfig):
 class HfConfig(ModelConfig):
     """Sizes that are 0 are those of the transformers config. Completing this needs transformers: see models/hf.py."""
 
-    MODEL = "llmtrain.models.hf:HfModel"
+    MODEL = "llmtrain.models.hf.model:HfModel"
     TRAINING_KEYS = ("init_from", "config")
 
     family: str = "hf"

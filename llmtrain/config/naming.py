@@ -7,7 +7,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from llmtrain.config.overrides import Setting
-from llmtrain.files import checksum
+from llmtrain.storage.files import checksum
 
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _LONGEST_LABEL = 100

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from llmtrain import plugins
+from llmtrain.config import plugins
 from llmtrain.config.model import MODEL_CONFIGS, ModelConfig
 from llmtrain.config.schema import Config, DataConfig, listed
 from llmtrain.errors import InputError, did_you_mean

@@ -15,7 +15,7 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
 from llmtrain.errors import InputError
-from llmtrain.placement import Placement
+from llmtrain.system.rank_info import Placement
 
 _STEPS_AHEAD = 2
 

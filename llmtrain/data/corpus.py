@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.console import counted, warn
-from llmtrain.data.binidx import BinIdx
-from llmtrain.data.converting.cache import TokenCache
-from llmtrain.data.converting.encoders import TextEncoder, TokenIdEncoder
-from llmtrain.data.converting.examples import ExampleEncoder
-from llmtrain.data.corpus_files import CorpusFiles
+from llmtrain.data.binidx.reader import BinIdx
+from llmtrain.data.binidx.sidecar import TOKEN_IDS, Sidecar, ignored_fields
+from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
-from llmtrain.data.paths import SourceFiles
+from llmtrain.data.prepare.cache import TokenCache
+from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
+from llmtrain.data.prepare.examples import ExampleEncoder
 from llmtrain.data.samples import Samples, every_token, split
-from llmtrain.data.sidecar import TOKEN_IDS, Sidecar, ignored_fields
+from llmtrain.data.sources.corpus_files import CorpusFiles
+from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.data.start_tokens import WithStartTokens
 from llmtrain.data.stream import READ_AT_START, Shard, TokenStream
-from llmtrain.data.token_arrays import TokenArray
-from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
+from llmtrain.system.console import counted, warn
+from llmtrain.tokenizers import Tokenizer
 
 MOST_TOKENS_TO_SCAN = 1 << 31
 

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.files import cache_folder, checksum, write_atomically
+from llmtrain.storage.files import cache_folder, checksum, write_atomically
 
 
 class Memo:

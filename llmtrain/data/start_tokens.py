@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx.reader import BinIdx
 
 _PROBES = 4096
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmtrain.data.binidx import BinIdx
+from llmtrain.data.binidx.reader import BinIdx
+from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.start_tokens import WithStartTokens
-from llmtrain.data.token_arrays import TokenArray
 from llmtrain.errors import InputError
-from llmtrain.files import new_checksum
+from llmtrain.storage.files import new_checksum
 
 # Up to this many tokens, every start reads them all. Past it, start-up must not grow with the data.
 READ_AT_START = 1 << 26

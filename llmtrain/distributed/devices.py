@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from llmtrain.console import counted
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.placement import Placement
+from llmtrain.system.console import counted
+from llmtrain.system.rank_info import Placement
 
 
 def start_device(place: Placement, *, is_srun_task: bool) -> torch.device:

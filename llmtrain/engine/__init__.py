@@ -2,11 +2,11 @@
 
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import BatchLayout
+from llmtrain.distributed.world import Ranks
 from llmtrain.engine.base import Engine
-from llmtrain.engine.plain import PlainEngine
-from llmtrain.engine.zero import Stage0Engine, ZeroEngine
+from llmtrain.engine.deepspeed.engine import Stage0Engine, ZeroEngine
+from llmtrain.engine.replicated import PlainEngine
 from llmtrain.models.base import LanguageModel
-from llmtrain.ranks import Ranks
 
 
 def build_engine(model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> Engine:

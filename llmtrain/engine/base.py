@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch
-from llmtrain.hardware import DTYPES
+from llmtrain.distributed.world import Ranks
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
-from llmtrain.ranks import Ranks
+from llmtrain.system.hardware import DTYPES
 
 
 class LossModule(nn.Module):

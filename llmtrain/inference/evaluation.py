@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 from llmtrain.data.batches import Collator
 from llmtrain.data.samples import Samples
-from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.models.base import LanguageModel
+from llmtrain.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)

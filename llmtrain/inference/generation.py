@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import Failure, InputError
 from llmtrain.models.base import LanguageModel
+from llmtrain.tokenizers import Tokenizer
 
 
 @torch.no_grad()

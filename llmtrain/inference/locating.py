@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from llmtrain import hub
-from llmtrain.data.tokenizers import HUB_FILES
 from llmtrain.errors import InputError
-from llmtrain.files import listing, read_json_object
-from llmtrain.inference.habits import HABITS_FILE
-from llmtrain.models.inheritance import CONFIG, INHERITED_FILES
+from llmtrain.inference.defaults import HABITS_FILE
+from llmtrain.models.base_files import CONFIG, INHERITED_FILES
 from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights import weights_file
+from llmtrain.storage import hub
+from llmtrain.storage.files import listing, read_json_object
+from llmtrain.tokenizers import HUB_FILES
 
 
 def locate(name: str) -> Path:

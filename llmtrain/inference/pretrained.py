@@ -23,21 +23,21 @@ from llmtrain.checkpoint.state import Base, LoopState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
-from llmtrain.data.tokenizers import Tokenizer, tokenizer_in
-from llmtrain.data.tokenizers.fast import as_transformers_loads
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import listing
-from llmtrain.hardware import DTYPES
-from llmtrain.inference.habits import Habits
+from llmtrain.inference.defaults import Habits
 from llmtrain.inference.locating import base_of_adapter, has_weights, locate
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.formats import read_published
-from llmtrain.models.inheritance import CONFIG, Inheritance
+from llmtrain.models.base_files import CONFIG, Inheritance
 from llmtrain.models.lora import Adapters
 from llmtrain.models.merging import ADAPTER_CONFIG, merged
+from llmtrain.models.published import read_published
 from llmtrain.models.weights import Weights
-from llmtrain.tensor_files import LazyTensor
+from llmtrain.storage.files import listing
+from llmtrain.storage.tensor_files import LazyTensor
+from llmtrain.system.hardware import DTYPES
+from llmtrain.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.tokenizers.conversion.fast import as_transformers_loads
 
 
 @dataclass(frozen=True)

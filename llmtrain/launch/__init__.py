@@ -5,14 +5,14 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from llmtrain.config.compose import Job
-from llmtrain.console import counted, write
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
-from llmtrain.machine import keep_freed_memory
-from llmtrain.placement import Placement, started_as_rank, started_by_srun, unnumbered_node
 from llmtrain.result import TrainResult
-from llmtrain.signals import handling_stop_signals
+from llmtrain.system.console import counted, write
+from llmtrain.system.process import keep_freed_memory
+from llmtrain.system.rank_info import Placement, started_as_rank, started_by_srun, unnumbered_node
+from llmtrain.system.signals import handling_stop_signals
 
 
 def run(job: Job, *, owns_process: bool) -> TrainResult:

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from llmtrain.errors import Aborted, Failure
-from llmtrain.launch.handover import read_job, write_outcome
+from llmtrain.launch.job_files import read_job, write_outcome
 from llmtrain.launch.rank import run_as_rank
-from llmtrain.machine import collect_garbage_rarely, keep_freed_memory
-from llmtrain.placement import Placement
+from llmtrain.system.process import collect_garbage_rarely, keep_freed_memory
+from llmtrain.system.rank_info import Placement
 
 
 def main(folder: Path) -> int:

@@ -15,11 +15,11 @@ from pathlib import Path
 from llmtrain.config.compose import Job
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted
-from llmtrain.launch.handover import JOB_FILE, read_outcome
-from llmtrain.machine import raise_file_limit, usable_cores
-from llmtrain.placement import NODE_VARIABLE, Placement, rendezvous
+from llmtrain.launch.job_files import JOB_FILE, read_outcome
 from llmtrain.result import TrainResult
-from llmtrain.signals import STOP_SIGNALS, handling_stop_signals
+from llmtrain.system.process import raise_file_limit, usable_cores
+from llmtrain.system.rank_info import NODE_VARIABLE, Placement, rendezvous
+from llmtrain.system.signals import STOP_SIGNALS, handling_stop_signals
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 # Once a rank has failed, the others learn of it and leave by themselves; this is for one that cannot.

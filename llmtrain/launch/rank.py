@@ -9,12 +9,12 @@ from contextlib import closing, suppress
 from typing import NoReturn
 
 from llmtrain.config.compose import Job
-from llmtrain.console import write
 from llmtrain.distributed.heartbeat import Cause, Member
 from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_with
-from llmtrain.placement import Placement
 from llmtrain.result import TrainResult
+from llmtrain.system.console import write
+from llmtrain.system.rank_info import Placement
 from llmtrain.training.stopping import Signals, launchers
 
 
@@ -32,7 +32,7 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
     with closing(Signals()) as signals:
         if Placement.from_environment().world_size == 1:
             return _work(job, signals)
-        from llmtrain.distributed.meeting import meet
+        from llmtrain.distributed.rendezvous import meet
 
         tree = meet().tree
         tree.heartbeat.announce_start()
@@ -45,11 +45,11 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
 
 
 def _work(job: Job, signals: Signals) -> TrainResult:
-    from llmtrain.ranks import join_ranks
+    from llmtrain.distributed.world import join_ranks
 
     ranks = join_ranks()
+    from llmtrain.tools.check import rehearse
     from llmtrain.training.job import run_job
-    from llmtrain.training.rehearsal import rehearse
 
     return (rehearse if job.is_rehearsal else run_job)(job, ranks, signals)
 

@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError
-from llmtrain.hardware import DTYPES
-from llmtrain.machine import release_freed_memory
-from llmtrain.models.head import Head, chunk_rows, whole_loss
-from llmtrain.models.linear import Linear, quicker_product
+from llmtrain.models.layers.head import Head, chunk_rows, whole_loss
+from llmtrain.models.layers.linear import Linear, quicker_product
 from llmtrain.optim.parameters import ParameterSpec
+from llmtrain.system.hardware import DTYPES
+from llmtrain.system.process import release_freed_memory
 
 Block = TypeVar("Block")
 

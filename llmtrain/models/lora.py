@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from llmtrain.config.schema import LoraConfig
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.formats import published_name
-from llmtrain.tensor_files import LazyTensor
+from llmtrain.models.published import published_name
+from llmtrain.storage.tensor_files import LazyTensor
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.config.model import ModelConfig
-from llmtrain.console import warn
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum, file_checksum, read_bytes, read_json_object
 from llmtrain.models import build_model
-from llmtrain.models.formats import hf, llama, published_name
+from llmtrain.models.decoder import llama
+from llmtrain.models.hf import published as hf
+from llmtrain.models.published import published_name
 from llmtrain.models.weights import Weights, unwrapped
-from llmtrain.tensor_files import LazyTensor, open_tensors, write_safetensors
+from llmtrain.storage.files import checksum, file_checksum, read_bytes, read_json_object
+from llmtrain.storage.tensor_files import LazyTensor, open_tensors, write_safetensors
+from llmtrain.system.console import warn
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.config.model import ModelConfig
-from llmtrain.console import warn
 from llmtrain.errors import InputError
-from llmtrain.files import listing, new_checksum, read_json_object
 from llmtrain.models import build_model
-from llmtrain.models.inheritance import Inheritance
-from llmtrain.tensor_files import LazyTensor, open_tensors
+from llmtrain.models.base_files import Inheritance
+from llmtrain.storage.files import listing, new_checksum, read_json_object
+from llmtrain.storage.tensor_files import LazyTensor, open_tensors
+from llmtrain.system.console import warn
 
 # What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmtrain.console import say
+from llmtrain.system.console import say
 
 
 class Sink(Protocol):

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from llmtrain.config.schema import Config
-from llmtrain.console import say, warn
+from llmtrain.distributed.world import Ranks
 from llmtrain.errors import first_line
-from llmtrain.ranks import Ranks
+from llmtrain.system.console import say, warn
 
 _ROWS = 12
 

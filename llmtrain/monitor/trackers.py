@@ -12,8 +12,8 @@ from typing import Any
 
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
-from llmtrain.console import say, warn
 from llmtrain.errors import InputError, first_line
+from llmtrain.system.console import say, warn
 
 _SECONDS_TO_CONNECT = 15
 _SECONDS_TO_FINISH = 10

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.hardware import is_fast
-from llmtrain.ranks import Ranks
+from llmtrain.distributed.world import Ranks
+from llmtrain.system.hardware import is_fast
 
 MOMENTUM = "momentum_buffer"
 _ITERATIONS = 5

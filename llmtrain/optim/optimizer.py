@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from llmtrain.config.schema import OptimizerConfig
+from llmtrain.distributed.world import Ranks
 from llmtrain.optim.muon import MOMENTUM, Muon
 from llmtrain.optim.parameters import ParameterSpec
-from llmtrain.ranks import Ranks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -11,15 +11,17 @@ import torch
 
 from llmtrain.config.compose import Job
 from llmtrain.data.corpus import Corpus
+from llmtrain.distributed.world import Ranks
 from llmtrain.errors import Failure, first_line
-from llmtrain.ranks import Ranks
 from llmtrain.result import TrainResult
-from llmtrain.training import loop, memory, run_dir, summary
-from llmtrain.training.assembly import assembled
-from llmtrain.training.divergence import Diverged
-from llmtrain.training.lock import FolderLock
-from llmtrain.training.rollback import roll_back
-from llmtrain.training.setup import NothingToDo, set_up
+from llmtrain.run_dir import files as run_files
+from llmtrain.run_dir.lock import FolderLock
+from llmtrain.sizing import memory
+from llmtrain.training import loop, summary
+from llmtrain.training.build import assembled
+from llmtrain.training.recovery.divergence import Diverged
+from llmtrain.training.recovery.rollback import roll_back
+from llmtrain.training.resolve.run import NothingToDo, set_up
 from llmtrain.training.stopping import Signals
 
 
@@ -28,7 +30,7 @@ class _RolledBack(NamedTuple):
 
 
 def run_job(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
-    with run_dir.claimed(Path(job.config.run.dir), ranks) as lock:
+    with run_files.claimed(Path(job.config.run.dir), ranks) as lock:
         outcome = _attempt(job, ranks, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next one needs the memory.

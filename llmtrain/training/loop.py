@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from llmtrain.console import say, warn
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
+from llmtrain.system.console import say, warn
 from llmtrain.training.run import Run
 from llmtrain.training.seeds import seed_step
 

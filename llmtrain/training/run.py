@@ -9,19 +9,19 @@ from llmtrain.checkpoint.layout import Reason
 from llmtrain.checkpoint.state import LoopState
 from llmtrain.config.validation import to_plain
 from llmtrain.data.batches import Batches
+from llmtrain.distributed.world import Ranks
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
-from llmtrain.hardware import peak_memory
 from llmtrain.monitor.monitor import Monitor, StepMetrics
-from llmtrain.ranks import Ranks
-from llmtrain.training import changes
-from llmtrain.training.divergence import Detector
-from llmtrain.training.lock import FolderLock
-from llmtrain.training.probe import Probe
-from llmtrain.training.saving import Saves
-from llmtrain.training.setup import Setup
+from llmtrain.run_dir.lock import FolderLock
+from llmtrain.system.hardware import peak_memory
+from llmtrain.training.checkpoints import Saves
+from llmtrain.training.recovery.divergence import Detector
+from llmtrain.training.recovery.probe import Probe
+from llmtrain.training.recovery.watchdog import Watchdog
+from llmtrain.training.resolve.run import Setup
+from llmtrain.training.resume import changes
 from llmtrain.training.stopping import Interruptions
-from llmtrain.training.watchdog import Watchdog
 
 
 class Requests(NamedTuple):

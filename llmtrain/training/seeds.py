@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from llmtrain.files import checksum
+from llmtrain.distributed.world import Ranks
 from llmtrain.models import lora
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.parameters import ParameterSpec
-from llmtrain.ranks import Ranks
-from llmtrain.tensor_files import LazyTensor
+from llmtrain.storage.files import checksum
+from llmtrain.storage.tensor_files import LazyTensor
 
 
 def derived_seed(*parts: object) -> int:

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from llmtrain.config.schema import Config
-from llmtrain.placement import started_as_rank
-from llmtrain.signals import handling_stop_signals
+from llmtrain.system.rank_info import started_as_rank
+from llmtrain.system.signals import handling_stop_signals
 
 STOP_FILES = ("STOP", "stop")
 # One Ctrl-C can reach a rank twice, from the terminal and from its launcher.

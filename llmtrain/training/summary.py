@@ -4,14 +4,15 @@ import torch
 
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
-from llmtrain.console import counted, format_bytes, say, warn
-from llmtrain.data.sidecar import listing_of
-from llmtrain.hardware import device_name
-from llmtrain.machine import shared_memory_bytes
-from llmtrain.ranks import Ranks
+from llmtrain.data.binidx.sidecar import listing_of
+from llmtrain.distributed.world import Ranks
 from llmtrain.result import TrainResult
-from llmtrain.training import changes, memory
-from llmtrain.training.setup import NothingToDo, Setup
+from llmtrain.sizing import memory
+from llmtrain.system.console import counted, format_bytes, say, warn
+from llmtrain.system.hardware import device_name
+from llmtrain.system.process import shared_memory_bytes
+from llmtrain.training.resolve.run import NothingToDo, Setup
+from llmtrain.training.resume import changes
 from llmtrain.training.timeline import has_decayed_too_early
 
 _MANY_EPOCHS = 4

@@ -11,7 +11,7 @@ import pytest
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.cli import main
 from llmtrain.config.schema import CheckpointConfig
-from llmtrain.training.disk import room_for_checkpoints
+from llmtrain.sizing.disk import room_for_checkpoints
 from tests.helpers import TINY, train
 
 SMALL = ["model.num_layers=1", "eval.every=0", "checkpoint.every=1"]

@@ -90,7 +90,7 @@ def test_adapter_and_base_by_hub_name_fetch_one_form_of_the_weights(monkeypatch)
             shutil.copy(file, cached)
         return cached
 
-    monkeypatch.setattr("llmtrain.hub.locate", locate)
+    monkeypatch.setattr("llmtrain.storage.hub.locate", locate)
     assert main(["plan", "model.init_from=team/adapter", "data.tokenizer=bytes"]) == 0
     assert not list(Path("cache").rglob("*.safetensors"))
     assert_logits("team/adapter", expected)

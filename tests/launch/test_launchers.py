@@ -13,7 +13,7 @@ import pytest
 from llmtrain import InputError
 from llmtrain.cli import main
 from llmtrain.launch import local
-from llmtrain.placement import Placement, rendezvous
+from llmtrain.system.rank_info import Placement, rendezvous
 from tests.helpers import (
     ENDLESS,
     LLMTRAIN,

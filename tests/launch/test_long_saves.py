@@ -10,8 +10,8 @@ import pytest
 from torch.distributed import distributed_c10d
 
 from llmtrain.checkpoint import save
-from llmtrain.placement import Placement
-from llmtrain.training import watchdog
+from llmtrain.system.rank_info import Placement
+from llmtrain.training.recovery import watchdog
 from tests.forking import command_line, outcomes_of
 from tests.helpers import (
     ENDLESS,

@@ -12,7 +12,7 @@ import torch
 
 from llmtrain.distributed import devices
 from llmtrain.errors import Failure
-from llmtrain.placement import Placement
+from llmtrain.system.rank_info import Placement
 from tests.forking import command_line, outcomes_of
 from tests.helpers import TINY, assert_same_curve, free_port, patching, run_cli, train
 

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from llmtrain.config.compose import Composer
-from llmtrain.models import attention, decoder, linear
-from llmtrain.training import tuning
+from llmtrain.models.decoder import model as decoder
+from llmtrain.models.layers import attention, linear
+from llmtrain.training.resolve import auto
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
 
@@ -128,13 +129,13 @@ def test_a_whole_rwkv_block_compiles_to_one_graph_and_gives_the_same_curve(bases
     [(True, "train.tokens=1e9", "bf16"), (False, "train.tokens=1e9", "fp32"), (True, "train.steps=9", "fp32")],
 )
 def test_auto_precision_on_a_cpu_follows_the_hardware_and_the_length(monkeypatch, has_bf16, settings, chosen):
-    monkeypatch.setattr(tuning, "is_fast", lambda dtype, _: has_bf16 or dtype == torch.float32)
+    monkeypatch.setattr(auto, "is_fast", lambda dtype, _: has_bf16 or dtype == torch.float32)
     (job,) = Composer().jobs(["model.hidden_size=512", settings])
-    assert tuning.with_precision_and_rate(job.config, None, torch.device("cpu")).train.precision == chosen
+    assert auto.with_precision_and_rate(job.config, None, torch.device("cpu")).train.precision == chosen
 
 
 def test_an_automatic_precision_is_kept_on_a_resume(monkeypatch, capsys):
     for chosen, stop in (("bf16", 1), ("fp32", 2)):
-        monkeypatch.setattr(tuning, "_fastest_precision", lambda *_, chosen=chosen: chosen)
+        monkeypatch.setattr(auto, "_fastest_precision", lambda *_, chosen=chosen: chosen)
         train("run", "train.precision=auto", f"train.stop_at={stop}")
         assert "bf16" in capsys.readouterr().out

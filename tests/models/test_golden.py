@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import llmtrain
-from llmtrain.models.formats import telechat
+from llmtrain.models.decoder import telechat
 from tests.helpers import GOLDEN
 
 

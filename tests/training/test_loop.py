@@ -8,10 +8,10 @@ import torch
 import llmtrain
 from llmtrain.data.batches import Batches
 from llmtrain.data.order import shuffled
-from llmtrain.engine import plain
-from llmtrain.engine.plain import gradient_norm
+from llmtrain.engine import replicated
+from llmtrain.engine.replicated import gradient_norm
 from llmtrain.errors import Failure
-from llmtrain.models.head import Head
+from llmtrain.models.layers.head import Head
 from tests.helpers import (
     GOLDEN,
     TIMINGS,
@@ -154,7 +154,7 @@ def test_run_that_stays_non_finite_stops_with_advice(poison, setting):
 
 
 def test_fp16_that_overflows_at_every_scale_stops_with_the_step_and_advice(monkeypatch):
-    monkeypatch.setattr(plain, "gradient_norm", lambda _: torch.tensor(torch.inf))
+    monkeypatch.setattr(replicated, "gradient_norm", lambda _: torch.tensor(torch.inf))
     with pytest.raises(Failure, match="steps 1 to 2 had no finite gradient.*in fp16, try bf16"):
         train("run", "train.precision=fp16", "divergence.patience=2", "divergence.max_rollbacks=0")
     assert [(line["grad_norm"], line["loss_scale"]) for line in metrics("run")] == [(None, 65536)] * 2
@@ -234,7 +234,7 @@ def test_initial_weights_follow_the_seed_and_the_name_and_leave_the_callers_gene
 
 
 def test_vocabulary_comes_from_a_full_scan_of_the_data():
-    from llmtrain.data.binidx_writer import write_binidx
+    from llmtrain.data.binidx.writer import write_binidx
 
     write_binidx(Path("data"), [[1] * 3000, [4321], [2] * 3000], 5000)
     checkpoint = train("run", "data.path=data", "train.steps=1").checkpoint

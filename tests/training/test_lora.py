@@ -9,7 +9,7 @@ import torch
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
-from llmtrain.engine.plain import PlainEngine
+from llmtrain.engine.replicated import PlainEngine
 from llmtrain.models.base import LanguageModel
 from tests.helpers import (
     FAMILIES,

@@ -3,8 +3,8 @@
 import json
 
 from llmtrain.config.values import Template
-from llmtrain.data.tokenizers import Tokenizer
 from llmtrain.errors import InputError
+from llmtrain.tokenizers import Tokenizer
 
 _COMMON = r"""
 {%- for message in messages if message.role not in ['system', 'user', 'assistant'] %}

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmtrain.data.chat.jinja import Span
-from llmtrain.data.readers.conversations import Conversation
-from llmtrain.data.tokenizers.fast import copy_of
-from llmtrain.data.tokenizers.subword import JsonTokenizer
+from llmtrain.data.sft.conversations import Conversation
 from llmtrain.errors import InputError
+from llmtrain.tokenizers.conversion.fast import copy_of
+from llmtrain.tokenizers.subword import JsonTokenizer
 
 
 class Tokens(NamedTuple):

@@ -5,7 +5,7 @@ import re
 from datetime import date
 from typing import Any
 
-from llmtrain.data.readers.turns import CONTEXT_ONLY, REASONING, Message
+from llmtrain.data.sft.turns import CONTEXT_ONLY, REASONING, Message
 from llmtrain.errors import InputError, first_line
 
 Span = tuple[int, int]

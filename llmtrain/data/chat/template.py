@@ -14,9 +14,9 @@ from llmtrain.data.chat.builtin import SCORED_MARKERS, builtin_source
 from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text, pattern_for
 from llmtrain.data.chat.jinja import Renderer
 from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
-from llmtrain.data.readers.conversations import Conversation
-from llmtrain.data.readers.example_fields import is_empty, is_metadata, refusal
-from llmtrain.data.readers.turns import (
+from llmtrain.data.sft.conversations import Conversation
+from llmtrain.data.sft.example_fields import is_empty, is_metadata, refusal
+from llmtrain.data.sft.turns import (
     ASSISTANT,
     CONTEXT_ONLY,
     REASONING,
@@ -27,9 +27,9 @@ from llmtrain.data.readers.turns import (
     Message,
     message,
 )
-from llmtrain.data.tokenizers import Tokenizer
-from llmtrain.data.tokenizers.fast import as_transformers_loads, fast_form
 from llmtrain.errors import InputError
+from llmtrain.tokenizers import Tokenizer
+from llmtrain.tokenizers.conversion.fast import as_transformers_loads, fast_form
 
 _EXCHANGE = [message(USER, "?"), message(ASSISTANT, "!")]
 _USUAL_ROLES = {"developer": SYSTEM, "ipython": TOOL, "function": TOOL}

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from llmtrain.data.chat.jinja import Renderer, Span
-from llmtrain.data.readers.conversations import Conversation
-from llmtrain.data.readers.turns import REASONING, TOOL_CALLS, Message
+from llmtrain.data.sft.conversations import Conversation
+from llmtrain.data.sft.turns import REASONING, TOOL_CALLS, Message
 from llmtrain.errors import InputError
 
 _PROBE = "\ue000"

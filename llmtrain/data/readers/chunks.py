@@ -7,9 +7,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from llmtrain import plugins
+from llmtrain.config import plugins
 from llmtrain.config.schema import DataConfig
-from llmtrain.console import warn
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
 from llmtrain.data.readers.decoding import open_decompressed, read_text
@@ -23,6 +22,7 @@ from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids
 from llmtrain.data.readers.wrappers import find_wrapper
 from llmtrain.errors import InputError, first_line
+from llmtrain.system.console import warn
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.data.readers.conversations import is_conversation
 from llmtrain.data.readers.json_records import Broken
 from llmtrain.data.readers.token_ids import has_token_ids
+from llmtrain.data.sft.conversations import is_conversation
 from llmtrain.errors import InputError
 
 Item = TypeVar("Item")

@@ -8,9 +8,9 @@ from io import BufferedReader, RawIOBase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from llmtrain import hub
 from llmtrain.errors import InputError, first_line
-from llmtrain.files import checksum
+from llmtrain.storage import hub
+from llmtrain.storage.files import checksum
 
 _READ_AHEAD = 1 << 22
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import FIELD_NAMES
-from llmtrain.data.readers.conversations import is_conversation
 from llmtrain.data.readers.documents import AmbiguousError, is_record
-from llmtrain.data.readers.example_fields import is_bad_verdict
 from llmtrain.data.readers.json_records import Measured, Scanner
-from llmtrain.data.readers.records import plain_name
+from llmtrain.data.sft.conversations import is_conversation
+from llmtrain.data.sft.example_fields import is_bad_verdict
+from llmtrain.data.sft.records import plain_name
 
 _DEEPEST = 3
 _SHARED_PARTS = ("system", "prompt", "context", "tools", "documents", "chat_template_kwargs")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmtrain.models.attention import visibility
+from llmtrain.models.layers.attention import visibility
 from llmtrain.models.rwkv.recurrent import LOG_ZERO
 from llmtrain.models.rwkv.scan import maxima_before, states_and_readings, states_before
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.model import RwkvConfig
-from llmtrain.models.linear import Linear
+from llmtrain.models.layers.linear import Linear
 from llmtrain.models.rwkv.operator import Wkv
 
 # e^-e^30 is 0 in any type, so this bound changes no result. Unbounded, `exp` overflows and the gradient is NaN.

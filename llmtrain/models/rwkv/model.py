@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from llmtrain.config.model import RwkvConfig
 from llmtrain.config.schema import Config
-from llmtrain.hardware import DTYPES
-from llmtrain.models.attention import visibility
 from llmtrain.models.base import BlockModel, unset_embedding
-from llmtrain.models.head import Head, whole_loss
+from llmtrain.models.layers.attention import visibility
+from llmtrain.models.layers.head import Head, whole_loss
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.optim.parameters import ParameterSpec
+from llmtrain.system.hardware import DTYPES
 
 _RATE_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.

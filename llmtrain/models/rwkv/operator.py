@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmtrain.console import say
 from llmtrain.errors import first_line
 from llmtrain.models.rwkv import chunked, recurrent
+from llmtrain.system.console import say
 
 # Relative error up to which a kernel agrees with the reference; bf16 alone gives about 0.005.
 _TOLERANCE = 0.03

@@ -1,0 +1,123 @@
+"""`llmtrain prepare`."""
+
+import argparse
+import json
+import re
+import shlex
+import signal
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from llmtrain.commands.arguments import Parser, positive
+from llmtrain.config.schema import DataConfig
+from llmtrain.config.validation import check_data
+from llmtrain.errors import InputError, Interrupted
+from llmtrain.system.console import counted, say, warn
+from llmtrain.system.signals import handling_stop_signals
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    with handling_stop_signals(_stop):
+        _prepare(options)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "prepare",
+        "Tokenise text into PREFIX.bin and PREFIX.idx, on every core. After an interruption, run it again to go on.",
+        "llmtrain prepare 'corpus/*.jsonl.zst' --tokenizer rwkv_world --output data/corpus",
+    )
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="a file, glob or folder of jsonl, text, CSV or Parquet; a hub dataset",
+    )
+    add("--tokenizer", required=True, metavar="T", help="bytes, rwkv_world, a hub name, a folder or a tokenizer file")
+    add("--output", required=True, metavar="PREFIX", type=Path, help="where the files go")
+    parser.add_reading_arguments()
+    add("--eod-token", metavar="TOKEN", help="the token that ends a document, for a tokenizer that does not say")
+    add("--split-pattern", metavar="PATTERN", help="for a .tiktoken file: a regular expression, or a known one's name")
+    add("--special-tokens", action="store_true", help="a special token that a text spells out becomes that token")
+    add("--subset", metavar="NAME", help="a dataset's configuration")
+    add("--split", metavar="NAME", help="a dataset's split; train by default")
+    add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest commit")
+    add("--workers", type=positive, metavar="N", help="processes; by default one a core. It changes no result")
+    add("--shard", type=_shard, metavar="I/N", help="as task I of N, counted from 0: writes PREFIX-0000I-of-0000N")
+    add("--overwrite", action="store_true", help="replace an output that was made from other inputs")
+    add("--json", action="store_true", help="print only a JSON object")
+    return parser
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,5})/([0-9]{1,5})", text)) or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N - 1, as in 0/8")
+    return int(found[1]), int(found[2])
+
+
+def _stop(number: int) -> None:
+    raise Interrupted(f"Stopped by {signal.Signals(number).name}. The same command goes on from here.")
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, ignored_fields, listing_of, warn_of_changes
+    from llmtrain.data.binidx.writer import beside
+    from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
+    from llmtrain.data.prepare.preparation import prepare
+    from llmtrain.data.sources.paths import find_source, looks_like_a_dataset, shard_prefix
+    from llmtrain.data.sources.selection import held_out_among, is_notes, without_copies
+    from llmtrain.tokenizers import lasting_name, load_tokenizer
+
+    given: dict[str, Any] = {
+        key.name: value for key in fields(DataConfig) if (value := getattr(options, key.name, None))
+    }
+    config = replace(DataConfig(**given), tokenizer=lasting_name(options.tokenizer))
+    if options.revision:
+        config = replace(config, revisions=dict.fromkeys(options.inputs, options.revision))
+    check_data(config)
+    whole = options.output.expanduser()
+    if whole.name in ("", ".."):
+        raise InputError(f"--output {whole} is a folder. Give the start of the files' names, as in {whole / 'data'}.")
+    whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
+
+    def is_dataset(name: str) -> bool:
+        return bool(options.subset or options.split or options.revision) or looks_like_a_dataset(name)
+
+    sources = [
+        find_source(name, "hf" if is_dataset(name) else "jsonl", "INPUT", config, config.split, trains=True)
+        for name in options.inputs
+    ]
+    files = list(dict.fromkeys(file for source in sources for file in source.files))
+    if len(sources) > 1:
+        files = without_copies(files, config)
+        # A shell turns `download/*` into names before we see it.
+        named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
+        if doubtful := sorted({*filter(is_notes, named), *held_out_among(named, Path())}):
+            warn(
+                f"{doubtful[0]} is read because it is named, but looks like no training data. Name its folder instead."
+            )
+    if len({source.kind for source in sources}) > 1:
+        raise InputError("Some inputs hold text, and others token ids. Prepare them separately.")
+    prefix = shard_prefix(whole, *options.shard) if options.shard else whole
+    tokenizer = load_tokenizer(options.tokenizer, options.eod_token, options.split_pattern)
+    encoder = TextEncoder(config, tokenizer) if sources[0].is_text else TokenIdEncoder(config, tokenizer)
+    name = options.inputs[0] + " and others" * (len(options.inputs) > 1)
+    sidecar, has_worked = prepare(encoder, name, files, prefix, options.shard, overwrite=options.overwrite)
+    warn_of_changes([sidecar], [beside(prefix, SKIPPED_ENDING)])
+
+    ignored = ignored_fields([sidecar])
+    if options.json:
+        totals = {"documents": sidecar.documents, "tokens": sidecar.tokens, "skipped": sidecar.counts.get("skipped", 0)}
+        print(json.dumps({"prefix": str(prefix)} | totals | {"ignored": ignored}))
+        return
+    if ignored:
+        say(f"Ignored: {listing_of(ignored)}")
+    say(
+        f"{'Wrote' if has_worked else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
+        f"in {counted(sidecar.documents, 'document')} from {counted(len(sidecar.sources), 'file')}.\n"
+        f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"
+    )

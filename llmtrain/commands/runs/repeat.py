@@ -1,0 +1,73 @@
+"""`llmtrain repeat`."""
+
+import copy
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from llmtrain import launch
+from llmtrain.commands.arguments import Parser, positive
+from llmtrain.config.compose import Job
+from llmtrain.config.validation import parse_config, upgraded
+from llmtrain.errors import InputError, Interrupted
+from llmtrain.monitor.events import Event, lineage, read_events, run_folder, working_folder_of
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "repeat",
+        "Train a run again from its record, in a new folder, and warn of software, hardware and data that differ.\n"
+        "What changed at a resume changes at the same step.",
+        "llmtrain repeat runs/llama2_tiny",
+    )
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="the new run.dir; by default RUN-repeat")
+    parser.add_argument("--devices", type=positive, metavar="N", help="local ranks; by default as many as it had")
+    options = parser.parse_args(arguments)
+    original = run_folder(options.run).resolve()
+    output = (options.output or original.with_name(f"{original.name}-repeat")).expanduser().resolve()
+    if not (starts := lineage(read_events(original))):
+        raise InputError(f"{options.run} has no record of a start in events.jsonl, so it cannot be repeated.")
+    if output == original or any(start["repeats"] != starts[0]["run_id"] for start in read_events(output, "start")):
+        raise InputError(f"{output} holds a run that is no repeat of this one. Choose a new folder with --output.")
+
+    stages = list(_stages(starts, output, options.devices))
+    for number, ((start, config), following) in enumerate(zip_longest(stages, stages[1:])):
+        config["train"]["stop_at"] = following[0]["step"] if following else starts[-1]["config"]["train"]["stop_at"]
+        _use_starting_points(config, original, start if number == 0 else None)
+        if following and any(event["step"] >= following[0]["step"] for event in read_events(output, "save")):
+            continue  # An earlier call got past this stage.
+        job = Job(parse_config(config), [], arguments=["repeat", *arguments], repeats=start)
+        with working_folder_of(start):
+            result = launch.run(job, owns_process=True)
+        if result.interrupted or not (result.finished or result.step == job.config.train.stop_at):
+            return Interrupted.status if result.interrupted else 0
+    return 0
+
+
+def _use_starting_points(config: dict[str, Any], original: Path, first_start: Event | None) -> None:
+    """The run that the original started from may have continued or moved since."""
+    from llmtrain.checkpoint.starting_points import kept_folder, locate_base
+    from llmtrain.run_dir.state import RunState
+
+    if (state := RunState.read(original)) and state.base:
+        config["model"]["init_from"] = locate_base(state.base, original / "checkpoint")
+    if first_start and first_start["step"]:
+        origin = first_start["origin"]
+        places = [kept_folder(original, origin["weights"]), Path(origin["folder"])] if origin else [original]
+        config["checkpoint"]["resume"] = str(next(filter(Path.is_dir, places), places[-1]))
+
+
+def _stages(starts: list[Event], output: Path, devices: int | None) -> Iterator[tuple[Event, dict[str, Any]]]:
+    """The starts at which a setting changed, each with the config that repeats it."""
+    before = None
+    for start in starts:
+        config = copy.deepcopy(upgraded(start["config"]))
+        config["run"] |= {"dir": str(output), "job_id": "0", "devices": devices or start["hardware"]["ranks"]}
+        config["train"] |= {"stop_at": None, "max_minutes": None, "skip_batches": starts[-1]["skipped"]}
+        config["checkpoint"] |= {"resume": "auto", "new_data": True}
+        config["wandb"]["mode"] = "disabled"
+        if config != before:
+            before = copy.deepcopy(config)
+            yield start, config

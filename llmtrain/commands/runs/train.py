@@ -1,0 +1,127 @@
+"""`llmtrain [train]`, and `llmtrain.train`."""
+
+import argparse
+import gc
+from collections.abc import Sequence
+
+import yaml
+
+from llmtrain import launch
+from llmtrain.commands.arguments import Parser
+from llmtrain.config.compose import OVERLAYS, Composer, Job
+from llmtrain.config.reference import describe_all
+from llmtrain.config.validation import to_plain
+from llmtrain.system.console import say
+from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
+from llmtrain.system.rank_info import Placement
+from llmtrain.result import TrainResult
+
+_LARGEST_MODEL_TO_SAMPLE = 200 << 20  # Bytes.
+_DESCRIPTION = """Train a language model, or resume: the same command again goes on where it stopped.
+With no arguments, a small LLaMA learns from the embedded corpus.
+
+other commands, each with its own --help:
+  prepare     tokenise a corpus ahead of training
+  plan        print a run's size and memory, and what fits
+  check       rehearse a run: steps, a save and a resume
+  inspect     verify a run's checkpoints
+  trace       print what a step trained on
+  report      write a page of curves
+  repeat      train a run again from its record
+  eval        print a model's loss on some data
+  generate    print a model's continuation of a prompt
+  export      write a model in the form that its family's tools read"""
+
+
+def train(overrides: Sequence[str] = ()) -> TrainResult:
+    """Train or resume, as `llmtrain train OVERRIDES` does. Bad configuration or input raises `InputError`."""
+    if isinstance(overrides, str):
+        raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
+    (job,) = Composer().jobs(overrides)
+    job.check()
+    return launch.run(job, owns_process=False)
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    if (options.package or options.resolve) and not options.cfg:
+        parser.error("--package and --resolve print the config, so they need --cfg job")
+    composer = Composer(options.config_dir)
+    jobs = composer.jobs(options.overrides, sweep=options.multirun)
+    if options.help:
+        print(parser.format_help() + _reference(composer, jobs[0]))
+        return 0
+    if options.cfg:
+        print("---\n".join(_as_yaml(job, options.package) for job in jobs), end="")
+        return 0
+    for job in jobs:
+        job.check()
+    if len(jobs) > 1:
+        return _sweep(jobs)
+
+    result, data = launch.run(jobs[0], owns_process=True), jobs[0].config.data
+    if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
+        _show_sample(result)
+    return Interrupted.status if result.interrupted else 0
+
+
+def _parser() -> Parser:
+    example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
+    parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
+    parser.add_run_arguments()
+    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
+    parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
+    return parser
+
+
+def _reference(composer: Composer, job: Job) -> str:
+    groups = [f"  {'+' * (name in OVERLAYS)}{name}= {', '.join(names)}" for name, names in composer.groups().items()]
+    keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(job.config)]
+    return "\n".join(["\ngroups:", *groups, "\nkeys:", *keys])
+
+
+def _as_yaml(job: Job, section: str | None) -> str:
+    tree = to_plain(job.config)
+    if section and section not in tree:
+        raise InputError(f"The config has no section {section}.{did_you_mean(section, tree)}")
+    return yaml.safe_dump(tree[section] if section else tree, sort_keys=False, allow_unicode=True)
+
+
+def _sweep(jobs: list[Job]) -> int:
+    """A job that fails, as one with too high a rate may, does not hold up the others."""
+    failures = {}
+    for number, job in enumerate(jobs, start=1):
+        say(f"\nJob {number} of {len(jobs)}: {job.config.run.dir}")
+        try:
+            if launch.run(job, owns_process=True).interrupted:
+                return Interrupted.status
+        except Interrupted:
+            raise
+        except Failure as failure:
+            say(f"This job failed: {failure}")
+            failures[job.config.run.dir] = type(failure)(str(failure))  # Its traceback would keep the model alive.
+        gc.collect()  # An engine's hooks form cycles, and the next job needs the memory.
+    if failures:
+        first = next(iter(failures.values()))
+        raise type(first)(f"{len(failures)} of {len(jobs)} jobs failed: {', '.join(failures)}. The first: {first}")
+    return 0
+
+
+def _show_sample(result: TrainResult) -> None:
+    size = sum(file.stat().st_size for file in result.checkpoint.glob("*.pt"))
+    if Placement.from_environment().rank != 0 or size > _LARGEST_MODEL_TO_SAMPLE:
+        return
+    from llmtrain.data.sources.embedded import PROMPT
+    from llmtrain.inference.generation import generate_text
+    from llmtrain.inference.pretrained import open_pretrained
+
+    pretrained = open_pretrained(str(result.checkpoint))
+    model, tokenizer = pretrained.load(), pretrained.tokenizer()
+    if tokenizer and max(prompt := tokenizer.encode(PROMPT)) < model.config.vocab_size:
+        pieces = generate_text(model, tokenizer, prompt, count=120, temperature=0.7, seed=0)
+        text = "".join(character for character in "".join(pieces) if character.isprintable() or character in "\n\t")
+        say(f"\nA sample from the model:\n{PROMPT}{text}")

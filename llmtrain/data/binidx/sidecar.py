@@ -1,0 +1,125 @@
+"""`PREFIX.meta.json`: what a binidx pair was made from, and with which tokenizer. docs/data.md has the format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from llmtrain.data.binidx.reader import BinIdx
+from llmtrain.data.readers.documents import IGNORED
+from llmtrain.errors import InputError
+from llmtrain.storage.files import checksum, json_bytes, read_json_object
+from llmtrain.system.console import counted, warn
+from llmtrain.tokenizers import Tokenizer
+
+FORMAT_VERSION = 2
+TOKEN_IDS = "token_ids"
+"""An option, set where the ids were given rather than made from text."""
+ENDING, SKIPPED_ENDING = ".meta.json", ".skipped.log"
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    """As `data.tokenizer` takes it."""
+    vocab_size: int
+    eod_id: int
+    eod_token: str
+    tokens_checksum: str
+    """Of the tokens' spellings, so that one tokenizer in two file formats counts as the same."""
+    split_pattern: str | None = None
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, name: str, split_pattern: str | None = None) -> "TokenizerRecord":
+        tokens = tokenizer.token_strings()
+        end = tokenizer.eod_id
+        return TokenizerRecord(name, len(tokens), end, tokens[end], _checksum_of(tokens), split_pattern)
+
+    def agrees_with(self, tokenizer: Tokenizer) -> bool:
+        """Tokens that were added after ours change no id."""
+        return _checksum_of(tokenizer.token_strings()[: self.vocab_size]) == self.tokens_checksum
+
+
+def _checksum_of(tokens: list[str]) -> str:
+    return checksum(json.dumps(tokens).encode())
+
+
+@dataclass
+class SourceRecord:
+    file: str
+    documents: int = 0
+    tokens: int = 0
+    left_out: list[int] = field(default_factory=list)
+    """The records, counted from 0, that gave no document."""
+
+
+@dataclass
+class Sidecar:
+    job: str
+    """A checksum of all that decides the ids."""
+    tokenizer: TokenizerRecord | None
+    options: dict[str, Any]
+    whole: str | None = None
+    """For one task's shard, a checksum that all the tasks share."""
+    documents: int = 0
+    tokens: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+    sources: list[SourceRecord] = field(default_factory=list)
+
+    def to_bytes(self, **more: object) -> bytes:
+        return json_bytes({"format_version": FORMAT_VERSION} | asdict(self) | more)
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any], path: Path) -> "Sidecar":
+        try:
+            if plain.get("format_version") in range(1, FORMAT_VERSION + 1):
+                return _SIDECAR.validate_python(plain)
+        except ValidationError:
+            pass
+        raise InputError(
+            f"{path} is damaged, or newer than format {FORMAT_VERSION}. Upgrade llmtrain, or prepare the data again."
+        )
+
+    @staticmethod
+    def of(shard: BinIdx) -> "Sidecar | None":
+        """None where there is none, or where another tool has since replaced the pair."""
+        path = shard.bin_path.with_suffix(ENDING)
+        content = read_json_object(path) if path.is_file() else {}
+        if "format_version" not in content:
+            return None
+        sidecar = Sidecar.from_plain(content, path)
+        if (sidecar.documents, sidecar.tokens) != (len(shard), shard.token_count):
+            warn(f"{path} describes other data than {shard.bin_path.name} holds, and is ignored.")
+            return None
+        return sidecar
+
+
+_SIDECAR = TypeAdapter(Sidecar)
+
+
+def ignored_fields(sidecars: Sequence[Sidecar]) -> list[str]:
+    names = (what for sidecar in sidecars for what in sidecar.counts if what.startswith(IGNORED))
+    return sorted({name.removeprefix(IGNORED) for name in names})
+
+
+def listing_of(fields: Sequence[str], most: int = 20) -> str:
+    """A field's name comes from a file, so it may be long or hold control characters."""
+    names = [name[:60] if name and name.isprintable() else ascii(name[:60]) for name in fields[:most]]
+    return ", ".join(names) + " and others" * (len(fields) > most)
+
+
+def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
+    """No record is dropped or changed in silence. `logs` list the skipped ones."""
+    for what in ("skipped", "surrogates"):
+        if count := sum(sidecar.counts.get(what, 0) for sidecar in sidecars):
+            first = next(sidecar.firsts[what] for sidecar in sidecars if what in sidecar.firsts)
+            records, listings = counted(count, "record"), ", ".join(map(str, logs))
+            warn(
+                f"Skipped {records}, listed in {listings}. The first: {first}"
+                if what == "skipped"
+                else f"Lone surrogates became U+FFFD in {records}, first in {first}."
+            )

@@ -1,0 +1,108 @@
+"""Writing binidx in constant memory, under temporary names until it is whole."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from llmtrain.data.binidx.reader import DTYPES, HEADER, MAGIC
+from llmtrain.errors import InputError
+from llmtrain.storage.files import sync_folder, temporary_name
+
+_LENGTH = np.dtype("<i4")
+_BLOCK = 1 << 20
+
+
+def _type_code(vocab_size: int) -> int:
+    """The narrowest type that every other reader knows."""
+    return 8 if vocab_size <= 1 << 16 else 4
+
+
+def storage_type(vocab_size: int) -> np.dtype:
+    return np.dtype(DTYPES[_type_code(vocab_size)])
+
+
+def beside(prefix: Path, ending: str) -> Path:
+    return prefix.with_name(prefix.name + ending)
+
+
+def reopened(path: Path, size: int) -> BinaryIO:
+    """To append after its first `size` bytes."""
+    file = path.open("ab")
+    file.truncate(size)
+    file.seek(size)
+    return file
+
+
+class BinIdxWriter:
+    """One sequence a document."""
+
+    def __init__(self, prefix: Path, vocab_size: int, tokens: int = 0, documents: int = 0) -> None:
+        """Goes on after that many tokens and documents of an earlier writer, if they are there."""
+        self._bin_path, self._idx_path = beside(prefix, ".bin"), beside(prefix, ".idx")
+        self._code, self._dtype = _type_code(vocab_size), storage_type(vocab_size)
+        self._temporary = temporary_name(self._bin_path), temporary_name(beside(prefix, ".lengths"))
+        sizes = tokens * self._dtype.itemsize, documents * _LENGTH.itemsize
+        self.goes_on = all(
+            path.exists() and path.stat().st_size >= size for path, size in zip(self._temporary, sizes, strict=True)
+        )
+        self._ids, self._lengths = (
+            reopened(path, size * self.goes_on) for path, size in zip(self._temporary, sizes, strict=True)
+        )
+
+    def append(self, ids: np.ndarray, lengths: Sequence[int]) -> None:
+        self._ids.write(ids.astype(self._dtype, copy=False).data)
+        self._lengths.write(np.array(lengths, _LENGTH).data)
+
+    def sync(self) -> None:
+        for file in (self._ids, self._lengths):
+            file.flush()
+            os.fsync(file.fileno())
+
+    def finish(self) -> None:
+        """The index comes last, and an old one goes first: ids never stand under another's index."""
+        self.sync()
+        count = self._temporary[1].stat().st_size // _LENGTH.itemsize
+        with temporary_name(self._idx_path).open("wb") as index:
+            index.write(HEADER.pack(MAGIC, 1, self._code, count, count + 1))
+            index.writelines(block.data for block in self._length_blocks(count))
+            position = 0
+            for lengths in self._length_blocks(count):
+                ends = position + lengths.cumsum(dtype="<i8") * self._dtype.itemsize
+                index.write(np.append(position, ends[:-1]).data)
+                position = int(ends[-1])
+            for first in range(0, count + 1, _BLOCK):
+                index.write(np.arange(first, min(first + _BLOCK, count + 1), dtype="<i8").data)
+            index.flush()
+            os.fsync(index.fileno())
+        self._idx_path.unlink(missing_ok=True)
+        for path in (self._bin_path, self._idx_path):
+            temporary_name(path).replace(path)
+        self._temporary[1].unlink()
+        sync_folder(self._bin_path.parent)
+
+    def discard(self) -> None:
+        for path in (*self._temporary, temporary_name(self._idx_path)):
+            path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        with self._ids, self._lengths:
+            pass
+
+    def _length_blocks(self, count: int) -> Iterator[np.ndarray]:
+        for first in range(0, count, _BLOCK):
+            yield np.fromfile(self._temporary[1], _LENGTH, _BLOCK, offset=first * _LENGTH.itemsize)
+
+
+def write_binidx(prefix: Path, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:
+    with closing(BinIdxWriter(prefix, vocab_size)) as writer:
+        for number, document in enumerate(documents):
+            ids = np.asarray(document, dtype=np.int64)
+            if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+                writer.discard()
+                raise InputError(f"Document {number} has ids outside a vocabulary of {vocab_size:,}.")
+            writer.append(ids, [ids.size])
+        writer.finish()

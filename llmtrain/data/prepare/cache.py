@@ -1,0 +1,145 @@
+"""Text is tokenised once, into binidx files that are named by content, tokenizer and options."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from llmtrain.data.binidx.reader import BinIdx, Part
+from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, TOKEN_IDS, Sidecar, warn_of_changes
+from llmtrain.data.binidx.writer import beside
+from llmtrain.data.prepare.converter import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
+from llmtrain.data.prepare.encoders import ChunkEncoder
+from llmtrain.data.readers.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
+from llmtrain.data.sources import embedded
+from llmtrain.data.sources.paths import SourceFiles
+from llmtrain.errors import InputError, first_line
+from llmtrain.storage.files import cache_folder, checksum, file_checksum
+from llmtrain.system.console import format_bytes
+from llmtrain.system.rank_info import Placement
+
+# Small files share a shard up to this size. A changed file then costs little, and so do very many files.
+_SHARD_BYTES = 1 << 26
+
+
+class TokenCache:
+    def __init__(self, encoder: ChunkEncoder) -> None:
+        self._folder = Path(encoder.config.cache_dir or cache_folder()).expanduser()
+        self._encoder = encoder
+
+    def shards(self, source: SourceFiles) -> list[tuple[BinIdx, Sidecar]]:
+        """The source's tokens. Only what is not yet cached is tokenised."""
+        self.refuse_too_much([source])
+        groups = list(_grouped(source.files))
+        with self._writing(), closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
+            shards = [self._shard(group, converter) for group in groups or [[]]]
+        logs = [shard.bin_path.with_suffix(SKIPPED_ENDING) for shard, sidecar in shards if "skipped" in sidecar.counts]
+        warn_of_changes([sidecar for _, sidecar in shards], logs)
+        return shards
+
+    def refuse_too_much(self, sources: list[SourceFiles]) -> None:
+        """Of what is not yet cached: more than the disk holds, or than several devices should wait for."""
+        groups = [group for source in sources for group in _grouped(source.files)]
+        with self._writing():
+            # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
+            missing = self._missing(groups, may_hash=False)
+            cached_bytes = sum(file.stat().st_size for file in self._folder.glob("*.bin"))
+            if token_bytes(self._encoder, missing) > 4 * cached_bytes:
+                self._refuse(sources, missing)
+            self._refuse(sources, self._missing(groups))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            (self._folder / "checksums").mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the token cache in {self._folder}: {first_line(error)}. "
+                "Set data.cache_dir to a writable folder with room."
+            ) from None
+
+    def _missing(self, groups: list[list[InputFile]], *, may_hash: bool = True) -> list[InputFile]:
+        return [file for group in groups if not _cached(self._prefix(group, may_hash=may_hash)) for file in group]
+
+    def _refuse(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
+        config, ranks = self._encoder.config, Placement.from_environment().world_size
+        if ranks > 1 and config.format != "sft" and 0 < config.tokenize_limit_gb * 1e9 < text_bytes(missing):
+            outputs = [f"prepared/data{number if len(sources) > 1 else ''}" for number in range(len(sources))]
+            commands = "".join(f"  {self._prepare_command(*pair)}\n" for pair in zip(sources, outputs, strict=True))
+            raise InputError(
+                f"There is {format_bytes(sum(map(size_of, missing)))} to tokenise, while {ranks} devices would wait. "
+                f"Run this on many cores, and train on its output with data=binidx:\n{commands}"
+                "To tokenise here regardless, set data.tokenize_limit_gb=0."
+            )
+        refuse_without_room(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
+
+    def _prepare_command(self, source: SourceFiles, output: str) -> str:
+        config = self._encoder.config
+        kind = self._encoder.tokenizer.kind if self._encoder.tokenizer else ""
+        tokenizer = config.tokenizer or (kind if kind in ("bytes", "rwkv_world") else "THE_MODELS_FOLDER")
+        words = ["llmtrain", "prepare", source.name, "--tokenizer", tokenizer]
+        words += ["--revision", config.revisions[source.name]] if source.name in config.revisions else []
+        options = [key for key in self._encoder.options if key != TOKEN_IDS]
+        for key in ("eod_token", "split_pattern", "subset", "split", *options):
+            if (value := getattr(config, key)) != getattr(type(config), key) or (key, config.format) == ("split", "hf"):
+                words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+        return shlex.join([*words, "--output", output])
+
+    def _shard(self, files: list[InputFile], converter: Converter) -> tuple[BinIdx, Sidecar]:
+        prefix = self._prefix(files)
+        if not (sidecar := _cached(prefix)):
+            # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
+            with FileLock(beside(prefix, ".lock")):
+                # NFS remembers that a name did not exist, until the folder is opened again. Tokenising a second time
+                # would replace files that the first job has mapped into memory.
+                os.scandir(self._folder).close()
+                sidecar = _cached(prefix) or converter.convert(files or [None], prefix, prefix.name)
+        names = list(map(str, files)) or [embedded.NAME]
+        parts = [
+            Part(name, source.documents, source.left_out) for name, source in zip(names, sidecar.sources, strict=True)
+        ]
+        return BinIdx(prefix, parts), sidecar
+
+    def _prefix(self, files: list[InputFile], *, may_hash: bool = True) -> Path:
+        content = [(self._content_checksum(file, may_hash), ending(file)) for file in files]
+        return self._folder / job_checksum(self._encoder, content or checksum("\0".join(embedded.documents()).encode()))
+
+    def _content_checksum(self, file: InputFile, may_hash: bool) -> str:
+        """A file is read again only when its size or time has changed."""
+        if isinstance(file, HubFile):
+            return file.content
+        memo = self._folder / "checksums" / checksum(os.fsencode(file.resolve()))
+        stamp = "{} {} ".format(*stamp_of(file)[1:])
+        with suppress(OSError, ValueError):
+            if (known := memo.read_text("ascii")).startswith(stamp) and known.endswith("\n"):
+                return known.split()[2]
+        if not may_hash:
+            return "unknown"
+        try:
+            digest = file_checksum(file)
+        except OSError as error:
+            raise unreadable(file, error) from None
+        with suppress(OSError):  # A cache that someone else filled may be read-only.
+            memo.write_text(f"{stamp}{digest}\n")
+        return digest
+
+
+def _grouped(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
+    group: list[InputFile] = []
+    size = 0
+    for number, file in enumerate(files, start=1):
+        group.append(file)
+        size += size_of(file)
+        if size >= _SHARD_BYTES or number == len(files):
+            yield group
+            group, size = [], 0
+
+
+def _cached(prefix: Path) -> Sidecar | None:
+    with suppress(InputError):  # Not there, or damaged: it is made again.
+        return Sidecar.of(BinIdx(prefix))
+    return None

@@ -1,0 +1,132 @@
+"""From text files to one binidx pair and its sidecar: on every core, in constant memory, and resumable.
+
+Both `llmtrain prepare` and training's token cache are this.
+"""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from tqdm import tqdm
+
+from llmtrain.data.binidx.sidecar import Sidecar
+from llmtrain.data.binidx.writer import storage_type
+from llmtrain.data.prepare.encoders import ChunkEncoder
+from llmtrain.data.prepare.partial import PartialOutput
+from llmtrain.data.prepare.workers import Workers
+from llmtrain.data.readers.chunks import Chunk, read_chunks
+from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
+from llmtrain.data.sources import embedded
+from llmtrain.errors import InputError
+from llmtrain.storage.files import checksum
+from llmtrain.system.console import counted, format_bytes, write
+from llmtrain.system.process import usable_cores
+
+# Raise this when the same text and tokenizer come to give other ids, or other chunks.
+VERSION = 3
+_BYTES_A_WORKER = 1 << 21  # Less is tokenised before another process has started.
+
+
+def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) -> str:
+    return checksum(json.dumps([version, encoder.fingerprint, encoder.options, inputs]).encode())
+
+
+def text_bytes(files: Sequence[InputFile]) -> int:
+    """A low estimate of how much text the files hold."""
+    is_packed = (not file.name.lower().endswith(ending(file)) or ending(file) == ".parquet" for file in files)
+    return sum(size_of(file) * (2 if packed else 1) for file, packed in zip(files, is_packed, strict=True))
+
+
+def token_bytes(encoder: ChunkEncoder, files: Sequence[InputFile]) -> int:
+    """A low estimate."""
+    tokens = text_bytes(files) // (1 if encoder.id_limit < 2048 else 4 if encoder.tokenizer else 8)
+    return tokens * storage_type(encoder.id_limit).itemsize
+
+
+def refuse_without_room(encoder: ChunkEncoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
+    needed, free = token_bytes(encoder, files), shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"The tokens of {counted(len(files), 'file')} need about {format_bytes(needed)}, and {folder} has "
+            f"{format_bytes(free)} free. Make room, or {remedy}."
+        )
+
+
+class Converter:
+    def __init__(self, encoder: ChunkEncoder, name: str, files: Sequence[InputFile]) -> None:
+        """`files` are all that it will be asked for, and `name` is what the user calls them."""
+        self._encoder, self._progress = encoder, _Progress(name, files)
+        useful = min(usable_cores(), text_bytes(files) // _BYTES_A_WORKER)
+        self._workers = Workers(encoder, encoder.config.workers or (useful if useful > 1 else 0))
+
+    def close(self) -> None:
+        self._workers.close()
+        self._progress.close()
+
+    def convert(
+        self,
+        files: Sequence[InputFile | None],
+        prefix: Path,
+        job: str,
+        whole: str | None = None,
+        *,
+        may_be_empty: bool = True,
+    ) -> Sidecar:
+        """None stands for the embedded corpus. An interrupted call is taken up where it was."""
+        encoder = self._encoder
+        fresh = Sidecar(job, encoder.tokenizer_record, encoder.options, whole)
+        stamps = [stamp_of(file) if file else (embedded.NAME, 0, 0) for file in files]
+        # What was read without a bad record is the same when they are skipped, so that advice loses no work.
+        settings = json.dumps([VERSION, encoder.fingerprint, encoder.options | {"skip_bad": None}])
+        with closing(PartialOutput(prefix, fresh, stamps, settings, encoder.id_limit)) as output:
+            chunks = self._chunks(files, len(output.sidecar.sources), output.chunks_of_last_source)
+            labelled = (((number, chunk.name, chunk.ignored), chunk) for number, chunk in chunks)
+            for (number, name, ignored), encoded in self._workers.map(labelled):
+                encoded.notes.ignore(ignored, name)
+                output.append(number, encoded)
+            if not (output.sidecar.documents or may_be_empty):
+                reason = output.sidecar.firsts.get("skipped", "Check the inputs.")
+                raise InputError(f"No document could be read from {counted(len(files), 'file')}. {reason}")
+            return output.finish()
+
+    def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
+        """Each with its file's number. Of the `begun` files, all are finished but the last, which has `done` chunks."""
+        encoder, advance = self._encoder, self._progress.advance
+        end_token = encoder.tokenizer_record.eod_token if encoder.tokenizer_record else None
+        for number, file in enumerate(files):
+            if number < begun - 1:
+                self._progress.advance(size_of(file) if file else 0)
+                continue
+            chunks = read_chunks(file, encoder.config, advance, end_token) if file else encoder.embedded_chunks()
+            yield from ((number, chunk) for chunk in islice(chunks, done if number < begun else 0, None))
+
+
+class _Progress:
+    """A bar on a terminal, else a line at each tenth. It appears only in the process that does the work."""
+
+    def __init__(self, name: str, files: Sequence[InputFile]) -> None:
+        self._total = sum(map(size_of, files))
+        self._title = f"Tokenising {name} ({counted(len(files), 'file')}, {format_bytes(self._total)})"
+        self._done = 0
+        self._bar: tqdm | None = None
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self, size: int) -> None:
+        if self._bar is None:
+            write(self._title, sys.stderr)
+            self._bar = tqdm(total=self._total, unit="B", unit_scale=True, leave=False, disable=None)
+        self._bar.update(size)
+        before, self._done = self._done, self._done + size
+        if (
+            self._bar.disable
+            and self._done < self._total
+            and 10 * self._done // self._total > 10 * before // self._total
+        ):
+            write(f"  {self._done / self._total:.0%}", sys.stderr)

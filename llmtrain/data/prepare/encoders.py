@@ -1,0 +1,125 @@
+"""From a chunk of records to documents of ids: from text, or from ids that are given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.binidx.sidecar import TOKEN_IDS, TokenizerRecord
+from llmtrain.data.binidx.writer import storage_type
+from llmtrain.data.readers.chunks import Chunk, gathered
+from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
+from llmtrain.data.readers.documents import AmbiguousError, Document, Notes, text_of
+from llmtrain.data.readers.inputs import ending
+from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids, read_token_ids
+from llmtrain.data.sources import embedded
+from llmtrain.errors import InputError
+from llmtrain.tokenizers import Tokenizer
+from llmtrain.tokenizers.base import Ids, as_array
+from llmtrain.tokenizers.long_texts import encode_documents
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    """Of all the documents, end to end."""
+    lengths: list[int]
+    notes: Notes
+
+
+class ChunkEncoder(ABC):
+    options: dict[str, Any]
+    """Whatever decides the output, beside the files and the tokenizer."""
+    id_limit: int
+    tokenizer: Tokenizer | None
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer | None, keys: tuple[str, ...]) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.options = {key: getattr(config, key) for key in ("encoding", "skip_bad", *keys)}
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.tokenizer.fingerprint if self.tokenizer else None
+
+    @cached_property
+    def tokenizer_record(self) -> TokenizerRecord | None:
+        name, pattern = self.config.tokenizer or "", self.config.split_pattern
+        return TokenizerRecord.of(self.tokenizer, name, pattern) if self.tokenizer else None
+
+    @abstractmethod
+    def __call__(self, chunk: Chunk) -> Encoded: ...
+
+    def embedded_records(self) -> list[Any]:
+        return list(map(Document, embedded.documents()))
+
+    def embedded_chunks(self) -> Iterator[Chunk]:
+        return gathered(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
+
+    def _joined(self, parts: Sequence[Ids], lengths: list[int], notes: Notes) -> Encoded:
+        dtype = storage_type(self.id_limit)
+        ids = np.concatenate([np.empty(0, dtype), *map(as_array, parts)], dtype=dtype, casting="unsafe")
+        return Encoded(ids, lengths, notes)
+
+
+class Encoder(ChunkEncoder):
+    """One that needs a tokenizer."""
+
+    tokenizer: Tokenizer
+
+
+class TextEncoder(Encoder):
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer, ("text_field", "text_split", "special_tokens"))
+        self.id_limit = tokenizer.vocab_size
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        config, notes = self.config, Notes()
+
+        seen: set[tuple[str, ...]] = set()
+
+        def read(record: Any, where: str) -> str | None:
+            text, key = text_of(record, config.text_field, where)
+            if not text and ending(Path(chunk.name)) in DELIMITED_ENDINGS:  # Such as a row of totals.
+                notes.ignore(["rows with no text"], where)
+                return None
+            if key and len(record) > 1 and (fields := tuple(record)) not in seen:
+                seen.add(fields)
+                notes.ignore((name for name in fields if name != key), where)
+            return notes.mended(text, where)
+
+        texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
+        documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
+        end = as_array([self.tokenizer.eod_id])
+        parts = [part for ids in documents for part in (ids, end)]
+        return self._joined(parts, [len(ids) + 1 for ids in documents], notes)
+
+
+class TokenIdEncoder(ChunkEncoder):
+    """Takes each record's `input_ids` as they are. Without a tokenizer, the model's vocabulary is checked later."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(config, tokenizer, ())
+        self.options[TOKEN_IDS] = True
+        self.id_limit = tokenizer.vocab_size if tokenizer else 1 << 31
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        notes = Notes()
+
+        def read(record: Any, where: str) -> np.ndarray:
+            if not has_token_ids(record):
+                raise InputError(f"{where}: there is no field input_ids, as the source's first record has. Fix that.")
+            ids, is_scored = read_token_ids(record, where, self.id_limit)
+            if is_scored is not None and not is_scored[1:].all():  # Nothing predicts the first token anyway.
+                masks = " and ".join(name for name in TOKEN_FIELDS[2:] if record.get(name) is not None)
+                raise AmbiguousError(
+                    f"{where}: some tokens are left out of the loss by {masks}, and pretraining scores all. "
+                    "Use data=sft."
+                )
+            notes.ignore((name for name in record if name not in TOKEN_FIELDS), where)
+            return ids
+
+        documents = list(notes.read_each(chunk.records(), read, skip_bad=self.config.skip_bad))
+        return self._joined(documents, list(map(len, documents)), notes)

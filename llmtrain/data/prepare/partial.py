@@ -1,0 +1,131 @@
+"""A binidx pair as it grows, and a note of how much of it is surely on the disk."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from llmtrain.data.binidx.sidecar import ENDING, SKIPPED_ENDING, Sidecar, SourceRecord
+from llmtrain.data.binidx.writer import BinIdxWriter, beside, reopened
+from llmtrain.data.prepare.encoders import Encoded
+from llmtrain.data.readers.documents import IGNORED, MOST_IGNORED
+from llmtrain.errors import InputError
+from llmtrain.storage.files import checksum, read_json_object, temporary_name, write_atomically
+from llmtrain.system.console import counted, write
+
+Stamp = tuple[str, int, int]
+
+
+def note_of(prefix: Path) -> Path:
+    return temporary_name(beside(prefix, ".progress"))
+
+
+class PartialOutput:
+    def __init__(self, prefix: Path, fresh: Sidecar, stamps: Sequence[Stamp], settings: str, id_limit: int) -> None:
+        """Takes up earlier work with the same `settings` on the same files. The last of those may have been mended."""
+        self._prefix, self._stamps, self._settings = prefix, stamps, settings
+        self._note, self._log_path = note_of(prefix), temporary_name(beside(prefix, SKIPPED_ENDING))
+        self.sidecar = fresh
+        self.chunks_of_last_source = logged = 0
+        self._before_last_source: dict[str, Any] = {}
+        if self._note.exists():
+            with suppress(InputError, KeyError, IndexError):
+                logged = self._take_up(read_json_object(self._note))
+            if self.sidecar is fresh:
+                self._note.unlink()
+        self._writer = BinIdxWriter(prefix, id_limit, self.sidecar.tokens, self.sidecar.documents)
+        if not self._writer.goes_on:
+            self.sidecar, self.chunks_of_last_source, logged = fresh, 0, 0
+        self._log = reopened(self._log_path, logged)
+        self._next_note = time.monotonic() + 0.5
+        if self.sidecar.documents:
+            write(f"Going on after the {counted(self.sidecar.documents, 'document')} already done.", sys.stderr)
+        if self._note.exists():
+            self.note_progress()  # It must not describe more than is now there.
+
+    def _take_up(self, note: dict[str, Any]) -> int:
+        """Returns the length of the log of skipped records."""
+        earlier = Sidecar.from_plain(note, self._note)
+        *finished, last = earlier.sources
+        may_stand = self.sidecar.options["skip_bad"] or "skipped" not in earlier.counts
+        if not (may_stand and self._log_path.exists() and note["finished"] == self._identity(len(finished))):
+            write("The unfinished work was on other files or options, so it is started again.", sys.stderr)
+            return 0
+        earlier.job, earlier.options, earlier.whole = self.sidecar.job, self.sidecar.options, self.sidecar.whole
+        self._before_last_source, chunks, logged = note["before_last"], note["chunks"], note["logged"]
+        if note["begun"] != self._identity(len(earlier.sources)):
+            earlier.documents, earlier.tokens = earlier.documents - last.documents, earlier.tokens - last.tokens
+            earlier.sources[-1] = SourceRecord(self._stamps[len(finished)][0])
+            before = self._before_last_source
+            earlier.counts, earlier.firsts, logged, chunks = before["counts"], before["firsts"], before["logged"], 0
+        self.sidecar, self.chunks_of_last_source = earlier, chunks
+        return logged
+
+    def _identity(self, sources: int) -> str:
+        return checksum(json.dumps([self._settings, self._stamps[:sources]]).encode())
+
+    def append(self, source_number: int, encoded: Encoded) -> None:
+        sidecar, notes = self.sidecar, encoded.notes
+        if source_number >= len(sidecar.sources):
+            self._before_last_source = {"counts": sidecar.counts, "firsts": sidecar.firsts, "logged": self._log.tell()}
+            self._begin_sources(source_number + 1)
+            self.chunks_of_last_source = 0
+        self._writer.append(encoded.ids, encoded.lengths)
+        self._log.writelines(f"{line}\n".encode(errors="backslashreplace") for line in notes.skipped)
+        self.chunks_of_last_source += 1
+        source = sidecar.sources[-1]
+        source.left_out += [source.documents + len(source.left_out) + number for number in notes.left_out]
+        for total in (sidecar, source):
+            total.documents += len(encoded.lengths)
+            total.tokens += len(encoded.ids)
+        # Records may use anything as a key, and the sidecar must stay small.
+        is_full = len(sidecar.counts) >= MOST_IGNORED
+        kept = [what for what in notes.counts if not (is_full and what.startswith(IGNORED))]
+        sidecar.counts = sidecar.counts | {what: sidecar.counts.get(what, 0) + notes.counts[what] for what in kept}
+        sidecar.firsts = {what: notes.firsts[what] for what in kept if what in notes.firsts} | sidecar.firsts
+        if (start := time.monotonic()) > self._next_note:
+            self.note_progress()
+            self._next_note = start + max(30 * (time.monotonic() - start), 0.5)
+
+    def _begin_sources(self, count: int) -> None:
+        self.sidecar.sources += [SourceRecord(name) for name, *_ in self._stamps[len(self.sidecar.sources) : count]]
+
+    def note_progress(self) -> None:
+        self._writer.sync()
+        self._log.flush()
+        begun = len(self.sidecar.sources)
+        note = self.sidecar.to_bytes(
+            finished=self._identity(begun - 1),
+            begun=self._identity(begun),
+            chunks=self.chunks_of_last_source,
+            logged=os.fstat(self._log.fileno()).st_size,
+            before_last=self._before_last_source,
+        )
+        write_atomically(self._note, note)
+
+    def finish(self) -> Sidecar:
+        self.note_progress()
+        self._begin_sources(len(self._stamps))
+        for stale in (ENDING, SKIPPED_ENDING):
+            beside(self._prefix, stale).unlink(missing_ok=True)
+        self._writer.finish()
+        if "skipped" in self.sidecar.counts:
+            self._log_path.replace(beside(self._prefix, SKIPPED_ENDING))
+        write_atomically(beside(self._prefix, ENDING), self.sidecar.to_bytes())
+        self._note.unlink()
+        return self.sidecar
+
+    def close(self) -> None:
+        with ExitStack() as stack, suppress(OSError):  # A failure to write has been raised already.
+            stack.callback(self._discard_unless_noted)
+            with self._log:
+                self._writer.close()
+
+    def _discard_unless_noted(self) -> None:
+        if not self._note.exists():
+            self._writer.discard()
+            self._log_path.unlink(missing_ok=True)

@@ -1,0 +1,87 @@
+"""Preparing a corpus ahead of training: which files a task takes, and what it may replace."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import accumulate
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from llmtrain.data.binidx.reader import BinIdx
+from llmtrain.data.binidx.sidecar import ENDING, Sidecar
+from llmtrain.data.binidx.writer import beside
+from llmtrain.data.prepare.converter import VERSION, Converter, job_checksum, refuse_without_room
+from llmtrain.data.prepare.encoders import ChunkEncoder
+from llmtrain.data.prepare.partial import note_of
+from llmtrain.data.readers.inputs import InputFile, size_of, stamp_of
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.storage.files import temporary_name
+from llmtrain.system.console import warn
+
+
+def _share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
+    """A run of files with about an equal part of the bytes. The tasks' outputs, end to end, are the whole's."""
+    sizes = [size_of(file) + 1 for file in files]
+    total = sum(sizes)
+    middles = (2 * end - size for end, size in zip(accumulate(sizes), sizes, strict=True))
+    return [file for file, middle in zip(files, middles, strict=True) if middle * tasks // (2 * total) == task]
+
+
+def prepare(
+    encoder: ChunkEncoder,
+    name: str,
+    files: Sequence[InputFile],
+    prefix: Path,
+    shard: tuple[int, int] | None,
+    *,
+    overwrite: bool,
+) -> tuple[Sidecar, bool]:
+    """The pair's sidecar, and whether there was anything to do."""
+    listing = [(file.name, size_of(file)) for file in files]
+    files = _share_of(files, *shard) if shard else files
+    stamps = [stamp_of(file) for file in files]
+
+    def checksums(version: int) -> tuple[str, str | None]:
+        whole = job_checksum(encoder, listing, version) if shard else None
+        return job_checksum(encoder, [stamps, whole], version), whole
+
+    (job, whole), lock = checksums(VERSION), temporary_name(beside(prefix, ".lock"))
+    with ExitStack() as stack:
+        try:
+            prefix.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=3))
+            stack.callback(lock.unlink, missing_ok=True)
+        except Timeout:
+            raise InputError(f"Another process is preparing {prefix}. Wait for it, or use another --output.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to --output {prefix}: {first_line(error)}. Choose another.") from None
+
+        earlier = None
+        with suppress(InputError):
+            earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
+        if earlier and not overwrite and earlier.job in (checksums(older)[0] for older in range(VERSION + 1)):
+            if earlier.job != job:  # A run may be training on it, so it must keep its ids.
+                warn(f"An earlier release prepared {prefix} from these files. It is kept, unless you add --overwrite.")
+            return earlier, False
+        is_begun = note_of(prefix).exists()
+        is_rebuild = earlier is not None and _is_outdated_form_of(earlier, encoder, {name for name, *_ in stamps})
+        in_the_way = [path for ending in (".bin", ".idx", ENDING) if (path := beside(prefix, ending)).exists()]
+        if in_the_way and not (overwrite or is_rebuild or (is_begun and not beside(prefix, ENDING).exists())):
+            raise InputError(
+                f"{in_the_way[0]} exists, and has other inputs or options. Use another --output, or --overwrite."
+            )
+        if not is_begun:
+            refuse_without_room(encoder, files, prefix.parent, "choose an --output on a larger disk")
+        try:
+            converter = stack.enter_context(closing(Converter(encoder, name, files)))
+            return converter.convert(files, prefix, job, whole, may_be_empty=bool(shard)), True
+        except OSError as error:
+            raise Failure(
+                f"Cannot write {prefix}.bin: {first_line(error)}. The same command goes on where this stopped."
+            ) from None
+
+
+def _is_outdated_form_of(earlier: Sidecar, encoder: ChunkEncoder, names: set[str]) -> bool:
+    old, new = earlier.tokenizer, encoder.tokenizer
+    has_same_ids = bool(old and new and old.agrees_with(new) and old.eod_id == new.eod_id)
+    return has_same_ids and earlier.options == encoder.options and {source.file for source in earlier.sources} <= names

@@ -1,0 +1,109 @@
+"""One turn of a conversation, in the form that transformers gives to a chat template."""
+
+from typing import Any
+
+from llmtrain.data.sft.example_fields import is_empty, is_metadata, refusal, refuse_if_unsupported
+from llmtrain.data.sft.records import FIX_IT, Fields, json_in, text_in
+from llmtrain.errors import InputError
+
+SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
+REASONING, TOOL_CALLS = "reasoning_content", "tool_calls"
+CONTEXT_ONLY = "llmtrain:context_only"
+"""Set on an answer that is not trained on. No template sees it."""
+
+Message = dict[str, Any]
+
+_CALLING_ROLES = ("function_call", "tool_call")
+_ROLES = {
+    **{role: role for role in (SYSTEM, USER, ASSISTANT, TOOL, "developer", "ipython", "function")},
+    **dict.fromkeys(("human", "prompter"), USER),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLING_ROLES), ASSISTANT),
+    **dict.fromkeys(("observation", "tool_response", "function_response"), TOOL),
+}
+_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
+
+
+def message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def read_turn(fields: Fields) -> Message:
+    role = str(fields.take("role")[1]).strip().lower()
+    if role not in _ROLES:
+        raise InputError(f"the role {role} is none of {', '.join(_ROLES)}. {FIX_IT}")
+    turn: Message = {"role": _ROLES[role]}
+    name, content = fields.take("content")
+    reasoning = fields.take_text("reasoning")
+    calls_name, calls = (name, content) if role in _CALLING_ROLES else fields.take("tool_calls")
+    if not is_empty(calls):
+        turn[TOOL_CALLS] = _tool_calls(calls_name, calls)
+    if role in _CALLING_ROLES:
+        turn["content"] = ""
+    elif isinstance(content, list):
+        turn["content"], inner_reasoning = _joined_parts(name, content, fields)
+        reasoning = (reasoning or "") + inner_reasoning if inner_reasoning else reasoning
+    elif isinstance(content, dict) and turn["role"] not in (SYSTEM, USER, ASSISTANT):
+        turn["content"] = content  # Templates print a tool's result as JSON.
+    elif content is not None:
+        turn["content"] = text_in(name, content)
+    elif TOOL_CALLS not in turn and not reasoning:
+        raise InputError(f"a turn of {role} has no content. Name its field with data.fields.content=NAME.")
+    if reasoning is not None:
+        turn[REASONING] = reasoning
+    if _is_context_only(fields, turn["role"]):
+        turn[CONTEXT_ONLY] = True
+    # The template may have a use for the other fields, and is asked later.
+    for name, value in fields.rest.items():
+        refuse_if_unsupported(name, value)
+    return {name: value for name, value in fields.rest.items() if value is not None} | turn
+
+
+def _is_context_only(fields: Fields, role: str) -> bool:
+    name, weight = fields.take("weight")
+    if weight is not None and weight not in ((0, 1) if role == ASSISTANT else (0,)):
+        raise InputError(
+            f"the field {name} of a turn of {role} is {weight!r}. An answer may have 0 or 1, and other turns are not "
+            f"trained on. To train without that field, set data.ignore_fields=[{name}]."
+        )
+    return role == ASSISTANT and weight == 0
+
+
+def _tool_calls(name: str, value: Any) -> list[dict[str, Any]]:
+    """Older formats hold one call rather than a list, or the function without the object around it."""
+    parsed = json_in(name, value, list | dict)
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
+        raise InputError(f"the field {name} should be a list of objects, each with a name and arguments. {FIX_IT}")
+    return calls if name == TOOL_CALLS else list(map(as_function, calls))
+
+
+def as_function(tool: Any) -> Any:
+    return tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
+
+
+def _joined_parts(name: str, parts: list[Any], turn: Fields) -> tuple[str, str]:
+    """The text and the reasoning of a content that is a list of typed parts."""
+    text = reasoning = ""
+    for part in parts:
+        fields = turn.inner(part if isinstance(part, dict) else {"text": text_in(name, part)})
+        kind = fields.rest.pop("type", None) or "text"
+        if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise InputError(
+                f"the field {name} has a part of type {kind}. Only text is read: images, video and audio are not "
+                f"supported, and tool calls belong in {TOOL_CALLS}. {FIX_IT}"
+            )
+        if kind in _TEXT_PARTS:
+            text += fields.take_text("content") or ""
+        else:
+            reasoning += fields.take_text("reasoning") or fields.take_text("content") or ""
+        leave_out_metadata(fields)
+    return text, reasoning
+
+
+def leave_out_metadata(fields: Fields) -> None:
+    """Refuse the remaining fields, unless they are empty or metadata."""
+    for name, value in fields.rest.items():
+        if not is_empty(value):
+            if not is_metadata(name, value):
+                raise refusal(name, value)
+            fields.ignored.add(name)

@@ -1,0 +1,105 @@
+"""The files behind a source of the `datasets` library.
+
+Only finding them is left to that library. Its JSON reader guesses types, and can change a text that looks like a date.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.memos import Memo
+from llmtrain.data.readers.inputs import HubFile, InputFile
+from llmtrain.errors import InputError, first_line
+from llmtrain.storage import hub
+from llmtrain.storage.files import read_json_object
+from llmtrain.system.console import warn
+
+_HASH = re.compile("[0-9a-f]{40,64}")
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """As `save_to_disk` writes one."""
+    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one_split or (folder / "dataset_dict.json").is_file()
+
+
+def is_commit(revision: str) -> bool:
+    return bool(_HASH.fullmatch(revision))
+
+
+def pinned_commit(name: str, config: DataConfig) -> str:
+    """That of `data.revisions`, or else the dataset's newest."""
+    if is_commit(revision := config.revisions.get(name, "")):
+        return revision
+    memo = Memo(config, "commit", name, revision)
+    try:
+        memo.write(commit := hub.commit_of(name, "dataset", revision or None))
+    except InputError as error:
+        if not (commit := memo.read()):
+            raise _unopened(name, str(error)) from None
+        warn(f"The hub does not answer for {name} ({error}), so its files are taken to be those of last time.")
+    return commit
+
+
+def dataset_files(name: str, config: DataConfig, split: str) -> list[InputFile]:
+    """Of a hub name, a local copy of such a repository, or a saved dataset."""
+    folder = Path(name).expanduser()
+    if is_saved_dataset(folder):
+        return list(_saved_files(folder, split))
+    if folder.exists():
+        listed = _listed_files(str(folder), config.subset, split, None)
+    else:
+        # A commit never changes, so a run whose tokens are cached resumes without the hub.
+        commit = pinned_commit(name, config)
+        memo = Memo(config, "files", name, commit, config.subset, split)
+        listed = memo.get(lambda: _listed_files(name, config.subset, split, commit))
+    return [Path(entry) if isinstance(entry, str) else HubFile(*entry) for entry in listed]
+
+
+def _listed_files(name: str, subset: str | None, split: str, commit: str | None) -> list[Any]:
+    """Each is a path, or the fields of a `HubFile`."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        if commit:
+            hub.commit_of(name, "dataset", commit)  # Gives up quickly if nothing answers.
+        with hub.retrying():
+            splits = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files or {}
+            files = [_described(one) if one.startswith("hf://") else one for one in map(str, splits.get(split, []))]
+    except Exception as error:  # The library lets its HTTP client's errors through.
+        raise _unopened(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
+    if not files:
+        raise _no_split(name, split, list(map(str, splits)))
+    return files
+
+
+def _described(address: str) -> tuple[str, int, str]:
+    from huggingface_hub import HfFileSystem
+
+    entry = HfFileSystem().info(address)
+    content = entry["lfs"]["sha256"] if entry.get("lfs") else entry.get("blob_id")
+    return address, entry["size"], f"{content}-{entry['size']}" if _HASH.fullmatch(content or "") else address
+
+
+def _saved_files(folder: Path, split: str) -> list[Path]:
+    try:
+        if (folder / "dataset_dict.json").is_file():
+            if split not in (splits := read_json_object(folder / "dataset_dict.json")["splits"]):
+                raise _no_split(str(folder), split, splits)
+            folder /= split
+        return [folder / entry["filename"] for entry in read_json_object(folder / "state.json")["_data_files"]]
+    except (KeyError, TypeError):
+        raise InputError(f"{folder} is not as `save_to_disk` writes a dataset. Save it again.") from None
+
+
+def _unopened(name: str, problem: str) -> InputError:
+    return InputError(
+        f"The dataset {name} could not be opened ({problem}). Check the name or path, data.subset and data.revisions; "
+        "set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror."
+    )
+
+
+def _no_split(name: str, split: str, splits: list[str]) -> InputError:
+    return InputError(f"The dataset {name} has no split {split}. Choose with data.split: {', '.join(splits)}.")

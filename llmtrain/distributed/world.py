@@ -1,0 +1,174 @@
+"""This process among the others, and the few collectives that any module may use. Alone, each is a no-op."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from llmtrain.distributed.devices import mixed_devices, start_device
+from llmtrain.distributed.groups import let_threads_finish, start_group
+from llmtrain.distributed.rendezvous import meet
+from llmtrain.distributed.tree import Channel
+from llmtrain.errors import Failure, failure_with, first_line
+from llmtrain.system.process import require_open_files
+from llmtrain.system.rank_info import Placement
+
+Item = TypeVar("Item")
+
+_DEVICE_TIMEOUT = timedelta(minutes=30)
+# gloo connects every pair of ranks, in our group and in DeepSpeed's copy of it; torch's store adds a socket a rank.
+_SOCKETS_A_CPU_RANK = 3
+
+
+@dataclass(frozen=True)
+class Ranks:
+    place: Placement
+    device: torch.device
+    _channel: Channel | None = None
+    """For decisions on the host, which then never wait for the GPU's queue."""
+    _second_channel: Channel | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.place.world_size
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def for_another_thread(self) -> "Ranks":
+        """Its decisions on the host may run beside the main thread's."""
+        return replace(self, _channel=self._second_channel)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add up a tensor on the device, in place, without waiting for it."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has set it."""
+        return self._channel.any(*flags) if self._channel else list(flags)
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's small object, in rank order."""
+        return self._channel.gather(item) if self._channel else [item]
+
+    def from_first(self, action: Callable[[], Item]) -> Item:
+        """Run `action` on the first rank alone. All get its result, or its failure."""
+        with self.together():
+            result: Any = action() if self.is_first else None
+        return self._channel.broadcast(result) if self._channel else result
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A `Failure` of the block on any rank is raised on all. The block must hold no collective of its own."""
+        mine = None
+        try:
+            yield
+        except Failure as failure:
+            if not self._channel:
+                raise
+            mine = failure.status, str(failure)
+        if self._channel and (first := self._channel.first(mine)):
+            rank, (status, message) = first
+            raise _agreed(failure_with(status, f"On rank {rank}: {message}" if rank else message))
+
+    def share(
+        self,
+        owned: Sequence[Sequence[Item]],
+        make: Callable[[Item], torch.Tensor],
+        shape: Callable[[Item], Sequence[int]],
+    ) -> Iterator[tuple[Item, torch.Tensor]]:
+        """Give every rank each item's fp32 tensor. Rank `r` makes those of `owned[r]`; all make one at a time."""
+        for turn in zip_longest(*owned):
+            mine = None if turn[self.rank] is None else make(turn[self.rank])
+            for owner, item in enumerate(turn):
+                if item is None:
+                    continue
+                if owner == self.rank and mine is not None:
+                    tensor, mine = mine.to(self.device, torch.float32).contiguous(), None
+                else:
+                    tensor = torch.empty(shape(item), dtype=torch.float32, device=self.device)
+                if self.world_size > 1:
+                    dist.broadcast(tensor, owner)
+                yield item, tensor
+
+    def deal(self, sizes: dict[Item, int]) -> list[list[Item]]:
+        """Items by rank, largest first, so that each rank gets about the same total and each turn similar sizes."""
+        owned: list[list[Item]] = [[] for _ in range(self.world_size)]
+        totals = [0] * self.world_size
+        for item in sorted(sizes, key=lambda item: -sizes[item]):
+            rank = totals.index(min(totals))
+            owned[rank].append(item)
+            totals[rank] += sizes[item]
+        return owned
+
+
+@cache
+def join_ranks() -> Ranks:
+    """Meet the other ranks and start this one's device, once a process."""
+    atexit.register(let_threads_finish)
+    if (place := Placement.from_environment()).world_size == 1:
+        return Ranks(place, _start_device(place, is_srun_task=False))
+    meeting = meet()
+    place, tree = meeting.place, meeting.tree
+    ranks = Ranks(place, torch.device("cpu"), tree.main, tree.background)
+    with ranks.together():
+        device = _start_device(place, is_srun_task=meeting.is_srun_task)
+    on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
+    if on_cpu and on_gpu:
+        raise _agreed(mixed_devices(on_cpu[1], on_gpu[1]))
+    if on_cpu:
+        with ranks.together():
+            require_open_files(_SOCKETS_A_CPU_RANK * place.world_size, place.world_size)
+    if not dist.is_initialized():
+        try:
+            start_group(device, meeting.store, place.rank, place.world_size, _DEVICE_TIMEOUT)
+        except RuntimeError as error:
+            raise Failure(
+                f"Node {socket.gethostname()} could not connect to the other ranks: {first_line(error)}. "
+                "Name its network interface in NCCL_SOCKET_IFNAME, or on CPUs in GLOO_SOCKET_IFNAME."
+            ) from None
+    return replace(ranks, device=device)
+
+
+def ensure_process_group(ranks: Ranks) -> None:
+    """For libraries that want a process group even in a single process. This one needs no port."""
+    if not dist.is_initialized():
+        try:
+            start_group(ranks.device, dist.HashStore(), 0, 1, _DEVICE_TIMEOUT)
+        except RuntimeError as error:
+            raise Failure(
+                f"DeepSpeed needs a network interface even on one device: {first_line(error)}. "
+                "Bring the loopback interface up, name one in GLOO_SOCKET_IFNAME, or set zero=none."
+            ) from None
+
+
+def _start_device(place: Placement, *, is_srun_task: bool) -> torch.device:
+    device = start_device(place, is_srun_task=is_srun_task)
+    if device.type == "cpu":
+        # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+    return device
+
+
+def _agreed(failure: Failure) -> Failure:
+    failure.is_agreed = True
+    return failure

@@ -1,0 +1,151 @@
+"""DeepSpeed: stage 0, which replicates everything, and ZeRO stages 1 to 3, which partition it."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from llmtrain.config.schema import Config, OptimizerConfig
+from llmtrain.config.validation import flatten
+from llmtrain.data.batches import Batch, BatchLayout
+from llmtrain.distributed.world import Ranks
+from llmtrain.engine.base import Engine, LossModule
+from llmtrain.engine.deepspeed.internals import (
+    ZeroState,
+    build_cpu_adam,
+    divide_after_summing,
+    limit_allreduce,
+    shut_down,
+    start_deepspeed,
+)
+from llmtrain.engine.deepspeed.settings import accumulates_in_fp32, bucket_size, deepspeed_settings, reduction_type
+from llmtrain.engine.replicated import PlainEngine
+from llmtrain.errors import InputError, first_line
+from llmtrain.models.base import LanguageModel
+from llmtrain.optim import optimizer
+from llmtrain.system.console import say, warn
+
+
+class Stage0Engine(PlainEngine):
+    """DeepSpeed averages the gradients, and the rest is the plain engine.
+
+    Its own half-precision optimizer for this stage takes a hidden first step and cannot accumulate in fp32.
+    """
+
+    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
+        self._config, self._layout = config, layout
+        super().__init__(model, config, ranks)
+
+    def _wrap(self, module: LossModule) -> nn.Module:
+        with _deepspeed_for(self._config, self._layout, self._ranks) as (deepspeed, settings):
+            self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)[0]
+        limit_allreduce(self._engine, bucket_size(self._config.model))
+        return self._engine
+
+    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
+        return _accumulate(self._engine, batches, self._loss_factor(total_weight, scale))
+
+    def update(self, rate: float, scale: float) -> Tensor:
+        norm = self._prepare_step(rate, scale)
+        self._engine.step()
+        return norm
+
+    def close(self) -> None:
+        shut_down(self._engine)
+
+
+class ZeroEngine(Engine):
+    """The model's parameters are in the compute precision; ZeRO holds the fp32 masters."""
+
+    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
+        super().__init__(model, config, ranks)
+        with _deepspeed_for(config, layout, ranks) as (deepspeed, settings):
+            for module in model.allocate_by_module(ranks.device, lambda _: self._dtype):
+                if config.zero.stage == 3:  # Partitioned at once, so no rank ever holds the whole model.
+                    deepspeed.zero.Init(module=module, config_dict_or_path=settings)
+            self._parameters = model.parameters_by_name()
+            groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
+            if config.zero.stage != 3:  # These stages copy a whole group at a time, at the start and at each update.
+                most = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
+                groups = [part for group in groups for part in optimizer.split_group(group, most)]
+            offloads_adam = config.zero.offload_optimizer and config.optimizer.name == "adamw"
+            cpu_adam = _cpu_adam(groups, config.optimizer, ranks) if offloads_adam else None
+            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, ranks)
+            module = LossModule(model, autocast=torch.float32)
+            self._module = self._engine = deepspeed.initialize(
+                model=module, optimizer=self._optimizer, config=settings
+            )[0]
+        limit_allreduce(self._engine, bucket_size(config.model))
+        if accumulates_in_fp32(config, layout) and reduction_type(config) == "fp32":
+            divide_after_summing(self._engine, ranks.world_size)
+        self._state = ZeroState(self._engine, self._optimizer, ranks, counts_in_ints=cpu_adam is not None)
+
+    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
+        self._state.set_loss_scale(scale)  # DeepSpeed multiplies by it, and divides by it again.
+        return _accumulate(self._engine, batches, self._loss_factor(total_weight, 1.0))
+
+    def update(self, rate: float, scale: float) -> Tensor:
+        optimizer.set_rate(self._optimizer, rate)
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
+        return torch.as_tensor(norm).to(self._ranks.device, torch.float32).reshape(())
+
+    def read(self, name: str, slot: str) -> Tensor:
+        return self._state.read(self._parameters[name], slot)
+
+    def write(self, name: str, slot: str, value: Tensor) -> None:
+        self._state.write(self._parameters[name], slot, value)
+
+    def close(self) -> None:
+        shut_down(self._engine)
+
+
+def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor:
+    total = torch.zeros_like(factor)
+    for number, batch in enumerate(batches):
+        if number:
+            engine.step()  # Before the last pass it only counts. The last `step` is the update.
+        loss = engine(*batch)
+        engine.backward(loss * factor, scale_wrt_gas=False)
+        total += loss.detach()
+    return total
+
+
+@contextmanager
+def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """With settings of the user's own, a failure to start is theirs to fix, so it comes without a traceback."""
+    reports = ("comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state")
+    deepspeed = start_deepspeed(ranks, verbose=any(config.zero.deepspeed.get(report) for report in reports))
+    try:
+        yield deepspeed, deepspeed_settings(config, layout, ranks.device)
+    except Exception as error:  # DeepSpeed checks its config with assertions, pydantic and whatever fails first.
+        if not config.zero.deepspeed or isinstance(error, torch.OutOfMemoryError):
+            raise
+        keys = ", ".join(f"zero.deepspeed.{key}" for key in flatten(config.zero.deepspeed))
+        reason = " ".join(str(error).partition("[type=")[0].split())
+        raise InputError(f"DeepSpeed did not start with {keys}: {reason}. Fix or remove that.") from None
+
+
+def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> torch.optim.Optimizer | None:
+    """DeepSpeed's Adam for offloaded state, or None if some rank cannot compile it."""
+    say("Loading DeepSpeedCPUAdam; its first use on a machine compiles it, for about a minute.")
+    # The build needs ninja, which is installed beside this Python but is on PATH only in an activated environment.
+    if (scripts := str(Path(sys.executable).parent)) not in (path := os.environ.get("PATH", "")).split(os.pathsep):
+        os.environ["PATH"] = os.pathsep.join([path, scripts])
+    adam = problem = None
+    try:
+        with redirect_stdout(StringIO()):
+            adam = build_cpu_adam(groups, config.betas, config.eps)
+    except Exception as error:  # A missing compiler, ninja or CUDA toolkit each has an error type of its own.
+        problem = first_line(error.__cause__ or error)
+    if problem := next(filter(None, ranks.gather(problem)), None):
+        warn(f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU.")
+        return None
+    return adam

@@ -1,0 +1,185 @@
+"""Every use of a name that is private to DeepSpeed, and every patch to it. Recheck all of them on an upgrade."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from torch import Tensor, nn
+
+from llmtrain.checkpoint.state import WEIGHT
+from llmtrain.distributed.world import Ranks, ensure_process_group
+from llmtrain.optim.muon import Muon, Piece
+from llmtrain.optim.optimizer import fresh_state
+
+_TORCH_LINEAR = F.linear
+# Ranks wait in a collective for as long as rank 0 writes. The heartbeat notices a dead peer, and the watchdog a hang.
+GROUP_TIMEOUT = timedelta(days=30)
+
+
+def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
+    """The `deepspeed` module, on our device and process group."""
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+
+    # It logs each skipped step and its whole config. We say what matters ourselves.
+    logging.getLogger("DeepSpeed").setLevel(logging.INFO if verbose else logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # It would compile this op for a minute at the first start, though only its inference engine uses it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _import_its_muon_uncompiled()
+    if ranks.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
+        get_accelerator().is_fp16_supported = lambda: True
+    ensure_process_group(ranks)
+
+    # It takes LOCAL_RANK for the index of the GPU, which it is not where srun shows each task only its own.
+    os.environ["LOCAL_RANK"] = str(ranks.place.local_rank if ranks.device.index is None else ranks.device.index)
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    deepspeed.comm.comm.cdb.new_group = _new_group
+    return deepspeed
+
+
+def _new_group(ranks: Iterable[int]) -> Any:
+    """DeepSpeed names no timeout, and torch then takes the back end's (NCCL: 10 minutes), not the default group's."""
+    from deepspeed.comm.torch import _ensure_gloo_subgroup_split
+
+    _ensure_gloo_subgroup_split()
+    return torch.distributed.new_group(list(ranks), timeout=GROUP_TIMEOUT)
+
+
+def _import_its_muon_uncompiled() -> None:
+    """ZeRO imports it for a type check, and its decorators would load torch's whole compiler, which takes seconds."""
+    from deepspeed.runtime import compiler
+
+    real, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
+    try:
+        import_module("deepspeed.runtime.zero.muon.original_muon")
+    finally:
+        compiler.compile = real
+
+
+def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
+    """Compiles the op, if this machine has not yet."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory("cpu_adam", verbose=False))
+    with FileLock(folder / "llmtrain.lock"):
+        (folder / "lock").unlink(missing_ok=True)  # A killed build leaves it behind, and torch then waits for ever.
+        CPUAdamBuilder().load(verbose=False)
+    optimizer = DeepSpeedCPUAdam(groups, lr=0.0, betas=betas, eps=eps)
+    optimizer.register_step_pre_hook(_forget_powers)
+    return optimizer
+
+
+def _forget_powers(optimizer: Any, *_: object) -> None:
+    """The op multiplies beta^step up from step to step, but takes the power after a resume, which rounds otherwise.
+
+    An update of nothing, with other betas, makes it take the power every time.
+    """
+    scratch = [torch.zeros(1) for _ in range(4)]
+    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 1, 0.0, 0.123, 0.123, 1.0, 0.0, True, *scratch)
+
+
+def limit_allreduce(engine: Any, elements: int) -> None:
+    """Stage 0, and stage 1 in bf16, have no setting for this, and would copy 2 GB of gradients into one message."""
+    engine.allreduce_gradients = partial(engine.allreduce_gradients, elements)
+
+
+def divide_after_summing(engine: Any, world_size: int) -> None:
+    """Stages 1 and 2 divide by the number of ranks before they convert to fp32, which rounds, and underflows in fp16.
+
+    Their other paths (bf16 at stage 1, and `reduce_scatter: false`) convert first, as stage 3 does.
+    """
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    zero = engine.optimizer
+    if isinstance(zero, DeepSpeedZeroOptimizer) and zero.reduce_scatter:
+        add_up, zero.gradient_average = zero.allreduce_bucket, False
+        zero.allreduce_bucket = lambda *arguments, **options: add_up(*arguments, **options).div_(world_size)
+
+
+def shut_down(engine: Any) -> None:
+    engine.destroy()
+    F.linear = _TORCH_LINEAR  # Stage 3 replaces it for the rest of the process.
+
+
+class ZeroState:
+    """The partitioned master weights and moments of ZeRO stages 1 to 3, as whole tensors."""
+
+    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, ranks: Ranks, *, counts_in_ints: bool) -> None:
+        self._zero, self._ranks = engine.optimizer, ranks
+        self._is_stage3 = engine.zero_optimization_stage() == 3
+        # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
+        for flat, group, parameters in self._flat_masters(optimizer):
+            optimizer.state[flat] = fresh_state(flat, group) | ({"step": 0} if counts_in_ints else {})
+            if isinstance(optimizer, Muon) and group["orthogonal"]:
+                optimizer.partitions[flat] = [self._piece_of(parameter) for parameter in parameters]
+        if not self._is_stage3:
+            self._zero._relink_hp_params_optimizer_state()
+
+    def _flat_masters(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, dict[str, Any], list[Any]]]:
+        """Each with its group, and the parameters of which it holds this rank's part."""
+        zero, groups = self._zero, optimizer.param_groups
+        if self._is_stage3:
+            flats = enumerate(zero.fp32_partitioned_groups_flat)
+            return [(flat, groups[zero.sub_group_to_group_id[n]], zero.fp16_groups[n]) for n, flat in flats]
+        members = zero.bf16_groups if hasattr(zero, "bf16_groups") else zero.bit16_groups
+        return [(group["params"][0], group, parameters) for group, parameters in zip(groups, members, strict=True)]
+
+    def _piece_of(self, parameter: Any) -> Piece:
+        if self._is_stage3:
+            _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start = min(self._ranks.rank * size, parameter.ds_numel)
+            return Piece(tuple(parameter.ds_shape), start, offset, min(size, parameter.ds_numel - start))
+        if (mapping := parameter._hp_mapping) is None:
+            return Piece(tuple(parameter.shape), 0, 0, 0)
+        part = mapping.lp_fragment_address
+        return Piece(tuple(parameter.shape), part.start, mapping.hp_fragment_address.start, part.numel)
+
+    def set_loss_scale(self, scale: float) -> None:
+        if hasattr(self._zero, "loss_scaler"):  # Stage 1's optimizer for bf16 has none, and needs none.
+            self._zero.loss_scaler.cur_scale = scale
+
+    def read(self, parameter: nn.Parameter, slot: str) -> Tensor:
+        from deepspeed import utils, zero
+
+        if not parameter.requires_grad:
+            with zero.GatheredParameters([parameter]):
+                return parameter.detach().to(torch.float32, copy=True)
+        if slot == WEIGHT:
+            return utils.safe_get_full_fp32_param(parameter)
+        return utils.safe_get_full_optimizer_state(parameter, slot)
+
+    @torch.no_grad()
+    def write(self, parameter: Any, slot: str, value: Tensor) -> None:
+        from deepspeed import utils
+
+        if self._is_stage3:
+            # `safe_set_full_*` fails on the last rank when the ranks do not divide the size.
+            size = parameter.ds_tensor.numel()
+            part = value.flatten()[self._ranks.rank * size :][:size]
+            value = F.pad(part, (0, size - len(part))) if len(part) < size else part
+            set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        else:
+            set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+
+        if slot != WEIGHT:
+            set_moment(parameter, value, slot)
+            return
+        if parameter.requires_grad:
+            set_master(parameter, value)
+        # The model's own copy does not follow its master until the next update.
+        if self._is_stage3:
+            parameter.partition()
+        (parameter.ds_tensor if self._is_stage3 else parameter).copy_(value)

@@ -1,0 +1,89 @@
+"""The `config.json` and `generation_config.json` of an export."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llmtrain.export.tokenizer import ExportedTokenizer
+from llmtrain.models.base_files import GENERATION, TOKEN_KEYS, Inheritance, ids_in
+from llmtrain.models.hf.rope import with_context_length, with_older_spellings
+from llmtrain.models.weights import Published
+from llmtrain.tokenizers import Tokenizer
+
+Settings = dict[str, Any]
+
+# These describe the base's files, not the model.
+_OF_THE_FILES = ("_name_or_path", "transformers_weights", "quantization_config", "_from_model_config")
+# Before there was a generation_config.json, these were in config.json.
+_SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size")
+
+
+def configs(
+    published: Published, base: Inheritance, tokenizer: Tokenizer | None, exported: ExportedTokenizer | None
+) -> tuple[Settings, Settings]:
+    """The model's config and its generation config."""
+    written, theirs = published.config or {}, base.settings()
+    generation = base.settings(GENERATION) or {key: theirs[key] for key in _SAMPLING_KEYS if key in theirs}
+    # In another architecture's config, or that of the text part alone, only the token ids still hold.
+    kept = theirs if theirs.get("model_type") == written.get("model_type") else {}
+    config = _with_length(kept | written, base.seq_len)
+
+    is_same = _same_token(base, tokenizer)
+    part = theirs.get("text_config") or {}
+    ids: Settings = {key: _kept_ids(theirs.get(key, part.get(key)), is_same) for key in TOKEN_KEYS}
+    generation |= {key: _kept_ids(generation.get(key), is_same) or ids[key] for key in TOKEN_KEYS}
+    for settings in (ids, generation):
+        if tokenizer and exported:
+            settings["bos_token_id"] = settings["bos_token_id"] or ids_in(exported.start_id)
+            ends = [*_real_stop_ids(settings["eos_token_id"], tokenizer), *exported.stop_ids]
+            settings["eos_token_id"] = list(dict.fromkeys(ends))
+        for key in TOKEN_KEYS:
+            settings[key] = settings[key] if len(settings[key]) > 1 else next(iter(settings[key]), None)
+
+    # A missing id would be the default of transformers' class, so the config states even those that are null.
+    ids = {key: value for key, value in ids.items() if key not in published.fixed_keys}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config["text_config"] | ids
+    dtype = str(max(published.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
+    config |= ids | {"dtype": dtype, "torch_dtype": dtype}
+    return (
+        {key: value for key, value in with_older_spellings(config).items() if key not in _OF_THE_FILES},
+        {key: value for key, value in generation.items() if key not in _OF_THE_FILES and value is not None},
+    )
+
+
+def inherited_stop_ids(base: Inheritance, tokenizer: Tokenizer) -> list[int]:
+    """The base's stop tokens, which an export keeps."""
+    ends = _ends(base.settings(GENERATION)) or _ends(base.settings())
+    return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
+
+
+def _with_length(config: Settings, length: int) -> Settings:
+    if config.get("model_type") == "telechat":  # Its logits depend on `training_seqlen`, and servers read these two.
+        length = max(length, config["seq_length"], config.get("max_position_embeddings") or 0)
+        return config | {"seq_length": length, "max_position_embeddings": length}
+    return with_context_length(config, length)
+
+
+def _same_token(base: Inheritance, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
+    """Whether an id of the base's configs means the same in `tokenizer`."""
+    if tokenizer is None:
+        return lambda _: True
+    spellings = dict(enumerate(tokenizer.token_strings()))
+    if base.tokens:
+        return lambda number: spellings.get(number) == base.tokens.get(str(number))
+    # The base brought no tokenizer, so the end token is all there is to go by.
+    ends = [number for settings in (base.settings(), base.settings(GENERATION)) for number in _ends(settings)]
+    return lambda number: number in spellings and (tokenizer.eod_id in ends or not ends)
+
+
+def _ends(settings: Settings) -> list[int]:
+    return ids_in(settings.get("eos_token_id"))
+
+
+def _kept_ids(value: Any, is_same: Callable[[int], bool]) -> list[int]:
+    return list(filter(is_same, ids_in(value)))
+
+
+def _real_stop_ids(theirs: list[int], tokenizer: Tokenizer) -> list[int]:
+    """A lone ordinary token is no stop token of the base's: it is a class default that was saved with its config."""
+    return [] if len(theirs) == 1 and theirs[0] not in tokenizer.special_ids.values() else theirs

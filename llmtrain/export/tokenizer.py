@@ -1,0 +1,60 @@
+"""The tokenizer and chat template of an export, and the check that transformers reads them as training did."""
+
+from pathlib import Path
+from typing import Any
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.data.chat.template import ChatTemplate
+from llmtrain.data.sft.conversations import Conversation
+from llmtrain.data.sft.turns import ASSISTANT, SYSTEM, USER, message
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.inference.defaults import Habits
+from llmtrain.tokenizers import Tokenizer
+from llmtrain.tokenizers.conversion.export import load_exported, transformers_files, verify_ids
+
+_TURNS = [
+    message(SYSTEM, "Be brief."),
+    message(USER, "When does the  ferry leave?\n"),
+    message(ASSISTANT, " At nine, 清晨."),
+    message(USER, "And the next?"),
+]
+
+
+class ExportedTokenizer:
+    def __init__(self, tokenizer: Tokenizer, habits: Habits | None, model_config: dict[str, Any]) -> None:
+        """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
+        habits = habits or Habits.of_published(tokenizer)
+        is_fine_tuned = habits.template != "auto"
+        self._template = ChatTemplate(habits.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
+        self._tokenizer = self._template.tokenizer if self._template and habits.template == "tokenizer" else tokenizer
+        self.start_id = next(iter(self._tokenizer.start_ids()), None) if habits.start_token else None
+        self.stop_ids = self._template.stop_ids if self._template else [tokenizer.eod_id]
+        self.files = transformers_files(
+            self._tokenizer,
+            adds_start=self.start_id is not None,
+            chat_templates=self._template.sources if self._template else None,
+            may_need_remote_code="auto_map" in model_config,
+            model_type=model_config.get("model_type"),
+        )
+
+    def verify(self, folder: Path) -> None:
+        loaded = load_exported(folder)
+        verify_ids(loaded, self._tokenizer, adds_start=self.start_id is not None)
+        for messages in (_TURNS, _TURNS[1:], _TURNS[1:2]) if self._template else ():
+            self._verify_prompt(loaded, messages)
+
+    def _verify_prompt(self, loaded: Any, messages: list[dict[str, str]]) -> None:
+        assert self._template is not None
+        try:
+            ours = self._template.prompt_ids(Conversation(messages))
+        except InputError:  # Some templates take no system message.
+            return
+        try:
+            theirs = loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        except Exception as error:  # A template raises whatever it likes.
+            theirs = first_line(error)
+        if theirs != ours:
+            raise Failure(
+                f"Nothing was exported: transformers would turn a chat into {theirs}, where training gave {ours}. "
+                "Name a tokenizer.json of the same vocabulary with --tokenizer."
+            )

@@ -1,0 +1,178 @@
+"""Writing a model, a tensor at a time, in the form that its family's own tools read."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from llmtrain.config.model import TelechatConfig
+from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.export.config import configs
+from llmtrain.export.padding import padded
+from llmtrain.export.tokenizer import ExportedTokenizer
+from llmtrain.inference.defaults import HABITS_FILE
+from llmtrain.inference.pretrained import Pretrained
+from llmtrain.models.base_files import CONFIG, GENERATION, without_code
+from llmtrain.models.lora import DOWN
+from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from llmtrain.models.published import published_name, to_published
+from llmtrain.models.weights import Published
+from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
+from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
+from llmtrain.system.console import say, warn
+from llmtrain.tokenizers import Tokenizer
+
+
+def export(
+    pretrained: Pretrained,
+    out: Path,
+    tokenizer: Tokenizer | None,
+    wanted_format: str | None,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+    vocab_size: int = 0,
+) -> Path:
+    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything.
+
+    A smaller vocabulary is padded to `vocab_size`.
+    """
+    weights = pretrained.weights
+    added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
+    if added:
+        say(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
+        weights = padded(weights, vocab_size, dtype)
+    published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
+    if dtype:
+        tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
+        published = replace(published, tensors=tensors)
+    if published.config is None and (out.is_dir() or out.suffix not in (".pth", ".pt")):
+        out = out / "model.pth"
+    out = out.resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Remove it, or choose another name.")
+
+    scratch = temporary_name(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if published.config is None:
+            with TorchFileWriter(scratch) as file:
+                file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
+        else:
+            shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
+            scratch.mkdir()
+            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes, added)
+        scratch.rename(out)
+        sync_folder(out.parent)
+    except OSError as error:
+        kind = Failure if scratch.exists() else InputError
+        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with room.") from None
+    finally:
+        if scratch.is_file():
+            scratch.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+    return out
+
+
+def _adapter(pretrained: Pretrained) -> Published:
+    """What peft's `save_pretrained` writes, under the names of the family's authors."""
+    lora, config = pretrained.lora, pretrained.weights.config
+    if lora is None or lora.base is None:
+        raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
+    if Path(lora.base.name, ADAPTER_CONFIG).is_file():
+        warn(f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder.")
+    theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
+    layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
+    tensors = {}
+    for name, tensor in theirs.items():
+        layer, _, leaf = name.rpartition(".")
+        tensors[f"base_model.model.{layer}{'.base_layer' * (layer in layers)}.{leaf}"] = tensor
+    # A checkpoint's own folder lasts only until its run's retention removes it.
+    base = pretrained.base.name if pretrained.base and pretrained.base.checkpoint else lora.base.name
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.adapters.rank,
+        "lora_alpha": lora.adapters.alpha,
+        "lora_dropout": lora.adapters.dropout,
+        "fan_in_fan_out": lora.adapters.is_transposed,
+        "target_modules": layers,
+        "bias": "all" if any(name.endswith(".bias") for name in theirs) else "none",
+        "inference_mode": True,
+    }
+    return Published("adapter", tensors, settings)
+
+
+def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    def read() -> torch.Tensor:
+        value = tensor.read()
+        if ((cast := value.to(dtype)).isinf() & value.isfinite()).any():
+            raise InputError(f"{name} has values that are too large for {dtype}. Use --dtype bf16 or fp32.")
+        return cast
+
+    return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
+
+
+def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int) -> None:
+    shards: list[dict[str, LazyTensor]] = [{}]
+    for name, tensor in tensors.items():
+        if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
+            shards.append({})
+        shards[-1][name] = tensor
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
+    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    for file, shard in files.items():
+        write_safetensors(folder / file, shard)
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, shard in files.items() for name in shard},
+    }
+    write_synced(folder / "model.safetensors.index.json", json_bytes(index))
+
+
+def _write_folder(
+    folder: Path,
+    published: Published,
+    pretrained: Pretrained,
+    tokenizer: Tokenizer | None,
+    shard_bytes: int,
+    added: range,
+) -> None:
+    """The small files come first, so that a tokenizer that fails its check does so before the long part."""
+    base, habits, is_adapter = pretrained.weights.inheritance(), pretrained.habits, published.format == "adapter"
+    base = replace(base, seq_len=max(base.seq_len, habits.seq_len if habits else 0))
+    needs_code = "auto_map" in (published.config or {})
+    exported = ExportedTokenizer(tokenizer, habits, published.config or {}) if tokenizer else None
+    config, generation = configs(published, base, tokenizer, exported)
+    if added:
+        generation["suppress_tokens"] = [*generation.get("suppress_tokens", []), *added]
+
+    files = {name: content for name, content in base.files.items() if name != CONFIG}
+    if is_adapter or "auto_map" not in config:
+        files = without_code(files)
+    elif files == without_code(files) and needs_code:
+        warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
+    ours = pretrained.weights.config
+    if published.format == "llama" and isinstance(ours, TelechatConfig) and base.seq_len > ours.context_length:
+        warn(f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens.")
+    if exported:
+        files |= exported.files
+    elif not is_adapter:
+        warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+    if habits:
+        files[HABITS_FILE] = habits.to_bytes()
+    files[GENERATION] = json_bytes(generation)
+    files |= {ADAPTER_CONFIG: json_bytes(published.config)} if is_adapter else {CONFIG: json_bytes(config)}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_synced(folder / name, content)
+    if exported:
+        exported.verify(folder)
+
+    if is_adapter:
+        write_safetensors(folder / ADAPTER_WEIGHTS[0], published.tensors)
+    else:
+        _write_shards(folder, published.tensors, shard_bytes)

@@ -1,0 +1,71 @@
+"""What a published model brings beside its weights and tokenizer. It passes through checkpoints into exports."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from llmtrain.errors import InputError
+from llmtrain.storage.files import json_bytes, json_object, listing, read_bytes
+from llmtrain.tokenizers import tokenizer_in
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+CODE = "*.py"
+# As patterns, for the hub too. The model card is left behind, since it describes the base.
+INHERITED_FILES = [
+    CONFIG,
+    GENERATION,
+    "*processor_config.json",
+    CODE,
+    "*协议*",  # "Agreement", as TeleChat's licence is called.
+    "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "N[Oo][Tt][Ii][Cc][Ee]*",
+    "COPYING*",
+    "*USE_POLICY*",
+    "TERMS*",
+]
+_RECORD = "llmtrain_base.json"
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    files: dict[str, bytes] = field(default_factory=dict)
+    tokens: dict[str, str] = field(default_factory=dict)
+    """By id, how the base's tokenizer spells the tokens that its configs name. A run may use another tokenizer."""
+    seq_len: int = 0
+    """The longest that any run has trained these weights at."""
+
+    @staticmethod
+    def of_folder(folder: Path) -> "Inheritance":
+        paths = {path for pattern in INHERITED_FILES for path in listing(folder, pattern) if path.is_file()}
+        files = {path.name: read_bytes(path) for path in sorted(paths)}
+        configs = [json_object(files[name], folder / name) for name in (CONFIG, GENERATION) if name in files]
+        if not any("auto_map" in config for config in configs):  # Then they are scripts, not the model's code.
+            files = without_code(files)
+        named = {n for config in configs for key in config if key.endswith("_token_id") for n in ids_in(config[key])}
+        spellings: list[str] = []
+        with suppress(InputError):  # The base's own tokenizer need not load.
+            spellings = tokenizer.token_strings() if named and (tokenizer := tokenizer_in(folder)) else []
+        return Inheritance(files, {str(n): spellings[n] for n in sorted(named) if n < len(spellings)})
+
+    @staticmethod
+    def from_stored(stored: dict[str, bytes]) -> "Inheritance":
+        files = dict(stored)
+        return Inheritance(files, **json_object(files.pop(_RECORD), Path(_RECORD)))
+
+    def to_stored(self) -> dict[str, bytes]:
+        return self.files | {_RECORD: json_bytes({"tokens": self.tokens, "seq_len": self.seq_len})}
+
+    def settings(self, name: str = CONFIG) -> dict[str, Any]:
+        return json_object(self.files[name], Path(name)) if name in self.files else {}
+
+
+def without_code(files: dict[str, bytes]) -> dict[str, bytes]:
+    return {name: content for name, content in files.items() if not fnmatchcase(name, CODE)}
+
+
+def ids_in(value: Any) -> list[int]:
+    """A config names no token, one or several."""
+    return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int and number >= 0]

@@ -1,0 +1,113 @@
+"""LLaMA as Hugging Face folders publish it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llmtrain.config.model import DecoderConfig, ModelConfig
+from llmtrain.config.validation import parse_model_config
+from llmtrain.models import build_model
+from llmtrain.models.weights import Published, Weights, are_equal, without_extras
+from llmtrain.storage.tensor_files import LazyTensor
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# transformers' sizes, for a config that leaves them out.
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+}
+
+
+def is_llama2(published: dict[str, Any]) -> bool:
+    """Later models of this type have options that our decoder lacks, and are left to transformers' code."""
+    published = _DEFAULTS | published
+    rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
+    usual_head = published["hidden_size"] // published["num_attention_heads"] if published.get("head_dim") else None
+    return (
+        (rope.get("rope_type") or rope.get("type")) in (None, "default")
+        and published.get("hidden_act") in (None, "silu")
+        and published.get("head_dim") == usual_head
+        and published.get("is_causal", True)
+    )
+
+
+def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
+    published = _DEFAULTS | published
+    rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
+    return parse_model_config(
+        {
+            "family": "llama",
+            "vocab_size": published["vocab_size"],
+            "hidden_size": published["hidden_size"],
+            "num_layers": published["num_hidden_layers"],
+            "num_heads": published["num_attention_heads"],
+            "num_kv_heads": published.get("num_key_value_heads") or 0,
+            "intermediate_size": published["intermediate_size"],
+            "tie_embeddings": published.get("tie_word_embeddings", False),
+            "norm_eps": published.get("rms_norm_eps", 1e-6),
+            "rope_theta": rope.get("rope_theta") or published.get("rope_theta") or 10000.0,
+            "context_length": published.get("max_position_embeddings", 2048),
+            "qkv_bias": published.get("attention_bias", False),
+            "attention_output_bias": published.get("attention_bias", False),
+            "gate_up_bias": published.get("mlp_bias", False),
+            "down_bias": published.get("mlp_bias", False),
+            "attention_dropout": published.get("attention_dropout") or None,
+        }
+    )
+
+
+def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
+    return decoder_weights(folder, config, source, "model.")
+
+
+def write(weights: Weights) -> Published:
+    config = weights.config
+    assert isinstance(config, DecoderConfig)
+    attention_bias, mlp_bias = config.qkv_bias or config.attention_output_bias, config.gate_up_bias or config.down_bias
+    tensors = dict(weights.tensors)
+    # transformers has biases on all of a layer's projections or on none.
+    for name, tensor in weights.tensors.items():
+        if name.endswith("_proj.weight") and (attention_bias if ".self_attn." in name else mlp_bias):
+            tensors.setdefault(name.removesuffix("weight") + "bias", LazyTensor.zeros(tensor.shape[:1], tensor.dtype))
+    published = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "intermediate_size": config.intermediate_size,
+        "hidden_act": "silu",
+        "tie_word_embeddings": config.tie_embeddings,
+        "rms_norm_eps": config.norm_eps,
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
+        "rope_theta": config.rotary(1)[0],
+        "attention_dropout": config.attention_dropout or 0.0,
+        "max_position_embeddings": config.context_length,
+        "attention_bias": attention_bias,
+        "mlp_bias": mlp_bias,
+    }
+    return Published("llama", tensors, published)
+
+
+def decoder_weights(
+    folder: Path, config: ModelConfig, source: Published, prefix: str, spell: Callable[[str], str] = str
+) -> Weights:
+    """As transformers reads them: `prefix` may be missing or doubled, and a tied matrix may have either name."""
+    assert isinstance(config, DecoderConfig)
+    ours = {spell(name): name for name in build_model(config.untied()).specs}
+    tensors = {}
+    for stored, tensor in source.tensors.items():
+        others = (name for name in (prefix + stored, stored.removeprefix(prefix)) if name not in source.tensors)
+        tensors[next((ours[name] for name in (stored, *others) if name in ours), stored)] = tensor
+    if config.tie_embeddings and HEAD in tensors:
+        if are_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD]):
+            del tensors[HEAD]
+        else:  # transformers believes the tensors, not the flag.
+            config = config.untied()
+    wanted = [name for name in ours.values() if name != HEAD or not config.tie_embeddings]
+    return Weights(folder, config, without_extras(tensors, wanted, folder, spell), source, spell)

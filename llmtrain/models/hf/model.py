@@ -1,0 +1,233 @@
+"""`model=hf`: any causal language model of transformers, run by transformers' own code."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from inspect import signature
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from llmtrain.config.model import HfConfig, ModelConfig
+from llmtrain.config.schema import Config
+from llmtrain.errors import InputError, did_you_mean, first_line
+from llmtrain.models.base import LanguageModel, recomputed, run_checkpointed
+from llmtrain.models.layers.attention import score_bytes
+from llmtrain.storage import hub
+from llmtrain.storage.files import read_json_object
+
+# Our keys, and what architectures call them. transformers maps most spellings to the first.
+_SIZES = {
+    "vocab_size": ("vocab_size",),
+    "hidden_size": ("hidden_size", "word_embed_proj_dim"),
+    "num_layers": ("num_hidden_layers",),
+    "num_heads": ("num_attention_heads",),
+    "num_kv_heads": ("num_key_value_heads",),
+    "intermediate_size": ("intermediate_size", "n_inner", "ffn_dim"),
+}
+_NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "auto_map")
+
+
+@dataclass
+class _Cache:
+    ids: list[Tensor] = field(default_factory=list)
+    past: Any = None
+
+
+class HfModel(LanguageModel):
+    config: HfConfig
+    inner: Any
+
+    def __init__(self, config: HfConfig) -> None:
+        inner = _on_meta_device(config)
+        settings = json.loads(inner.config.to_json_string(use_diff=False)) | {"architectures": [type(inner).__name__]}
+        text = getattr(inner.config, "text_config", None) or inner.config
+        sizes = {key: next((n for name in names if (n := _size(text, name))), 0) for key, names in _SIZES.items()}
+        kept = {key: value for key, value in settings.items() if key not in _NOT_ARCHITECTURE}
+        super().__init__(replace(config, settings=kept, **sizes))  # type: ignore[arg-type]
+        # Its children become ours, so that parameters keep transformers' names, with no prefix.
+        self.__dict__.update(
+            inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers
+        )
+        self._constants = _buffers_as_parameters(inner)
+
+    @classmethod
+    def on_meta_device(cls, config: ModelConfig) -> Self:
+        assert isinstance(config, HfConfig)
+        return cls(config)
+
+    def train(self, mode: bool = True) -> Self:
+        self.inner.training = mode
+        return super().train(mode)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.inner(input_ids=input_ids, use_cache=False).logits
+
+    def head_module(self) -> nn.Module:
+        return self.inner.get_output_embeddings()
+
+    def new_cache(self, capacity: int) -> _Cache:
+        if capacity - 1 > (limit := self.position_limit() or capacity):
+            raise InputError(f"This model has {limit} positions. Shorten the prompt, or lower --max-new-tokens.")
+        return _Cache()
+
+    def next_logits(self, input_ids: Tensor, cache: _Cache) -> Tensor:
+        if "past_key_values" not in signature(self.inner.forward).parameters:  # Each has a cache of its own kind.
+            return super().next_logits(input_ids, cache.ids)
+        output = self.inner(input_ids=input_ids, past_key_values=cache.past, use_cache=True)
+        cache.past = output.past_key_values
+        return output.logits[:, -1]
+
+    @cached_property
+    def _twins(self) -> list[Any]:
+        """A copy that stays on the meta device, in a list so that it is no child of ours."""
+        return [_on_meta_device(self.config)]
+
+    def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Run the architecture's own initialisation on a copy in which only this parameter is real."""
+        if name in self._constants:
+            return self._constants[name].float()
+        twin, (*path, leaf) = self._twins[0], name.split(".")
+        lineage = [twin.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        owner, meta = lineage[-1], getattr(lineage[-1], leaf)
+        setattr(owner, leaf, nn.Parameter(torch.full(shape, torch.nan)))
+        with torch.random.fork_rng([]), torch.no_grad():
+            torch.default_generator.manual_seed(generator.initial_seed())
+            if type(owner).__module__.startswith("torch.") and hasattr(owner, "reset_parameters"):
+                owner.reset_parameters()
+            rules = next(module for module in reversed(lineage) if hasattr(module, "_init_weights"))
+            for module in reversed(lineage):  # A parent may draw its child's weights again.
+                rules._init_weights(module)
+        value = getattr(owner, leaf).detach()
+        setattr(owner, leaf, meta)
+        if value.isnan().any():
+            raise InputError(
+                f"transformers has no initialisation for {name}. Start from weights, with model.init_from."
+            )
+        return value
+
+    def attention_bytes(self, config: Config, device: torch.device) -> int:
+        drops = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+        return score_bytes(config, self.config.num_heads, device, drops=drops)
+
+    def check_run(self, config: Config) -> None:
+        super().check_run(config)
+        if config.data.seq_len > (limit := self.position_limit() or config.data.seq_len):
+            raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
+        if self._constants and config.train.precision != "fp32":
+            raise InputError(
+                f"Half precision would round this architecture's {min(self._constants)}. Set train.precision=fp32."
+            )
+        if config.train.gradient_checkpointing and not self.inner.supports_gradient_checkpointing:
+            raise InputError("This architecture has no gradient checkpointing. Set train.gradient_checkpointing=false.")
+
+    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+        if config.train.gradient_checkpointing:
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+            blocks = self.repeated_blocks()
+            for block in set(blocks) - set(recomputed(blocks, config)):
+                block.gradient_checkpointing = False  # type: ignore[assignment]
+            for block in blocks:
+                block._gradient_checkpointing_func = run_checkpointed  # type: ignore[assignment]
+        return super().set_up_training(config, device)
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]
+
+    def position_limit(self) -> int | None:
+        """Rotary positions go on for ever; a table of learnt ones ends."""
+        has_table = sum(isinstance(module, nn.Embedding) for module in self.modules()) > 1
+        return _size(self.inner.config, "max_position_embeddings") if has_table else None
+
+
+def _size(config: Any, name: str) -> int:
+    value = getattr(config, name, 0)
+    return value if isinstance(value, int) else 0
+
+
+def _buffers_as_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Checkpoints hold only parameters, so a stored buffer, such as a router's bias, becomes a frozen one."""
+    stored = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    for name, buffer in buffers.items():
+        if not buffer.is_floating_point():  # Among them the counter of a batch norm, whose state training changes.
+            raise InputError(f"model=hf saves only parameters, and this architecture also has state in {name}.")
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, nn.Parameter(buffer.to("meta"), requires_grad=False))
+    return buffers
+
+
+def with_special_floats(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes infinity as an object, which only its own reader of files turns back into a number."""
+
+    def decoded(part: dict[str, Any]) -> Any:
+        return float(part["__float__"]) if part.keys() == {"__float__"} else part
+
+    return json.loads(json.dumps(settings), object_hook=decoded)
+
+
+def _on_meta_device(config: HfConfig) -> Any:
+    """Parameters go to the meta device as they are made, but buffers, such as rotary tables, keep their values."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+        return (
+            None
+            if parameter is None or parameter.is_meta
+            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
+
+    settings = with_special_floats(_settings(config))
+    try:
+        with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
+            built = transformers.AutoConfig.for_model(**settings)
+            return transformers.AutoModelForCausalLM.from_config(built, dtype=torch.float32, trust_remote_code=False)
+    except Exception as error:  # Each architecture checks its config in its own way.
+        reason = " ".join(str(error).split()[:60]).partition(" Model type should")[0] or first_line(error)
+        raise InputError(f"transformers cannot build a causal model from {config.config}: {reason}") from None
+
+
+def _settings(config: HfConfig) -> dict[str, Any]:
+    """The whole transformers config, with our sizes and the user's settings applied."""
+    if "model_type" in config.settings:  # Complete already, so that a checkpoint needs nothing from elsewhere.
+        settings = dict(config.settings)
+    elif config.config in transformers.CONFIG_MAPPING:
+        settings = {"model_type": config.config}
+    else:
+        path = hub.locate(config.config, ["config.json"], "model.config")
+        settings = read_json_object(path / "config.json" if path.is_dir() else path)
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise InputError(f"{config.config} has model_type {kind}, which transformers lacks; remote code is never run.")
+    if "model_type" in config.settings:
+        return settings
+
+    usual = transformers.CONFIG_MAPPING[kind]()
+    for key in config.settings:
+        if key not in settings and not hasattr(usual, key):
+            raise InputError(f"model.settings.{key} is no key of {kind}.{did_you_mean(key, usual.to_dict())}")
+    sizes = _changed_sizes(config, transformers.AutoConfig.for_model(**with_special_floats(settings)))
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # These were meant for another vocabulary.
+        if isinstance(token := settings.get(key, getattr(usual, key, None)), int) and token >= config.vocab_size:
+            settings[key] = None
+    if config.num_layers and "layer_types" in settings:
+        settings["layer_types"] = (settings["layer_types"] * config.num_layers)[: config.num_layers]
+    return settings | sizes | config.settings
+
+
+def _changed_sizes(config: HfConfig, given: Any) -> dict[str, int]:
+    """A new width brings new heads and a new feed-forward layer, unless they are given too."""
+    sizes = {key: getattr(config, key) for key in _SIZES}
+    if config.hidden_size not in (0, _size(given, "hidden_size")):
+        fitting = (heads for heads in range(max(config.hidden_size // 32, 1), 0, -1) if config.hidden_size % heads == 0)
+        sizes["num_heads"] = config.num_heads or next(fitting)
+        sizes["intermediate_size"] = config.intermediate_size or 4 * config.hidden_size
+    sizes["num_kv_heads"] = config.num_kv_heads or sizes["num_heads"]
+    changed = {
+        name: sizes[key] for key, names in _SIZES.items() for name in names if sizes[key] and hasattr(given, name)
+    }
+    if sizes["num_heads"] and "head_dim" in given.to_dict():
+        changed["head_dim"] = (config.hidden_size or given.hidden_size) // sizes["num_heads"]
+    return {given.attribute_map.get(name, name): size for name, size in changed.items()}

@@ -1,0 +1,72 @@
+"""How much disk a run's checkpoints take."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import step_of
+from llmtrain.checkpoint.retention import TIMED_SAVES_KEPT
+from llmtrain.config.schema import Config
+from llmtrain.errors import InputError
+from llmtrain.models.base import LanguageModel
+from llmtrain.optim.optimizer import state_slots
+from llmtrain.storage.files import listing, size_if_there
+from llmtrain.system.console import format_bytes, warn
+
+
+@dataclass(frozen=True)
+class CheckpointSize:
+    model: int
+    optimizer: int
+
+    @staticmethod
+    def of(model: LanguageModel, config: Config) -> "CheckpointSize":
+        specs, leaves_out_base = model.specs.values(), config.lora.rank and config.model.init_from
+        return CheckpointSize(
+            sum(4 * spec.size for spec in specs if spec.trains or not leaves_out_base),
+            sum(4 * spec.size * len(state_slots(spec, config.optimizer)) for spec in specs if spec.trains),
+        )
+
+    def most_on_disk(self, config: Config, steps: int) -> int:
+        """What retention keeps, and one more while it is being written."""
+        keep = config.checkpoint
+        by_steps = (steps - 1) // keep.every if keep.every else 0
+        timed = TIMED_SAVES_KEPT + 1 if keep.every_minutes else 0
+        milestones = sum(step <= steps for step in set(keep.milestones)) + (config.scheduler.name == "wsd")
+        models = (min(by_steps, keep.keep) if keep.keep else by_steps) + 1 + timed
+        optimizers = min(by_steps + timed + keep.final_optimizer, max(keep.keep_optimizer, 1) + 1, models)
+        return (models + milestones) * self.model + (optimizers + milestones) * self.optimizer
+
+
+def existing_folder(path: Path) -> Path:
+    return next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
+
+
+def room_for_checkpoints(run_dir: Path) -> int:
+    """What is free, and what the run's checkpoints already take."""
+    own = [path for path in run_dir.glob("*") if step_of(path) is not None]
+    taken = sum(size_if_there(file) for path in own for file in ([path] if path.is_file() else listing(path, "*.pt")))
+    return shutil.disk_usage(existing_folder(run_dir)).free + taken
+
+
+def shortage(size: CheckpointSize, config: Config, steps: int) -> str | None:
+    needed, room = size.most_on_disk(config, steps), room_for_checkpoints(Path(config.run.dir))
+    if needed <= room:
+        return None
+    return (
+        f"The checkpoints will take up to {format_bytes(needed)}, and run.dir has room for {format_bytes(room)}. "
+        "Lower checkpoint.keep or checkpoint.keep_optimizer, save less often, or choose a larger disk."
+    )
+
+
+def check_room(size: CheckpointSize, config: Config, steps: int) -> None:
+    """Refuse a run whose first save must fail, and warn of one whose later saves may."""
+    saves_optimizer = 0 < config.checkpoint.every < steps or config.train.stop_at or config.checkpoint.final_optimizer
+    first, room = size.model + size.optimizer * bool(saves_optimizer), room_for_checkpoints(Path(config.run.dir))
+    if first > room:
+        raise InputError(
+            f"One checkpoint takes {format_bytes(first)}, and run.dir={config.run.dir} has room for "
+            f"{format_bytes(room)}. Make room, or choose a run.dir on a larger disk."
+        )
+    if problem := shortage(size, config, steps):
+        warn(problem)

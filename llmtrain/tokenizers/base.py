@@ -1,0 +1,109 @@
+"""What the rest of llmtrain needs of a tokenizer."""
+
+import re
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from llmtrain.errors import InputError, did_you_mean
+from llmtrain.tokenizers.side_files import chat_templates_in, named_tokens_in
+
+Ids = Sequence[int] | np.ndarray
+
+
+def as_array(ids: Ids) -> np.ndarray:
+    """`array` reads a list of ints several times as fast as numpy, which would cost a fast tokenizer a fifth."""
+    return ids if isinstance(ids, np.ndarray) else np.frombuffer(array("I", ids), np.uintc)
+
+
+class Tokenizer(ABC):
+    """Encoding adds no marker, and a special token that is spelt out in a text stays text."""
+
+    kind: str
+    vocab_size: int
+    eod_id: int
+    """Ends each document."""
+    content_checksum: str
+    """Of whatever decides the ids; the same wherever the files are and however they were saved."""
+    files: dict[str, bytes]
+    """The tokenizer's own files by name, held in memory so that a save never depends on the originals."""
+    files_checksum = ""
+    """The `content_checksum` of these very files, which differs where llmtrain rewrote them and kept their ids."""
+    bare_checksum = ""
+    """Of the vocabulary file alone, without the tokens that its side files add."""
+    ignores_added_tokens = False
+    """It was stored by a release that did not read them from the side files, and keeps the ids that it had then."""
+    model_config: Mapping[str, str] = MappingProxyType({})
+    """The keys of the folder's config.json by which transformers chooses a tokenizer class."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.kind}-{self.content_checksum}-{self.eod_id}"
+
+    @property
+    def fingerprint_without_added_tokens(self) -> str:
+        """What a release that did not read added tokens from the side files stored for the same folder."""
+        return f"{self.kind}-{self.bare_checksum or self.content_checksum}-{self.eod_id}"
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Its own Jinja templates by name, such as `default` and `tool_use`."""
+        return chat_templates_in(self.files)
+
+    @property
+    def named_tokens(self) -> dict[str, Any]:
+        """What a chat template knows as `bos_token`, `eos_token` and so on."""
+        return named_tokens_in(self.files)
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_strings(self) -> list[str]:
+        """Each token's spelling, in id order."""
+
+    def encode(self, text: str) -> list[int]:
+        return [int(token) for token in self.encode_batch([text])[0]]
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The markers that a chat template may use, by spelling."""
+        return {}
+
+    def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
+        """Like `encode_batch`, but a special token that is spelt out becomes that token."""
+        pattern, markers = self._markers
+        return [
+            [
+                number
+                for part in pattern.split(text)
+                for number in ([markers[part]] if part in markers else self.encode(part))
+            ]
+            for text in texts
+        ]
+
+    @cached_property
+    def _markers(self) -> tuple[re.Pattern[str], dict[str, int]]:
+        """The special tokens that encoding does not find by itself."""
+        special = self.special_ids | {self.token_strings()[self.eod_id]: self.eod_id}
+        markers = {token: number for token, number in special.items() if number not in self.encode(token)}
+        return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})"), markers
+
+    def start_ids(self) -> list[int]:
+        """What the tokenizer's publisher puts before a text."""
+        return []
+
+    def id_of(self, token: str) -> int:
+        strings = self.token_strings()
+        if token not in strings:
+            hint = did_you_mean(token, (string for string in strings if string.startswith("<")))
+            raise InputError(f"The tokenizer has no token {token}.{hint} Name one that it has with data.eod_token.")
+        return strings.index(token)

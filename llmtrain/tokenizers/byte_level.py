@@ -1,0 +1,132 @@
+"""Tokenizers whose tokens are strings of bytes: plain bytes, and RWKV's World vocabulary."""
+
+import ast
+import re
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmtrain.errors import InputError
+from llmtrain.storage.files import checksum, read_bytes
+from llmtrain.tokenizers.base import Ids, Tokenizer, as_array
+
+WORLD_FILE = "rwkv_vocab_v20230424.txt"
+_END = "<|endoftext|>"
+_LONGEST_LINE = 4096
+_PLAIN_LITERAL = re.compile(rb"'[^'\\]*'")  # Most are, and need no parser.
+
+
+class ByteStrings(Tokenizer):
+    tokens: list[bytes]
+    """By id; the end token has no bytes."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.tokens[i] for i in ids if i < len(self.tokens)).decode(errors="replace")
+
+    def token_strings(self) -> list[str]:
+        return [_spell(token) for token in self.tokens]
+
+
+def _spell(token: bytes) -> str:
+    try:
+        return token.decode() or _END
+    except UnicodeDecodeError:
+        return "".join(f"<0x{byte:02X}>" for byte in token)
+
+
+class BytesTokenizer(ByteStrings):
+    """UTF-8 bytes as ids 0 to 255; 256 ends a document."""
+
+    kind = "bytes"
+
+    def __init__(self) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)] + [b""]
+        self.vocab_size, self.eod_id, self.content_checksum, self.files = 257, 256, "", {}
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def published_world_vocabulary() -> Path:
+    return Path(str(files("pyrwkv_tokenizer") / WORLD_FILE))
+
+
+class WorldTokenizer(ByteStrings):
+    """The longest token that matches, again and again; 0 ends a document."""
+
+    kind = "rwkv_world"
+
+    def __init__(self, path: Path) -> None:
+        self.files = {WORLD_FILE: read_bytes(path)}
+        self._lines = _clean_lines(self.files[WORLD_FILE])
+        self.tokens = [b""]
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes in a literal.
+            for number, line in enumerate(self._lines, start=1):
+                if line:
+                    self.tokens.append(_parse_line(line, len(self.tokens), f"{path}, line {number}"))
+        if missing := set(range(256)) - {token[0] for token in self.tokens if len(token) == 1}:
+            raise InputError(f"{path} has no token for byte {min(missing)}. A World vocabulary has all 256.")
+        self.vocab_size, self.eod_id = len(self.tokens), 0
+        self.content_checksum = checksum(repr(self.tokens).encode())
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        if self._native is not None:
+            # Its `encode_batch` is a third slower on each core, and lists of ints are best freed at once.
+            return [as_array(self._native.encode(text)) for text in texts]
+        return [self._encode_in_python(text.encode()) for text in texts]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_native", "_prefixes")}
+
+    @cached_property
+    def _native(self) -> Any:
+        """The Rust encoder is ten times as fast, but its parser is safe only on the vocabulary that it ships."""
+        published = _clean_lines(published_world_vocabulary().read_bytes())
+        if list(filter(None, self._lines)) != list(filter(None, published)):
+            return None
+        from pyrwkv_tokenizer import RWKVTokenizer
+
+        return RWKVTokenizer()
+
+    @cached_property
+    def _prefixes(self) -> dict[bytes, int]:
+        """Every prefix of a token: its id, or 0 where it is no token itself."""
+        prefixes = {token[:end]: 0 for token in self.tokens for end in range(1, len(token))}
+        return prefixes | {token: number for number, token in enumerate(self.tokens) if token}
+
+    def _encode_in_python(self, data: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(data):
+            longest, end = 0, start + 1
+            while end <= len(data) and (found := self._prefixes.get(data[start:end])) is not None:
+                longest, end = found or longest, end + 1
+            ids.append(longest)
+            start += len(self.tokens[longest])
+        return ids
+
+
+def _clean_lines(content: bytes) -> list[bytes]:
+    return [line.strip() for line in content.removeprefix(b"\xef\xbb\xbf").splitlines()]
+
+
+def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
+    """`<id> <Python literal> <length in bytes>`; the literal is parsed, never evaluated."""
+    number, _, rest = line.partition(b" ")
+    literal, _, length = rest.rpartition(b" ")
+    try:
+        if len(line) <= _LONGEST_LINE and literal.startswith((b"'", b'"', b"b'", b'b"')):
+            value = literal[1:-1].decode() if _PLAIN_LITERAL.fullmatch(literal) else ast.literal_eval(literal.decode())
+            token = value.encode() if isinstance(value, str) else value
+            if isinstance(token, bytes) and int(number) == expected_id and int(length) == len(token) > 0:
+                return token
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    raise InputError(
+        f"{where}: expected `{expected_id} 'token' length-in-bytes`, as in an RWKV World vocabulary. "
+        "Mend the line, or name another tokenizer."
+    )

@@ -1,0 +1,161 @@
+"""`llmtrain check`: a few real steps of a run, a save, a resume and a comparison, in a scratch folder."""
+
+import gc
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field, replace
+from io import StringIO
+from pathlib import Path
+
+from llmtrain.checkpoint.layout import Checkpoint, folder_name
+from llmtrain.config.compose import Job
+from llmtrain.config.schema import CheckpointConfig, LogConfig, WandbConfig
+from llmtrain.distributed.world import Ranks
+from llmtrain.errors import Failure, InputError, Interrupted
+from llmtrain.monitor.events import read_events, read_lines
+from llmtrain.monitor.metrics import METRICS_FILE
+from llmtrain.result import TrainResult
+from llmtrain.run_dir.files import writing_to
+from llmtrain.sizing import disk
+from llmtrain.system.console import counted, format_bytes, say
+from llmtrain.training import summary
+from llmtrain.training.job import run_job
+from llmtrain.training.resolve.run import NothingToDo, Setup, set_up
+from llmtrain.training.stopping import Signals
+
+_STEPS = 4
+_TOLERANCE_WITH_RACING_KERNELS = 1e-2
+
+
+@dataclass
+class _Table:
+    rows: list[str] = field(default_factory=list)
+    detail: str = ""
+
+    @contextmanager
+    def row(self, title: str) -> Iterator[None]:
+        """The block sets `detail`, or fails."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Failure:
+            say("\n".join(["", *self.rows, f"FAIL  {title}"]))
+            raise
+        self.rows.append(f"pass  {title:<8} {self.detail}")
+
+
+def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
+    """Where the run has checkpoints, the rehearsal goes on from them as the run would. They are only read."""
+    table = _Table()
+    with table.row("Set-up"):
+        setup = set_up(job, ranks)
+        if isinstance(setup, NothingToDo):
+            say(f"The run has no step left to do after step {setup.saved.state.step}, so its start is rehearsed.")
+            job = replace(job, config=replace(job.config, checkpoint=replace(job.config.checkpoint, resume="never")))
+            setup = set_up(job, ranks)
+        assert isinstance(setup, Setup)
+        summary.announce(job, setup, ranks)
+        table.detail = "the config, the data and the estimate of memory"
+
+    config, done = setup.config, setup.steps_done
+    last = min(done + _STEPS, setup.timeline.steps)
+    middle = (done + last + 1) // 2
+    size = disk.CheckpointSize.of(setup.model, config)
+    start = str(setup.start.checkpoint.folder) if setup.start else "auto"
+
+    def rehearsal(folder: Path, resume: str) -> tuple[TrainResult, list[dict]]:
+        gc.collect()  # The model of the rehearsal before.
+        # The set-up has already accepted the data.
+        saving = CheckpointConfig(every_minutes=0, milestones=[middle], resume=resume, new_data=True)
+        scratch_config = replace(
+            job.config,
+            run=replace(job.config.run, dir=str(folder)),
+            train=replace(job.config.train, stop_at=last, max_minutes=None),
+            eval=replace(config.eval, every=last if config.eval.every else 0),
+            checkpoint=replace(saving, background=config.checkpoint.background),
+            log=LogConfig(tensorboard=config.log.tensorboard),
+            wandb=WandbConfig(),
+        )
+        with redirect_stdout(StringIO()):
+            result = run_job(replace(job, config=scratch_config), ranks, signals)
+        if result.interrupted:
+            raise Interrupted("The check was stopped by a signal.")
+        lines = ranks.from_first(lambda: list(read_lines(folder / METRICS_FILE)))
+        return result, [line for line in lines if "loss" in line]
+
+    with _scratch_folder(Path(config.run.dir), ranks) as scratch:
+        with table.row("Steps"):
+            whole, lines = rehearsal(scratch / "whole", start)
+            _require(all(line["grad_norm"] is not None for line in lines), "A step had no finite gradient.", ranks)
+            table.detail = (
+                f"{counted(len(lines), 'step')}, loss {lines[0]['loss']:.4f} to {lines[-1]['loss']:.4f}, "
+                f"{lines[-1]['tokens_per_s']:,.0f} tokens/s, {format_bytes(lines[-1]['memory_bytes'])} at the peak"
+            )
+        with table.row("Save"):
+            save = ranks.from_first(lambda: read_events(scratch / "whole", "save")[0])
+            weights = ranks.from_first(lambda: _weights_checksum(whole.checkpoint, remove=middle < last))
+            table.detail = (
+                f"{format_bytes(size.model + size.optimizer)} in {save['seconds']:.1f} s, "
+                f"of which training waits {save['held_seconds']:.1f} s"
+            )
+        if middle < last:
+            with table.row("Resume"):
+                saved_half_way = scratch / "whole" / folder_name(config.run.job_id, middle)
+                resumed, later = rehearsal(scratch / "resumed", str(saved_half_way))
+                table.detail = f"from step {middle}, with its checksums verified"
+            with table.row("Compare"):
+                is_same = weights == ranks.from_first(lambda: _weights_checksum(resumed.checkpoint, remove=False))
+                pairs = zip(lines[middle - done :], later, strict=True)
+                gap = max(math.inf if b["loss"] is None else abs(a["loss"] - b["loss"]) for a, b in pairs)
+                may_race = ranks.device.type == "cuda" and not config.train.deterministic
+                is_close = may_race and gap < _TOLERANCE_WITH_RACING_KERNELS
+                _require(is_same or is_close, f"The resumed run has other weights; its loss is {gap:.1e} away.", ranks)
+                table.detail = "the same weights, bit for bit" if is_same else f"the loss is within {gap:.1e}"
+    with table.row("Disk"):
+        with ranks.together():
+            if problem := disk.shortage(size, config, setup.timeline.steps):
+                raise InputError(problem)
+        most, room = size.most_on_disk(config, setup.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
+        table.detail = f"the checkpoints take up to {format_bytes(most)} of {format_bytes(room)}"
+    say("\n".join(["", *table.rows]))
+    return whole
+
+
+def _require(holds: bool, problem: str, ranks: Ranks) -> None:
+    with ranks.together():
+        if not holds:
+            raise Failure(problem)
+
+
+def _weights_checksum(folder: Path, *, remove: bool) -> str:
+    checkpoint = Checkpoint.read(folder)
+    assert checkpoint is not None
+    if remove:  # The disk need then hold only two checkpoints.
+        shutil.rmtree(folder)
+        for path in checkpoint.optimizer_files:
+            path.unlink()
+    return checkpoint.weights_checksum
+
+
+@contextmanager
+def _scratch_folder(run_dir: Path, ranks: Ranks) -> Iterator[Path]:
+    """Beside `run_dir`, unless that is a disk of its own."""
+
+    def make() -> str:
+        with writing_to(run_dir):
+            home = disk.existing_folder(run_dir.resolve())
+            if not home.is_mount() and home == run_dir.resolve():
+                home = home.parent if os.access(home.parent, os.W_OK) else home
+            return tempfile.mkdtemp(prefix=".llmtrain-check-", dir=home)
+
+    folder = Path(ranks.from_first(make))
+    try:
+        yield folder
+    finally:
+        if ranks.is_first:
+            shutil.rmtree(folder, ignore_errors=True)

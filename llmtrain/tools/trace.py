@@ -1,0 +1,132 @@
+"""What a step trained on, worked out from the run's record and its data."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llmtrain.checkpoint.load import checkpoints_in, read_tokenizer
+from llmtrain.config.compose import Job
+from llmtrain.config.schema import Config, DataConfig, listed
+from llmtrain.config.validation import parse_config
+from llmtrain.data.batches import Collator
+from llmtrain.data.binidx.reader import Part, place_among
+from llmtrain.data.binidx.sidecar import Sidecar
+from llmtrain.data.corpus import Corpus, CorpusFiles
+from llmtrain.data.order import Order, Phase
+from llmtrain.data.sources.paths import SourceFiles, find_source
+from llmtrain.data.stream import Excerpt
+from llmtrain.errors import InputError
+from llmtrain.monitor.events import Event, lineage, read_events, read_lines, working_folder_of
+from llmtrain.monitor.metrics import METRICS_FILE
+from llmtrain.system.console import counted, warn
+from llmtrain.tokenizers import Tokenizer
+from llmtrain.training.resolve.model import Blueprint
+
+_ANY_ID = 1 << 62  # A bad id is what some traces are for.
+
+
+@dataclass(frozen=True)
+class Trace:
+    batch: int
+    """The step's number, plus the batches that were skipped before it."""
+    samples: list[dict[str, Any]]
+    tokenizer: Tokenizer | None
+
+
+def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[str] | None) -> Trace:
+    """With `abandoned`, the step as it was before the rollback of that number."""
+    run_dir = run_dir.resolve()
+    start, latest = _start_of(run_dir, step, abandoned)
+    config = parse_config(start["config"])
+    order = Order(config.order_seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
+    phase = order.phases[-1]
+    given = [str(Path(path).expanduser().absolute()) for path in data_path or []]
+    with working_folder_of(latest):
+        moved = {key: latest["config"]["data"][key] for key in ("path", "cache_dir", "tokenizer")}
+        moved["path"] = given or moved["path"]
+        held_out = _validation_files(config.data, listed(moved["path"]))
+        if config.data.val_path or config.data.val_split:  # Nothing was held out, and those files need not be there.
+            moved.update(val_path=None, val_split=None, val_fraction=0.0)
+        moved["revisions"] = {name: pin for name, pin in config.data.revisions.items() if name in listed(moved["path"])}
+        config = replace(config, data=replace(config.data, **moved))
+        try:
+            files = CorpusFiles.find(config.data, held_out)
+        except InputError as error:
+            raise InputError(f"{error} If the run's data has moved, say where with --data.") from None
+        tokenizer = _tokenizer(run_dir, config, files)
+        corpus = Corpus(config.data, files, tokenizer)
+        if [share.identity for share in corpus.shares] != [share.identity for share in phase.shares]:
+            names = ", ".join(share.name for share in phase.shares)
+            problem = f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."
+            if start["format_version"] == 1:
+                problem += " That step ran under llmtrain 0.1.0, which read some files differently: see CHANGELOG.md."
+            raise InputError(problem)
+
+        collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []
+        for row in range(phase.batch_size):
+            source, number = order.sample(step, row)
+            drawn = corpus.training[source]
+            batch = collator.batch([(drawn, number)], rows=1)
+            excerpts = [excerpt for span in drawn.spans(number) for excerpt in drawn.stream.excerpts(*span)]
+            prepared = dict(files.training[source].sidecars)
+            sources = [_place(one, prepared.get(one.shard.bin_path)) for one in excerpts]
+            samples.append(
+                {"tokens": batch.tokens[0].tolist(), "weights": batch.weights[0].tolist(), "sources": sources}
+            )
+    return Trace(order.batch_of(step), samples, tokenizer)
+
+
+def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, Event]:
+    """The start that ran the step, and the latest one on the same data, which knows where that is now."""
+    events = read_events(run_dir)
+    rollbacks = [number for number, event in enumerate(events) if event["event"] == "rollback"]
+    if abandoned and abandoned > len(rollbacks):
+        raise InputError(f"--abandoned {abandoned}: {run_dir} has had {counted(len(rollbacks), 'rollback')}.")
+    starts = lineage(events[: rollbacks[abandoned - 1]] if abandoned else events)
+    if not starts:
+        raise InputError(f"{run_dir} has no record of a start in events.jsonl, so what it read is not known.")
+    if step <= starts[0]["step"]:
+        parent = Path((starts[0]["origin"] or {}).get("folder", run_dir / "itself")).parent
+        if parent == run_dir or not parent.is_dir():
+            raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name the run before it.")
+        # The other run may have gone another way since, so the order is the one that this run brought along.
+        theirs, latest = _start_of(parent, step, None)
+        phases = [phase for phase in starts[0]["phases"] if phase["first_step"] <= step]
+        config = theirs["config"] | {"run": starts[0]["config"]["run"]}
+        return theirs | {"config": config, "phases": phases, "skipped": starts[0]["skipped"]}, latest
+    if step > starts[-1]["steps"]:
+        raise InputError(f"--step {step} is past the run's last step, {starts[-1]['steps']}.")
+    if not abandoned and all(line["step"] < step for line in read_lines(run_dir / METRICS_FILE)):
+        warn(f"The run has not logged step {step} yet. This is what it is due to read then.")
+    start = [start for start in starts if start["step"] < step][-1]
+    alike = (event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"])
+    return start, next(alike)
+
+
+def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFiles]:
+    """Those that are still there, also in a source that has moved. The run left them out of its training data."""
+    names = [Path(name).expanduser().absolute() for name in listed(data.val_path)]
+    for old, new in zip(listed(data.path), paths_now, strict=False):
+        folder = Path(old).expanduser().absolute()
+        names += [new / name.relative_to(folder) for name in names if name.is_relative_to(folder)]
+    found = []
+    for name in dict.fromkeys(names):
+        with suppress(InputError):
+            found.append(find_source(str(name), "sft" if data.format == "sft" else "auto", "data.val_path", data))
+    return found
+
+
+def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
+    if checkpoints := checkpoints_in(run_dir)[0]:
+        return read_tokenizer(checkpoints[0])
+    return Blueprint.of_new_run(Job(config, [])).tokenizer(files)
+
+
+def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:
+    file, document = excerpt.shard.origin_of(excerpt.document)
+    place: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
+    if sidecar:
+        file, document = place_among([Part(one.file, one.documents, one.left_out) for one in sidecar.sources], document)
+        place["prepared_from"] = {"file": file, "document": document}
+    return place

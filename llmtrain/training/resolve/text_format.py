@@ -1,0 +1,51 @@
+"""Resolving how a run gives text to its model: the chat template, the date that it prints, and the start token."""
+
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+from llmtrain.config.schema import DataConfig
+from llmtrain.config.values import Template
+from llmtrain.data.chat.builtin import choose_template
+from llmtrain.data.chat.jinja import prints_the_date
+from llmtrain.data.chat.template import ChatTemplate
+from llmtrain.errors import InputError
+from llmtrain.inference.defaults import Habits
+from llmtrain.system.console import warn
+from llmtrain.tokenizers import Tokenizer
+
+
+def resolve_text_format(
+    data: DataConfig,
+    tokenizer: Tokenizer | None,
+    family_template: Template,
+    base: Habits | None,
+    saved: dict[str, Any] | None,
+) -> DataConfig:
+    """What is left open follows `saved`, the config of the checkpoint that is resumed, or else the base model."""
+    earlier = Habits.of_run(saved) if saved else base
+    has_start_token = tokenizer is None or bool(tokenizer.start_ids())
+    if data.start_token is True and not has_start_token:
+        raise InputError("data.start_token=true, but the tokenizer puts no start token before a text. Leave it out.")
+    is_open = data.start_token == "auto"
+    if is_open:
+        data = replace(data, start_token=bool(earlier and earlier.start_token and has_start_token))
+    # Further pretraining keeps the template of a fine-tuned model too, unless the tokenizer may be another.
+    if earlier and data.template == "auto" and (data.format == "sft" or saved or not data.tokenizer):
+        data = replace(data, template=earlier.template)
+    if tokenizer is None or data.format != "sft":
+        return data
+
+    data = replace(data, template=choose_template(data.template, family_template, tokenizer))
+    if data.template == "tokenizer" and not data.template_date and prints_the_date(tokenizer.chat_templates):
+        data = replace(data, template_date=(saved and saved["data"]["template_date"]) or date.today().isoformat())
+    if saved is None and data.template in ("tokenizer", "llama2"):
+        template = ChatTemplate(data, tokenizer)
+        if not template.ends_the_last_answer:
+            warn(
+                "The tokenizer's chat template ends the last answer with no special token, so the model may not "
+                "learn to stop. data.template=plain ends each answer with the end token."
+            )
+        if is_open and template.writes_start_token:
+            data = replace(data, start_token=True)
+    return data

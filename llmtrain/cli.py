@@ -11,7 +11,7 @@ from llmtrain import __version__
 from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
 from llmtrain.system.console import write
 from llmtrain.system.process import collect_garbage_rarely
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 # Each command's package under `commands/`.
 COMMANDS = {
@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return _dispatch(_without_rank_flag(sys.argv[1:] if arguments is None else arguments))
     except Failure as failure:
-        if Placement.from_environment().local_rank == 0:
+        if RankInfo.from_environment().local_rank == 0:
             write(f"Error: {failure}", sys.stderr)
         else:
             time.sleep(2)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.

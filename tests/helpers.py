@@ -18,7 +18,7 @@ import torch
 
 import llmtrain
 from llmtrain.data.binidx.writer import write_binidx
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from tests.forking import forked, train_each
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -179,7 +179,7 @@ def train_on_ranks(ranks, runs):
     """Many runs, each a folder and its overrides, in one launch of the ranks."""
     jobs = [[*TINY, f"run.dir={run_dir}", *overrides] for run_dir, overrides in runs]
     port = free_port()
-    places = [Placement(rank, ranks, rank, ranks).environment("127.0.0.1", port) for rank in range(ranks)]
+    places = [RankInfo(rank, ranks, rank, ranks).environment("127.0.0.1", port) for rank in range(ranks)]
     with ExitStack() as stack:
         group = [stack.enter_context(forked(train_each, jobs, env=place)) for place in places]
         wait_for(lambda: all(one.poll() == 0 for one in group) or any(one.poll() for one in group), seconds=1200)

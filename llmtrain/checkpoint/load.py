@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
-from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
+from llmtrain.checkpoint.state import WEIGHT, BaseReference, NamedState, TrainState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.validation import parse_model_config
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
-from llmtrain.models.base_files import INHERITED_FILES, Inheritance
+from llmtrain.models.base_files import INHERITED_FILES, BaseFiles
 from llmtrain.models.lora import Adapters
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
@@ -34,28 +34,28 @@ def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
     return checkpoints, damaged
 
 
-def find_damage(checkpoint: Checkpoint, ranks: Ranks, *, in_optimizer: bool = False) -> str | None:
+def find_damage(checkpoint: Checkpoint, world: World, *, in_optimizer: bool = False) -> str | None:
     """What is wrong with the model's files, or the optimizer's. Collective: each file is read by one rank."""
     records = checkpoint.optimizer_files if in_optimizer else checkpoint.model_files
-    mine = ranks.deal({path: record.size for path, record in records.items()})[ranks.rank]
-    with ranks.together():
+    mine = world.assign({path: record.size for path, record in records.items()})[world.rank]
+    with world.fail_together():
         problem = checkpoint.damage_among({path: records[path] for path in mine})
-    return next(filter(None, ranks.gather(problem)), None)
+    return next(filter(None, world.all_gather(problem)), None)
 
 
-def read_loop_state(checkpoint: Checkpoint) -> LoopState:
-    return LoopState.from_plain(_read_json(checkpoint, checkpoint.file(".data.json")))
+def read_train_state(checkpoint: Checkpoint) -> TrainState:
+    return TrainState.from_plain(_read_json(checkpoint, checkpoint.file(".data.json")))
 
 
 def read_architecture(checkpoint: Checkpoint) -> ModelConfig:
     return parse_model_config(_read_json(checkpoint, checkpoint.folder / "config.json"))
 
 
-def read_lora(checkpoint: Checkpoint) -> tuple[Adapters | None, Base | None]:
+def read_lora(checkpoint: Checkpoint) -> tuple[Adapters | None, BaseReference | None]:
     if not (lora := _read_json(checkpoint, checkpoint.folder / "config.json").get("lora")):
         return None, None
     base = lora.pop("base")
-    return Adapters(**lora), Base(**base) if base else None
+    return Adapters(**lora), BaseReference(**base) if base else None
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
@@ -71,43 +71,47 @@ def read_tokenizer(checkpoint: Checkpoint, eod_token: str | None = None) -> Toke
     return tokenizer
 
 
-def read_inheritance(checkpoint: Checkpoint) -> Inheritance:
-    state, inheritance = read_loop_state(checkpoint), Inheritance()
+def read_base_files(checkpoint: Checkpoint) -> BaseFiles:
+    state, base_files = read_train_state(checkpoint), BaseFiles()
     if stored := [path for path in checkpoint.model_files if path.parent == checkpoint.folder / "base"]:
         with checkpoint.being_read():
-            inheritance = Inheritance.from_stored({path.name: read_bytes(path) for path in stored})
+            base_files = BaseFiles.from_stored({path.name: read_bytes(path) for path in stored})
     elif state.init_from:  # Format 1 has only the base's name.
         with suppress(InputError):
-            inheritance = Inheritance.of_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
-    return replace(inheritance, seq_len=max(inheritance.seq_len, state.config["data"]["seq_len"]))
+            base_files = BaseFiles.of_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
+    return replace(base_files, seq_len=max(base_files.seq_len, state.config["data"]["seq_len"]))
 
 
-def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, ranks: Ranks) -> None:
+def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: World) -> None:
     """Collective. Each tensor is read by one rank and reaches the fp32 masters unrounded."""
-    owned = ranks.deal({name: spec.size for name, spec in state.specs.items() if name in tensors})
-    for name, value in ranks.share(owned, lambda name: tensors[name].read(), lambda name: state.specs[name].shape):
+    owned = world.assign({name: spec.size for name, spec in state.specs.items() if name in tensors})
+    for name, value in world.broadcast_tensors(
+        owned, lambda name: tensors[name].read(), lambda name: state.specs[name].shape
+    ):
         state.write(name, WEIGHT, value)
 
 
-def load_optimizer(checkpoint: Checkpoint, state: NamedState, ranks: Ranks) -> None:
+def load_optimizer(checkpoint: Checkpoint, state: NamedState, world: World) -> None:
     """Collective. The files are dealt out, so on the same number of ranks each opens one."""
     records = checkpoint.optimizer_files
-    files = ranks.deal({path: record.size for path, record in records.items()})
+    files = world.assign({path: record.size for path, record in records.items()})
     names = [[name for path in paths for name in records[path].parameters] for paths in files]
     owned = [[(name, slot) for name in theirs for slot in state.optimizer_slots(name)] for theirs in names]
 
     with checkpoint.being_read(of_optimizer=True):
-        opened = [open_tensors(path) for path in files[ranks.rank]]
+        opened = [open_tensors(path) for path in files[world.rank]]
         stored = {
             (name, slot): tensor
             for file in opened
             for name, slots in file["state"].items()
             for slot, tensor in slots.items()
         }
-        shared = ranks.share(owned, lambda item: stored[item].read(), lambda item: state.specs[item[0]].shape)
+        shared = world.broadcast_tensors(
+            owned, lambda item: stored[item].read(), lambda item: state.specs[item[0]].shape
+        )
         for (name, slot), value in shared:
             state.write(name, slot, value)
-    state.set_updates(ranks.from_first(lambda: opened[0]["step"]))
+    state.set_updates(world.run_on_rank0(lambda: opened[0]["step"]))
 
 
 def _read_json(checkpoint: Checkpoint, path: Path) -> dict[str, Any]:

@@ -25,13 +25,13 @@ from llmtrain.checkpoint.layout import (
     optimizer_file_name,
 )
 from llmtrain.checkpoint.retention import Retention
-from llmtrain.checkpoint.state import WEIGHT, Base, LoopState, NamedState
+from llmtrain.checkpoint.state import WEIGHT, BaseReference, NamedState, TrainState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import RunConfig
 from llmtrain.config.validation import to_plain
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
-from llmtrain.models.base_files import Inheritance
+from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.lora import Adapters
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
 from llmtrain.storage.tensor_files import TorchFileWriter
@@ -42,8 +42,8 @@ def describing_files(
     model: ModelConfig,
     tokenizer: Tokenizer | None,
     adapters: Adapters | None,
-    base: Base | None,
-    inheritance: Inheritance,
+    base: BaseReference | None,
+    base_files: BaseFiles,
 ) -> dict[str, bytes]:
     """The files that are the same in every checkpoint of a run."""
     architecture = {key: value for key, value in to_plain(model).items() if key != "init_from"}
@@ -53,7 +53,7 @@ def describing_files(
         "config.json": json_bytes({"format_version": FORMAT_VERSION} | architecture),
         "vocabs.txt": vocabulary_listing(tokenizer, model.vocab_size),
         **{f"tokenizer/{name}": content for name, content in (stored_files(tokenizer) if tokenizer else {}).items()},
-        **{f"base/{name}": content for name, content in inheritance.to_stored().items()},
+        **{f"base/{name}": content for name, content in base_files.to_stored().items()},
     }
 
 
@@ -62,9 +62,9 @@ Slots = Iterable[tuple[tuple[str, str], Tensor]]
 
 
 @dataclass(frozen=True)
-class Saver:
+class CheckpointWriter:
     run: RunConfig
-    ranks: Ranks
+    world: World
     tensors: NamedState
     weight_names: list[str]
     describing_files: dict[str, bytes]
@@ -77,7 +77,7 @@ class Saver:
     def folder(self, step: int) -> Path:
         return Path(self.run.dir, folder_name(self.run.job_id, step))
 
-    def begin(self, loop: LoopState, reason: Reason, *, with_optimizer: bool, copies: bool) -> Callable[[], None]:
+    def begin(self, loop: TrainState, reason: Reason, *, with_optimizer: bool, copies: bool) -> Callable[[], None]:
         """Collective, and so is the function that it returns, which writes the checkpoint.
 
         With `copies`, the state is copied to host memory now, and any thread may call the function while training goes
@@ -87,21 +87,21 @@ class Saver:
         slots: Slots | None = self._optimizer_slots() if with_optimizer else None
         if copies:
             weights, slots = self._copied(weights), None if slots is None else self._copied(slots)
-        ranks = self.ranks.for_another_thread() if copies else self.ranks
-        return partial(self._write, loop, reason, weights, slots, self.tensors.count_updates(), ranks)
+        world = self.world.for_another_thread() if copies else self.world
+        return partial(self._write, loop, reason, weights, slots, self.tensors.count_updates(), world)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """Collective. The first rank gets them all."""
         for name in self.weight_names:
             tensor = self.tensors.read(name, WEIGHT)
-            if self.ranks.is_first:
+            if self.world.is_rank0:
                 yield name, tensor
             del tensor
 
     def _optimizer_slots(self) -> Iterator[tuple[tuple[str, str], Tensor]]:
         """Collective. Each turn gathers one tensor for every rank before any writes, so that all write at once."""
-        tensors, rank = self.tensors, self.ranks.rank
-        owned = self.ranks.deal({name: spec.size for name, spec in tensors.specs.items() if spec.trains})
+        tensors, rank = self.tensors, self.world.rank
+        owned = self.world.assign({name: spec.size for name, spec in tensors.specs.items() if spec.trains})
         slots = [[(name, slot) for name in names for slot in tensors.optimizer_slots(name)] for names in owned]
         for turn in zip_longest(*slots):
             mine = None
@@ -114,7 +114,7 @@ class Saver:
 
     def _copied(self, tensors: Iterable[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
         """The memory is kept from save to save: touching or pinning it anew takes longer than the copy."""
-        on_gpu, copies = self.ranks.device.type == "cuda", []
+        on_gpu, copies = self.world.device.type == "cuda", []
         for key, tensor in tensors:
             if key not in self._host_copies:
                 self._host_copies[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=on_gpu)
@@ -124,20 +124,20 @@ class Saver:
         return copies
 
     def _write(
-        self, loop: LoopState, reason: Reason, weights: Weights, slots: Slots | None, updates: int, ranks: Ranks
+        self, loop: TrainState, reason: Reason, weights: Weights, slots: Slots | None, updates: int, world: World
     ) -> None:
         folder = self.folder(loop.step)
-        optimizer_file = folder.with_name(optimizer_file_name(self.run.name, loop.step, ranks.rank))
+        optimizer_file = folder.with_name(optimizer_file_name(self.run.name, loop.step, world.rank))
         try:
-            with ranks.together(), self._explaining(loop.step, unread=chain(weights, slots or ())):
+            with world.fail_together(), self._explaining(loop.step, unread=chain(weights, slots or ())):
                 files = self._write_model(temporary_name(folder), loop, weights)
                 mine = (
                     {}
                     if slots is None
                     else {optimizer_file.name: _write_optimizer(temporary_name(optimizer_file), slots, updates)}
                 )
-            optimizer_files = {name: record for theirs in ranks.gather(mine) for name, record in theirs.items()}
-            with ranks.together(), self._explaining(loop.step):
+            optimizer_files = {name: record for theirs in world.all_gather(mine) for name, record in theirs.items()}
+            with world.fail_together(), self._explaining(loop.step):
                 if self.retention:
                     self.before_publishing()
                     manifest = Manifest(self.run.name, loop.step, reason, files, optimizer_files)
@@ -160,8 +160,8 @@ class Saver:
                 "Make room, or keep fewer (checkpoint.keep, checkpoint.keep_optimizer), and run the same command again."
             ) from None
 
-    def _write_model(self, folder: Path, loop: LoopState, weights: Weights) -> dict[str, FileRecord]:
-        if not self.ranks.is_first:
+    def _write_model(self, folder: Path, loop: TrainState, weights: Weights) -> dict[str, FileRecord]:
+        if not self.world.is_rank0:
             deque(weights, maxlen=0)
             return {}
         stem = f"{self.run.name}-{loop.step}"

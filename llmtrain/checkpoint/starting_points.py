@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint
-from llmtrain.checkpoint.state import Base
+from llmtrain.checkpoint.state import BaseReference
 from llmtrain.storage.files import sync_folder, temporary_name
 from llmtrain.system.console import format_bytes, say
 
@@ -21,7 +21,7 @@ def has_starting_points(run_dir: Path) -> bool:
     return any(run_dir.glob(f"{STARTING_POINTS}/*/checkpoint"))
 
 
-def locate_base(base: Base, near: Path) -> str:
+def locate_base(base: BaseReference, near: Path) -> str:
     """Where to read a base. `near` is a checkpoint of the run that depends on it, which may have moved."""
     if base.kept is None:
         return base.name

@@ -35,7 +35,7 @@ class NamedState(Protocol):
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseReference:
     """The weights that a run started from, which a LoRA's checkpoints leave out."""
 
     name: str
@@ -46,7 +46,7 @@ class Base:
 
 
 @dataclass(frozen=True)
-class LoopState:
+class TrainState:
     """The content of `.data` and `.data.json`."""
 
     step: int
@@ -79,6 +79,6 @@ class LoopState:
     format_version: int = FORMAT_VERSION
 
     @staticmethod
-    def from_plain(plain: dict[str, Any]) -> "LoopState":
+    def from_plain(plain: dict[str, Any]) -> "TrainState":
         phases = [Phase.from_plain(phase) for phase in plain["phases"]]
-        return replace(LoopState(**plain), phases=phases, config=upgraded(plain["config"]))
+        return replace(TrainState(**plain), phases=phases, config=upgraded(plain["config"]))

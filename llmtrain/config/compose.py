@@ -40,7 +40,7 @@ class Job:
     arguments: list[str] = field(default_factory=list)
     """The command line, for the run's record."""
     started_at: float = field(default_factory=time.time)
-    is_rehearsal: bool = False
+    is_check: bool = False
     repeats: dict[str, Any] | None = None
     """The record of the start that this job repeats."""
 

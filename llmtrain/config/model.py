@@ -43,7 +43,7 @@ class ModelConfig:
         """This architecture with every derived size filled in and checked."""
         return self
 
-    def for_run(self, peak_rate: float, seq_len: int) -> Self:
+    def for_run(self, peak_lr: float, seq_len: int) -> Self:
         """With the keys filled in whose default depends on the rest of the run."""
         return self
 
@@ -200,8 +200,8 @@ class RwkvConfig(ModelConfig):
             gate_rank=rank(self.gate_rank, 0.6 * width**0.8, (7,)),
         )
 
-    def for_run(self, peak_rate: float, seq_len: int) -> Self:
-        usual = peak_rate if self.version == 4 and peak_rate else 1e-4
+    def for_run(self, peak_lr: float, seq_len: int) -> Self:
+        usual = peak_lr if self.version == 4 and peak_lr else 1e-4
         spread = usual if self.embedding_init is None else self.embedding_init
         return replace(self, embedding_init=spread, context_length=self.context_length or seq_len)
 

@@ -15,7 +15,7 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
 from llmtrain.errors import InputError
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 _STEPS_AHEAD = 2
 
@@ -57,27 +57,27 @@ class Collator:
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How a global batch is sliced. Every pass on every rank has the same shape, so nothing hangs or recompiles."""
+    """How a global batch is split. Every micro-batch on every rank has one shape, so nothing hangs or recompiles."""
 
-    global_size: int
-    world_size: int
-    passes: int
-    rows: int
-    """Of one pass; those past the end of the batch are padding."""
+    global_batch_size: int
+    data_parallel_size: int
+    accumulation_steps: int
+    micro_batch_size: int
 
     @staticmethod
-    def of(global_size: int, world_size: int, most_rows: int) -> "BatchLayout":
-        each_rank = -(-global_size // world_size)
-        passes = -(-each_rank // most_rows)
-        return BatchLayout(global_size, world_size, passes, rows=-(-each_rank // passes))
+    def of(global_batch_size: int, data_parallel_size: int, max_micro_batch_size: int) -> "BatchLayout":
+        per_rank = -(-global_batch_size // data_parallel_size)
+        steps = -(-per_rank // max_micro_batch_size)
+        return BatchLayout(global_batch_size, data_parallel_size, steps, micro_batch_size=-(-per_rank // steps))
 
     @property
     def padding(self) -> int:
-        return self.world_size * self.passes * self.rows - self.global_size
+        """The sequences of weight zero that fill the last micro-batches."""
+        return self.data_parallel_size * self.accumulation_steps * self.micro_batch_size - self.global_batch_size
 
 
 class Batches:
-    def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, place: Placement) -> None:
+    def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, place: RankInfo) -> None:
         self._corpus, self._order, self._layout, self._collator, self._place = corpus, order, layout, collator, place
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="llmtrain-data")
         self._ahead: dict[int, Future[list[Batch]]] = {}
@@ -106,7 +106,7 @@ class Batches:
         for samples in sources:
             count = max(len(samples) * wanted // total, 1)
             chosen = [(samples, index * len(samples) // count) for index in range(count)]
-            layout = BatchLayout.of(count, self._place.world_size, self._layout.rows)
+            layout = BatchLayout.of(count, self._place.world_size, self._layout.micro_batch_size)
             yield samples.stream.name, self._collate(chosen[self._place.rank :: self._place.world_size], layout)
 
     def probe(self, count: int) -> list[Batch]:
@@ -121,7 +121,7 @@ class Batches:
                 with suppress(InputError):  # A bad id is reported when training reaches it.
                     samples.read(place, self._collator.vocab_size)
                     chosen.append((samples, place))
-        layout = BatchLayout.of(max(len(chosen), 1), self._place.world_size, self._layout.rows)
+        layout = BatchLayout.of(max(len(chosen), 1), self._place.world_size, self._layout.micro_batch_size)
         return list(self._collate(chosen[self._place.rank :: self._place.world_size], layout))
 
     def close(self) -> None:
@@ -139,10 +139,10 @@ class Batches:
         return self._ahead[step]
 
     def _read_step(self, step: int) -> list[Batch]:
-        rows = range(self._place.rank, self._layout.global_size, self._place.world_size)
+        rows = range(self._place.rank, self._layout.global_batch_size, self._place.world_size)
         drawn = (self._order.sample(step, row) for row in rows)
         return list(self._collate([(self._corpus.training[source], number) for source, number in drawn], self._layout))
 
     def _collate(self, mine: Chosen, layout: BatchLayout) -> Iterator[Batch]:
-        for first in range(0, layout.passes * layout.rows, layout.rows):
-            yield self._collator.batch(mine[first : first + layout.rows], layout.rows)
+        for first in range(0, layout.accumulation_steps * layout.micro_batch_size, layout.micro_batch_size):
+            yield self._collator.batch(mine[first : first + layout.micro_batch_size], layout.micro_batch_size)

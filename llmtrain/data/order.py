@@ -129,7 +129,7 @@ class Order:
         """How many samples steps 1 to `step` take."""
         return sum(self._samples_in(number, step) for number in range(len(self.phases)))
 
-    def drawn_through(self, step: int) -> dict[tuple[str, int, int], int]:
+    def consumed_through(self, step: int) -> dict[tuple[str, int, int], int]:
         """How many samples each source that the run has ever used has given by the end of `step`."""
         drawn: dict[tuple[str, int, int], int] = {}
         for number, phase in enumerate(self.phases):
@@ -151,7 +151,7 @@ class Order:
 
     def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share]) -> "Order":
         """This order up to `steps_done`, and after it a new phase in which each source goes on where it was."""
-        drawn = self.drawn_through(steps_done)
+        drawn = self.consumed_through(steps_done)
         placed = tuple(replace(share, offset=drawn.get(share.identity, 0)) for share in shares)
         return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
 

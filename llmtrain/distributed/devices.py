@@ -9,10 +9,10 @@ import torch
 
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.system.console import counted
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 
-def start_device(place: Placement, *, is_srun_task: bool) -> torch.device:
+def start_device(place: RankInfo, *, is_srun_task: bool) -> torch.device:
     with warnings.catch_warnings(record=True) as complaints:  # torch gives the reason only as a warning.
         warnings.simplefilter("always")
         visible = torch.cuda.device_count() if torch.cuda.is_available() else 0

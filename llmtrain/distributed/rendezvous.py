@@ -15,23 +15,23 @@ from llmtrain.distributed.heartbeat import Member
 from llmtrain.distributed.tree import LOOPBACK, Tree
 from llmtrain.errors import Failure, first_line
 from llmtrain.system.process import raise_file_limit, require_open_files
-from llmtrain.system.rank_info import NODE_VARIABLE, Placement, rendezvous, started_as_rank, unnumbered_node
+from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous, started_as_rank, unnumbered_node
 
 _TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class Meeting:
-    place: Placement
+class Rendezvous:
+    place: RankInfo
     store: dist.Store
     tree: Tree
     is_srun_task: bool
 
 
 @cache
-def meet() -> Meeting:
+def meet() -> Rendezvous:
     """Once a process, and only among several ranks."""
-    place, (host, port) = Placement.from_environment(), rendezvous()
+    place, (host, port) = RankInfo.from_environment(), rendezvous()
     if dist.is_initialized() and not os.environ.get("MASTER_ADDR") and host == LOOPBACK:
         host = socket.gethostname()  # The caller's own group met by other means.
     is_local = place.local_size == place.world_size or _is_loopback(host)
@@ -59,14 +59,14 @@ def meet() -> Meeting:
             "If the port is taken, choose another with MASTER_PORT or the launcher's --master_port."
         ) from None
     share_variables(tree)
-    return Meeting(place, store, tree, is_srun_task)
+    return Rendezvous(place, store, tree, is_srun_task)
 
 
 def _torchrun_has_the_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _open_store(host: str, port: int, place: Placement, is_local: bool) -> dist.Store:
+def _open_store(host: str, port: int, place: RankInfo, is_local: bool) -> dist.Store:
     if _torchrun_has_the_store():
         return dist.TCPStore(host, port, timeout=_TIMEOUT)
     is_first = place.rank == 0
@@ -77,7 +77,7 @@ def _open_store(host: str, port: int, place: Placement, is_local: bool) -> dist.
     )
 
 
-def _numbered(place: Placement, store: dist.Store) -> Placement:
+def _numbered(place: RankInfo, store: dist.Store) -> RankInfo:
     """Nodes that start their own ranks may start different numbers, so a rank's number depends on the nodes before."""
     if (unnumbered := unnumbered_node()) is None:
         return place
@@ -85,7 +85,7 @@ def _numbered(place: Placement, store: dist.Store) -> Placement:
     if place.local_rank == 0:
         store.set(f"ranks-on/{node}", str(place.local_size))
     counts = [int(count) for count in store.multi_get([f"ranks-on/{other}" for other in range(nodes)])]
-    return Placement(sum(counts[:node]) + place.local_rank, sum(counts), place.local_rank, place.local_size)
+    return RankInfo(sum(counts[:node]) + place.local_rank, sum(counts), place.local_rank, place.local_size)
 
 
 def _own_address(first_host: str, port: int) -> str:

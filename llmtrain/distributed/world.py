@@ -20,7 +20,7 @@ from llmtrain.distributed.rendezvous import meet
 from llmtrain.distributed.tree import Channel
 from llmtrain.errors import Failure, failure_with, first_line
 from llmtrain.system.process import require_open_files
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 Item = TypeVar("Item")
 
@@ -30,8 +30,8 @@ _SOCKETS_A_CPU_RANK = 3
 
 
 @dataclass(frozen=True)
-class Ranks:
-    place: Placement
+class World:
+    info: RankInfo
     device: torch.device
     _channel: Channel | None = None
     """For decisions on the host, which then never wait for the GPU's queue."""
@@ -39,23 +39,23 @@ class Ranks:
 
     @property
     def rank(self) -> int:
-        return self.place.rank
+        return self.info.rank
 
     @property
-    def world_size(self) -> int:
-        return self.place.world_size
+    def size(self) -> int:
+        return self.info.world_size
 
     @property
-    def is_first(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def for_another_thread(self) -> "Ranks":
+    def for_another_thread(self) -> "World":
         """Its decisions on the host may run beside the main thread's."""
         return replace(self, _channel=self._second_channel)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up a tensor on the device, in place, without waiting for it."""
-        if self.world_size > 1:
+        if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
@@ -66,18 +66,18 @@ class Ranks:
     def barrier(self) -> None:
         self.any(False)
 
-    def gather(self, item: Item) -> list[Item]:
+    def all_gather(self, item: Item) -> list[Item]:
         """Every rank's small object, in rank order."""
         return self._channel.gather(item) if self._channel else [item]
 
-    def from_first(self, action: Callable[[], Item]) -> Item:
+    def run_on_rank0(self, action: Callable[[], Item]) -> Item:
         """Run `action` on the first rank alone. All get its result, or its failure."""
-        with self.together():
-            result: Any = action() if self.is_first else None
+        with self.fail_together():
+            result: Any = action() if self.is_rank0 else None
         return self._channel.broadcast(result) if self._channel else result
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """A `Failure` of the block on any rank is raised on all. The block must hold no collective of its own."""
         mine = None
         try:
@@ -90,7 +90,7 @@ class Ranks:
             rank, (status, message) = first
             raise _agreed(failure_with(status, f"On rank {rank}: {message}" if rank else message))
 
-    def share(
+    def broadcast_tensors(
         self,
         owned: Sequence[Sequence[Item]],
         make: Callable[[Item], torch.Tensor],
@@ -106,14 +106,14 @@ class Ranks:
                     tensor, mine = mine.to(self.device, torch.float32).contiguous(), None
                 else:
                     tensor = torch.empty(shape(item), dtype=torch.float32, device=self.device)
-                if self.world_size > 1:
+                if self.size > 1:
                     dist.broadcast(tensor, owner)
                 yield item, tensor
 
-    def deal(self, sizes: dict[Item, int]) -> list[list[Item]]:
+    def assign(self, sizes: dict[Item, int]) -> list[list[Item]]:
         """Items by rank, largest first, so that each rank gets about the same total and each turn similar sizes."""
-        owned: list[list[Item]] = [[] for _ in range(self.world_size)]
-        totals = [0] * self.world_size
+        owned: list[list[Item]] = [[] for _ in range(self.size)]
+        totals = [0] * self.size
         for item in sorted(sizes, key=lambda item: -sizes[item]):
             rank = totals.index(min(totals))
             owned[rank].append(item)
@@ -122,21 +122,21 @@ class Ranks:
 
 
 @cache
-def join_ranks() -> Ranks:
+def init_world() -> World:
     """Meet the other ranks and start this one's device, once a process."""
     atexit.register(let_threads_finish)
-    if (place := Placement.from_environment()).world_size == 1:
-        return Ranks(place, _start_device(place, is_srun_task=False))
+    if (place := RankInfo.from_environment()).world_size == 1:
+        return World(place, _start_device(place, is_srun_task=False))
     meeting = meet()
     place, tree = meeting.place, meeting.tree
-    ranks = Ranks(place, torch.device("cpu"), tree.main, tree.background)
-    with ranks.together():
+    world = World(place, torch.device("cpu"), tree.main, tree.background)
+    with world.fail_together():
         device = _start_device(place, is_srun_task=meeting.is_srun_task)
     on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
     if on_cpu and on_gpu:
         raise _agreed(mixed_devices(on_cpu[1], on_gpu[1]))
     if on_cpu:
-        with ranks.together():
+        with world.fail_together():
             require_open_files(_SOCKETS_A_CPU_RANK * place.world_size, place.world_size)
     if not dist.is_initialized():
         try:
@@ -146,14 +146,14 @@ def join_ranks() -> Ranks:
                 f"Node {socket.gethostname()} could not connect to the other ranks: {first_line(error)}. "
                 "Name its network interface in NCCL_SOCKET_IFNAME, or on CPUs in GLOO_SOCKET_IFNAME."
             ) from None
-    return replace(ranks, device=device)
+    return replace(world, device=device)
 
 
-def ensure_process_group(ranks: Ranks) -> None:
+def ensure_process_group(world: World) -> None:
     """For libraries that want a process group even in a single process. This one needs no port."""
     if not dist.is_initialized():
         try:
-            start_group(ranks.device, dist.HashStore(), 0, 1, _DEVICE_TIMEOUT)
+            start_group(world.device, dist.HashStore(), 0, 1, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
                 f"DeepSpeed needs a network interface even on one device: {first_line(error)}. "
@@ -161,7 +161,7 @@ def ensure_process_group(ranks: Ranks) -> None:
             ) from None
 
 
-def _start_device(place: Placement, *, is_srun_task: bool) -> torch.device:
+def _start_device(place: RankInfo, *, is_srun_task: bool) -> torch.device:
     device = start_device(place, is_srun_task=is_srun_task)
     if device.type == "cpu":
         # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.

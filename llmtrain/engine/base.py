@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
 from llmtrain.system.hardware import DTYPES
@@ -33,9 +33,9 @@ class Engine(ABC):
     _module: nn.Module
     _optimizer: torch.optim.Optimizer
 
-    def __init__(self, model: LanguageModel, config: Config, ranks: Ranks) -> None:
+    def __init__(self, model: LanguageModel, config: Config, world: World) -> None:
         self._model, self.specs = model, model.specs
-        self._ranks = ranks
+        self._world = world
         self._dtype = DTYPES[config.train.precision]
         self._grad_clip = config.train.grad_clip
         self._optimizer_config = config.optimizer
@@ -77,4 +77,4 @@ class Engine(ABC):
 
     def _loss_factor(self, total_weight: Tensor, scale: float) -> Tensor:
         """One divisor for the whole step, so no split can change the gradient. Back ends average over ranks."""
-        return scale * self._ranks.world_size / total_weight
+        return scale * self._world.size / total_weight

@@ -10,37 +10,37 @@ from torch.nn.parallel import DistributedDataParallel
 from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
 
 
-class PlainEngine(Engine):
-    def __init__(self, model: LanguageModel, config: Config, ranks: Ranks) -> None:
-        super().__init__(model, config, ranks)
+class ReplicatedEngine(Engine):
+    def __init__(self, model: LanguageModel, config: Config, world: World) -> None:
+        super().__init__(model, config, world)
         # A frozen matrix needs no master copy. Vectors are small, and in fp32 they keep the norms' inputs in fp32.
         is_frozen_matrix = {name: spec.decays and not spec.trains for name, spec in self.specs.items()}
-        model.allocate(ranks.device, lambda name: self._dtype if is_frozen_matrix[name] else torch.float32)
+        model.allocate(world.device, lambda name: self._dtype if is_frozen_matrix[name] else torch.float32)
         for module in model.modules():
             if isinstance(module, nn.Embedding) and module.weight.dtype != torch.float32:
                 module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
         self._parameters = model.parameters_by_name()
         self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
         groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
-        self._optimizer = optimizer.build_optimizer(groups, config.optimizer, ranks)
+        self._optimizer = optimizer.build_optimizer(groups, config.optimizer, world)
         for group in self._optimizer.param_groups:
             self._optimizer.state.update({master: optimizer.fresh_state(master, group) for master in group["params"]})
         self._module = self._wrap(LossModule(model, self._dtype))
 
     def _wrap(self, module: LossModule) -> nn.Module:
-        if self._ranks.world_size == 1:
+        if self._world.size == 1:
             return module
         wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
         # DDP regroups its buckets after its first pass, which changes the order of its sums. Spend that pass
         # here, or the first step after a resume would round differently from the same step of an unbroken run.
-        tokens = torch.zeros(1, 3, dtype=torch.int64, device=self._ranks.device)
-        wrapped(tokens, torch.zeros(1, 2, device=self._ranks.device)).backward()
+        tokens = torch.zeros(1, 3, dtype=torch.int64, device=self._world.device)
+        wrapped(tokens, torch.zeros(1, 2, device=self._world.device)).backward()
         wrapped.zero_grad(set_to_none=False)
         return wrapped
 
@@ -62,7 +62,7 @@ class PlainEngine(Engine):
         norm = self._prepare_step(rate, scale)
         self._optimizer.step()
         # DDP's gradients are views of its buckets; dropped, they would be allocated a second time.
-        self._optimizer.zero_grad(set_to_none=self._ranks.world_size == 1)
+        self._optimizer.zero_grad(set_to_none=self._world.size == 1)
         return norm
 
     def _prepare_step(self, rate: float, scale: float) -> Tensor:
@@ -74,7 +74,7 @@ class PlainEngine(Engine):
         excess = ((norm + 1e-6) / self._grad_clip).clamp(min=1.0) if self._grad_clip else torch.ones_like(norm)
         self._optimizer.grad_scale = excess * scale  # type: ignore[attr-defined]
         self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        optimizer.set_rate(self._optimizer, rate)
+        optimizer.set_lr(self._optimizer, rate)
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:

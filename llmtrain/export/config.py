@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llmtrain.export.tokenizer import ExportedTokenizer
-from llmtrain.models.base_files import GENERATION, TOKEN_KEYS, Inheritance, ids_in
+from llmtrain.models.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
 from llmtrain.models.hf.rope import with_context_length, with_older_spellings
 from llmtrain.models.weights import Published
 from llmtrain.tokenizers import Tokenizer
@@ -18,7 +18,7 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pena
 
 
 def configs(
-    published: Published, base: Inheritance, tokenizer: Tokenizer | None, exported: ExportedTokenizer | None
+    published: Published, base: BaseFiles, tokenizer: Tokenizer | None, exported: ExportedTokenizer | None
 ) -> tuple[Settings, Settings]:
     """The model's config and its generation config."""
     written, theirs = published.config or {}, base.settings()
@@ -51,7 +51,7 @@ def configs(
     )
 
 
-def inherited_stop_ids(base: Inheritance, tokenizer: Tokenizer) -> list[int]:
+def inherited_stop_ids(base: BaseFiles, tokenizer: Tokenizer) -> list[int]:
     """The base's stop tokens, which an export keeps."""
     ends = _ends(base.settings(GENERATION)) or _ends(base.settings())
     return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
@@ -64,7 +64,7 @@ def _with_length(config: Settings, length: int) -> Settings:
     return with_context_length(config, length)
 
 
-def _same_token(base: Inheritance, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
+def _same_token(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
     """Whether an id of the base's configs means the same in `tokenizer`."""
     if tokenizer is None:
         return lambda _: True

@@ -8,7 +8,7 @@ from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.data.sft.conversations import Conversation
 from llmtrain.data.sft.turns import ASSISTANT, SYSTEM, USER, message
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.inference.defaults import Habits
+from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.tokenizers.conversion.export import load_exported, transformers_files, verify_ids
 
@@ -21,13 +21,13 @@ _TURNS = [
 
 
 class ExportedTokenizer:
-    def __init__(self, tokenizer: Tokenizer, habits: Habits | None, model_config: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, defaults: InferenceDefaults | None, model_config: dict[str, Any]) -> None:
         """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
-        habits = habits or Habits.of_published(tokenizer)
-        is_fine_tuned = habits.template != "auto"
-        self._template = ChatTemplate(habits.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
-        self._tokenizer = self._template.tokenizer if self._template and habits.template == "tokenizer" else tokenizer
-        self.start_id = next(iter(self._tokenizer.start_ids()), None) if habits.start_token else None
+        defaults = defaults or InferenceDefaults.of_published(tokenizer)
+        is_fine_tuned = defaults.template != "auto"
+        self._template = ChatTemplate(defaults.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
+        self._tokenizer = self._template.tokenizer if self._template and defaults.template == "tokenizer" else tokenizer
+        self.start_id = next(iter(self._tokenizer.start_ids()), None) if defaults.start_token else None
         self.stop_ids = self._template.stop_ids if self._template else [tokenizer.eod_id]
         self.files = transformers_files(
             self._tokenizer,

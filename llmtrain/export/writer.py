@@ -11,7 +11,7 @@ from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.export.config import configs
 from llmtrain.export.padding import padded
 from llmtrain.export.tokenizer import ExportedTokenizer
-from llmtrain.inference.defaults import HABITS_FILE
+from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models.base_files import CONFIG, GENERATION, without_code
 from llmtrain.models.lora import DOWN
@@ -142,10 +142,10 @@ def _write_folder(
     added: range,
 ) -> None:
     """The small files come first, so that a tokenizer that fails its check does so before the long part."""
-    base, habits, is_adapter = pretrained.weights.inheritance(), pretrained.habits, published.format == "adapter"
-    base = replace(base, seq_len=max(base.seq_len, habits.seq_len if habits else 0))
+    base, defaults, is_adapter = pretrained.weights.base_files(), pretrained.defaults, published.format == "adapter"
+    base = replace(base, seq_len=max(base.seq_len, defaults.seq_len if defaults else 0))
     needs_code = "auto_map" in (published.config or {})
-    exported = ExportedTokenizer(tokenizer, habits, published.config or {}) if tokenizer else None
+    exported = ExportedTokenizer(tokenizer, defaults, published.config or {}) if tokenizer else None
     config, generation = configs(published, base, tokenizer, exported)
     if added:
         generation["suppress_tokens"] = [*generation.get("suppress_tokens", []), *added]
@@ -162,8 +162,8 @@ def _write_folder(
         files |= exported.files
     elif not is_adapter:
         warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
-    if habits:
-        files[HABITS_FILE] = habits.to_bytes()
+    if defaults:
+        files[DEFAULTS_FILE] = defaults.to_bytes()
     files[GENERATION] = json_bytes(generation)
     files |= {ADAPTER_CONFIG: json_bytes(published.config)} if is_adapter else {CONFIG: json_bytes(config)}
     for name, content in files.items():

@@ -13,13 +13,13 @@ from llmtrain.errors import InputError
 from llmtrain.storage.files import json_bytes, read_json_object
 from llmtrain.tokenizers import Tokenizer
 
-HABITS_FILE = "llmtrain_data.json"
+DEFAULTS_FILE = "llmtrain_data.json"
 _FORMAT_VERSION = 2
 _USUAL_SEQ_LEN = 1024
 
 
 @dataclass(frozen=True)
-class Habits:
+class InferenceDefaults:
     """Each is the run's `data.*` key of that name, except for `eval_seq_len`."""
 
     seq_len: int
@@ -30,29 +30,31 @@ class Habits:
     seed: int | None = None
 
     @staticmethod
-    def of_run(config: dict[str, Any]) -> "Habits":
-        return TypeAdapter(Habits).validate_python(config["data"] | {"eval_seq_len": config["eval"]["seq_len"]})
+    def of_run(config: dict[str, Any]) -> "InferenceDefaults":
+        return TypeAdapter(InferenceDefaults).validate_python(
+            config["data"] | {"eval_seq_len": config["eval"]["seq_len"]}
+        )
 
     @staticmethod
-    def of_export(folder: Path) -> "Habits | None":
-        if not (path := folder / HABITS_FILE).is_file():
+    def of_export(folder: Path) -> "InferenceDefaults | None":
+        if not (path := folder / DEFAULTS_FILE).is_file():
             return None
         content = read_json_object(path)
         try:
             if content.get("format_version") in range(1, _FORMAT_VERSION + 1):
                 of_format_1 = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
-                habits = TypeAdapter(Habits).validate_python(of_format_1 | content)
-                is_edited = content["format_version"] > 1 and _has_another_template(folder, habits.template)
-                return replace(habits, template="tokenizer") if is_edited else habits
+                defaults = TypeAdapter(InferenceDefaults).validate_python(of_format_1 | content)
+                is_edited = content["format_version"] > 1 and _has_another_template(folder, defaults.template)
+                return replace(defaults, template="tokenizer") if is_edited else defaults
         except (ValidationError, KeyError):
             pass
         raise InputError(f"{path} is damaged, or of a format after {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
 
     @staticmethod
-    def of_published(tokenizer: Tokenizer | None) -> "Habits":
+    def of_published(tokenizer: Tokenizer | None) -> "InferenceDefaults":
         """What is usual for a model from elsewhere."""
         start_token = bool(tokenizer and tokenizer.start_ids())
-        return Habits(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)
+        return InferenceDefaults(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)
 
     def applied_to(self, config: DataConfig) -> DataConfig:
         return replace(config, template=self.template, special_tokens=self.special_tokens, start_token=self.start_token)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmtrain.errors import InputError
-from llmtrain.inference.defaults import HABITS_FILE
+from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.models.base_files import CONFIG, INHERITED_FILES
 from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights import weights_file
@@ -16,7 +16,7 @@ def locate(name: str) -> Path:
     """`name` itself if it is on disk, else the folder into which its files were downloaded."""
     if name and (path := Path(name).expanduser()).exists():
         return path
-    small = [*HUB_FILES, HABITS_FILE, *INHERITED_FILES, ADAPTER_CONFIG]
+    small = [*HUB_FILES, DEFAULTS_FILE, *INHERITED_FILES, ADAPTER_CONFIG]
     path = hub.locate(
         name, [*small, "model*.safetensors", "model.safetensors.index*.json", ADAPTER_WEIGHTS[0]], "model"
     )

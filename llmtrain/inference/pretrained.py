@@ -12,23 +12,23 @@ from llmtrain.checkpoint.layout import Checkpoint, DamagedError
 from llmtrain.checkpoint.load import (
     checkpoints_in,
     read_architecture,
-    read_inheritance,
-    read_loop_state,
+    read_base_files,
     read_lora,
     read_tensors,
     read_tokenizer,
+    read_train_state,
 )
 from llmtrain.checkpoint.starting_points import locate_base
-from llmtrain.checkpoint.state import Base, LoopState
+from llmtrain.checkpoint.state import BaseReference, TrainState
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.values import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.errors import InputError, first_line
-from llmtrain.inference.defaults import Habits
+from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.inference.locating import base_of_adapter, has_weights, locate
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.base_files import CONFIG, Inheritance
+from llmtrain.models.base_files import CONFIG, BaseFiles
 from llmtrain.models.lora import Adapters
 from llmtrain.models.merging import ADAPTER_CONFIG, merged
 from llmtrain.models.published import read_published
@@ -45,7 +45,7 @@ class Lora:
     """A LoRA checkpoint as it is stored."""
 
     adapters: Adapters
-    base: Base | None
+    base: BaseReference | None
     tensors: dict[str, LazyTensor]
 
 
@@ -55,7 +55,7 @@ class Pretrained:
     """With any adapters merged in."""
     name: str
     """As it was asked for."""
-    state: LoopState | None = None
+    state: TrainState | None = None
     """Of the run that saved it, if it is a checkpoint."""
     checkpoint: Checkpoint | None = None
     lora: Lora | None = None
@@ -63,15 +63,15 @@ class Pretrained:
     """Of a LoRA or a peft adapter. It supplies whatever a peft adapter's folder lacks."""
 
     @property
-    def habits(self) -> Habits | None:
+    def defaults(self) -> InferenceDefaults | None:
         """None for a model from elsewhere."""
         if self.state:
-            return Habits.of_run(self.state.config)
-        return Habits.of_export(self.weights.path) or (self.base.habits if self.base else None)
+            return InferenceDefaults.of_run(self.state.config)
+        return InferenceDefaults.of_export(self.weights.path) or (self.base.defaults if self.base else None)
 
     @property
     def last_template(self) -> Template:
-        return self.habits.template if self.habits else "auto"
+        return self.defaults.template if self.defaults else "auto"
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
         if self.checkpoint:
@@ -88,7 +88,7 @@ class Pretrained:
 
     def default_window(self) -> int:
         """The sequence length at which `eval` scores it."""
-        window = (self.habits or Habits.of_published(None)).eval_seq_len
+        window = (self.defaults or InferenceDefaults.of_published(None)).eval_seq_len
         return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
@@ -149,12 +149,12 @@ def _open_adapter(folder: Path, name: str, moved_base: str | None, verify: bool,
                 f"base_model_name_or_path in {folder / ADAPTER_CONFIG}."
             ) from None
 
-    def inheritance() -> Inheritance:
-        theirs, own = base.weights.inheritance(), Inheritance.of_folder(folder)
+    def base_files() -> BaseFiles:
+        theirs, own = base.weights.base_files(), BaseFiles.of_folder(folder)
         files = theirs.files | {name: content for name, content in own.files.items() if name != CONFIG}
-        return Inheritance(files, own.tokens | theirs.tokens, theirs.seq_len)
+        return BaseFiles(files, own.tokens | theirs.tokens, theirs.seq_len)
 
-    return Pretrained(replace(merged(base.weights, folder), inheritance=inheritance), name, base=base)
+    return Pretrained(replace(merged(base.weights, folder), base_files=base_files), name, base=base)
 
 
 def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
@@ -170,9 +170,9 @@ def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
 
 
 def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, verify: bool) -> Pretrained:
-    config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_loop_state(checkpoint)
+    config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_train_state(checkpoint)
     adapters, base = read_lora(checkpoint)
-    weights = partial(Weights, checkpoint.folder, config, inheritance=cache(partial(read_inheritance, checkpoint)))
+    weights = partial(Weights, checkpoint.folder, config, base_files=cache(partial(read_base_files, checkpoint)))
     if adapters is None:
         return Pretrained(weights(stored), name, state, checkpoint)
     opened: Pretrained | None = None
@@ -195,7 +195,7 @@ def _frozen_tensors(
     weights: Weights, fingerprint: str, config: ModelConfig, verify: bool
 ) -> dict[str, LazyTensor] | None:
     """None if these are not the weights with that fingerprint."""
-    readings = weights.readings_as(config)
+    readings = weights.candidate_bases(config)
     is_sure = len(readings) == 1 and not verify
     return next((one.tensors for one in readings if is_sure or f"{one.fingerprint():x}" == fingerprint), None)
 

@@ -11,7 +11,7 @@ from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
 from llmtrain.system.console import counted, write
 from llmtrain.system.process import keep_freed_memory
-from llmtrain.system.rank_info import Placement, started_as_rank, started_by_srun, unnumbered_node
+from llmtrain.system.rank_info import RankInfo, started_as_rank, started_by_srun, unnumbered_node
 from llmtrain.system.signals import handling_stop_signals
 
 
@@ -20,7 +20,7 @@ def run(job: Job, *, owns_process: bool) -> TrainResult:
     if owns_process:
         keep_freed_memory()
     # Once training has begun, it puts its own handlers over these. A rank among many could be stuck in a collective.
-    is_alone = owns_process and Placement.from_environment().world_size == 1
+    is_alone = owns_process and RankInfo.from_environment().world_size == 1
     with handling_stop_signals(_leave_before_training) if is_alone else nullcontext():
         return _run(job, owns_process)
 
@@ -53,7 +53,7 @@ def _local_ranks(devices: int | str) -> int:
     if isinstance(devices, str):
         return max(gpus, 1)
     # Among several nodes the ranks say this, once they have met: a node that left now would keep the others waiting.
-    if 0 < gpus < devices and Placement.from_environment().world_size == 1:
+    if 0 < gpus < devices and RankInfo.from_environment().world_size == 1:
         raise InputError(
             f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set "
             "CUDA_VISIBLE_DEVICES= to train on the CPU."

@@ -7,13 +7,13 @@ from llmtrain.errors import Aborted, Failure
 from llmtrain.launch.job_files import read_job, write_outcome
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.system.process import collect_garbage_rarely, keep_freed_memory
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 
 def main(folder: Path) -> int:
     collect_garbage_rarely()
     keep_freed_memory()
-    local_rank = Placement.from_environment().local_rank
+    local_rank = RankInfo.from_environment().local_rank
 
     def hand_over(failure: Failure, is_speaker: bool) -> None:
         write_outcome(folder, local_rank, failure)

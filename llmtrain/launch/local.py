@@ -18,7 +18,7 @@ from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.launch.job_files import JOB_FILE, read_outcome
 from llmtrain.result import TrainResult
 from llmtrain.system.process import raise_file_limit, usable_cores
-from llmtrain.system.rank_info import NODE_VARIABLE, Placement, rendezvous
+from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous
 from llmtrain.system.signals import STOP_SIGNALS, handling_stop_signals
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
@@ -27,9 +27,9 @@ _GRACE_SECONDS = 10
 
 
 def run_on_local_ranks(job: Job, count: int) -> TrainResult:
-    node = Placement.from_environment()  # Under srun with one task a node, this node among the others.
+    node = RankInfo.from_environment()  # Under srun with one task a node, this node among the others.
     # Until the ranks have met, they are numbered as if every node started as many.
-    places = [Placement(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
+    places = [RankInfo(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
     defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if node.world_size == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # Local ranks need no host name that resolves.

@@ -14,8 +14,8 @@ from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_with
 from llmtrain.result import TrainResult
 from llmtrain.system.console import write
-from llmtrain.system.rank_info import Placement
-from llmtrain.training.stopping import Signals, launchers
+from llmtrain.system.rank_info import RankInfo
+from llmtrain.training.stopping import StopSignals, launchers
 
 
 def _print(failure: Failure, is_speaker: bool) -> None:
@@ -29,8 +29,8 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
     """`tell` gets the first cause of a failure, and whether this rank speaks for its node, just before the exit."""
     launchers()  # Noted before the imports, which take long enough for one to end.
     # A launcher signals the survivors of a dead rank, and they have yet to say what happened.
-    with closing(Signals()) as signals:
-        if Placement.from_environment().world_size == 1:
+    with closing(StopSignals()) as signals:
+        if RankInfo.from_environment().world_size == 1:
             return _work(job, signals)
         from llmtrain.distributed.rendezvous import meet
 
@@ -44,14 +44,14 @@ def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool],
             tree.heartbeat.announce_end()
 
 
-def _work(job: Job, signals: Signals) -> TrainResult:
-    from llmtrain.distributed.world import join_ranks
+def _work(job: Job, signals: StopSignals) -> TrainResult:
+    from llmtrain.distributed.world import init_world
 
-    ranks = join_ranks()
-    from llmtrain.tools.check import rehearse
+    world = init_world()
+    from llmtrain.tools.check import check
     from llmtrain.training.job import run_job
 
-    return (rehearse if job.is_rehearsal else run_job)(job, ranks, signals)
+    return (check if job.is_check else run_job)(job, world, signals)
 
 
 def _ending_on_any_failure(

@@ -27,7 +27,7 @@ _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 class LanguageModel(nn.Module, ABC):
     """`model(input_ids)` gives logits of shape [batch, time, vocabulary]. A family need write no more than that."""
 
-    COPIES_WHILE_DRAWING = 1
+    INIT_MEMORY_FACTOR = 1
     """The memory that `initial_value` takes, in tensors of the size that it returns."""
     heap_gaps = 0.25
     """What glibc leaves unused between a CPU's activations, as a share of them. Measured."""

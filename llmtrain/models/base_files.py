@@ -30,7 +30,7 @@ _RECORD = "llmtrain_base.json"
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class BaseFiles:
     files: dict[str, bytes] = field(default_factory=dict)
     tokens: dict[str, str] = field(default_factory=dict)
     """By id, how the base's tokenizer spells the tokens that its configs name. A run may use another tokenizer."""
@@ -38,7 +38,7 @@ class Inheritance:
     """The longest that any run has trained these weights at."""
 
     @staticmethod
-    def of_folder(folder: Path) -> "Inheritance":
+    def of_folder(folder: Path) -> "BaseFiles":
         paths = {path for pattern in INHERITED_FILES for path in listing(folder, pattern) if path.is_file()}
         files = {path.name: read_bytes(path) for path in sorted(paths)}
         configs = [json_object(files[name], folder / name) for name in (CONFIG, GENERATION) if name in files]
@@ -48,12 +48,12 @@ class Inheritance:
         spellings: list[str] = []
         with suppress(InputError):  # The base's own tokenizer need not load.
             spellings = tokenizer.token_strings() if named and (tokenizer := tokenizer_in(folder)) else []
-        return Inheritance(files, {str(n): spellings[n] for n in sorted(named) if n < len(spellings)})
+        return BaseFiles(files, {str(n): spellings[n] for n in sorted(named) if n < len(spellings)})
 
     @staticmethod
-    def from_stored(stored: dict[str, bytes]) -> "Inheritance":
+    def from_stored(stored: dict[str, bytes]) -> "BaseFiles":
         files = dict(stored)
-        return Inheritance(files, **json_object(files.pop(_RECORD), Path(_RECORD)))
+        return BaseFiles(files, **json_object(files.pop(_RECORD), Path(_RECORD)))
 
     def to_stored(self) -> dict[str, bytes]:
         return self.files | {_RECORD: json_bytes({"tokens": self.tokens, "seq_len": self.seq_len})}

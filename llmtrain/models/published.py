@@ -8,7 +8,7 @@ from typing import Any
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.models.base_files import Inheritance
+from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.decoder import llama, telechat
 from llmtrain.models.hf import published as hf
 from llmtrain.models.rwkv import published as rwkv
@@ -45,7 +45,7 @@ def read_published(path: Path, family: str | None = None) -> Weights:
         return rwkv.read(path, Published("pth", tensors, None))
     architecture = published_architecture(path, family)
     weights = _READERS[architecture.family](path, architecture, Published(architecture.family, tensors, config))
-    return replace(weights, inheritance=cache(partial(Inheritance.of_folder, path)))
+    return replace(weights, base_files=cache(partial(BaseFiles.of_folder, path)))
 
 
 def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:

@@ -10,7 +10,7 @@ from typing import Any
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models import build_model
-from llmtrain.models.base_files import Inheritance
+from llmtrain.models.base_files import BaseFiles
 from llmtrain.storage.files import listing, new_checksum, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
 from llmtrain.system.console import warn
@@ -53,7 +53,7 @@ class Weights:
     """As they were read, if they were published rather than trained here."""
     spell: Callable[[str], str] = str
     """From our name of a tensor to the one in the file, for messages."""
-    inheritance: Callable[[], Inheritance] = Inheritance
+    base_files: Callable[[], BaseFiles] = BaseFiles
     unmerged: "tuple[Weights, str] | None" = None
     """If a peft adapter was merged into them: its base, and its checksum."""
 
@@ -72,11 +72,11 @@ class Weights:
             total += digest.intdigest()
         return total
 
-    def glance(self) -> str:
+    def quick_fingerprint(self) -> str:
         """A checksum of the smallest tensors, which tells models apart without reading them."""
         return f"{self.fingerprint(sorted(self.tensors, key=lambda name: self.tensors[name].nbytes)[:4]):x}"
 
-    def readings_as(self, config: ModelConfig) -> list["Weights"]:
+    def candidate_bases(self, config: ModelConfig) -> list["Weights"]:
         """What a LoRA of that architecture may have been trained on. The fingerprint of its base says which it was.
 
         Runs of checkpoint format 1 passed over an adapter beside the base. Of a head and an embedding that contradict

@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 Event = dict[str, Any]
 
 
-def note_event(run_dir: Path, kind: str, step: int, **details: Any) -> None:
+def log_event(run_dir: Path, kind: str, step: int, **details: Any) -> None:
     now = datetime.now(UTC).isoformat(timespec="seconds")
     line = json.dumps({"format_version": FORMAT_VERSION, "event": kind, "step": step, "time": now} | details)
     try:

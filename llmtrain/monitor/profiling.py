@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from llmtrain.config.schema import Config
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import first_line
 from llmtrain.system.console import say, warn
 
@@ -15,16 +15,16 @@ _ROWS = 12
 
 
 @contextmanager
-def profiling(step: int, config: Config, ranks: Ranks) -> Iterator[None]:
+def profiling(step: int, config: Config, world: World) -> Iterator[None]:
     if step not in config.log.profile:
         yield
         return
-    on_gpu = ranks.device.type == "cuda"
+    on_gpu = world.device.type == "cuda"
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
         if on_gpu:
             torch.cuda.synchronize()
-    path = Path(config.run.dir, "profiles", f"step-{step}.rank-{ranks.rank}.json")
+    path = Path(config.run.dir, "profiles", f"step-{step}.rank-{world.rank}.json")
     try:
         path.parent.mkdir(exist_ok=True)
         profile.export_chrome_trace(str(path))

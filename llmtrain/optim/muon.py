@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.system.hardware import is_fast
 
 MOMENTUM = "momentum_buffer"
@@ -47,10 +47,10 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.AdamW):
     """Muon for the groups that have `orthogonal` set, and AdamW for the others."""
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> None:
+    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> None:
         super().__init__(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
-        self._momentum, self._ranks = config.momentum, ranks
-        self._dtype = torch.bfloat16 if is_fast(torch.bfloat16, ranks.device) else torch.float32
+        self._momentum, self._world = config.momentum, world
+        self._dtype = torch.bfloat16 if is_fast(torch.bfloat16, world.device) else torch.float32
         self.partitions: dict[Tensor, list[Piece]] = {}
         """Under ZeRO, the matrices behind each flat master, in the same order on every rank."""
 
@@ -86,27 +86,27 @@ class Muon(torch.optim.AdamW):
 
     def _orthogonal_updates(self, masters: list[Tensor]) -> Iterator[tuple[Tensor, Piece, Tensor]]:
         """Collective. In each turn every rank is sent one matrix, works on it, and sends the result to all."""
-        ranks = self._ranks
+        world = self._world
         held = [
             (master, piece)
             for master in masters
             for piece in self.partitions.get(master, [Piece(tuple(master.shape), 0, 0, master.numel())])
         ]
         costs = {number: math.prod(piece.shape) * min(piece.shape) for number, (_, piece) in enumerate(held)}
-        for turn in zip_longest(*ranks.deal(costs)):
+        for turn in zip_longest(*world.assign(costs)):
             items = {owner: held[number] for owner, number in enumerate(turn) if number is not None}
             matrices = {owner: self._whole_on(owner, *item) for owner, item in items.items()}
-            if ranks.rank in matrices:
-                matrices[ranks.rank] = orthogonalised(matrices[ranks.rank])
+            if world.rank in matrices:
+                matrices[world.rank] = orthogonalised(matrices[world.rank])
             for owner, matrix in matrices.items():
-                if ranks.world_size > 1:
+                if world.size > 1:
                     dist.broadcast(matrix, owner)
                 yield *items[owner], matrix
 
     def _whole_on(self, owner: int, master: Tensor, piece: Piece) -> Tensor:
         assert master.grad is not None
-        matrix = torch.zeros(piece.shape, dtype=self._dtype, device=self._ranks.device)
+        matrix = torch.zeros(piece.shape, dtype=self._dtype, device=self._world.device)
         piece.of(matrix, piece.in_matrix).copy_(piece.of(master.grad, piece.in_master))
-        if self.partitions and self._ranks.world_size > 1:
+        if self.partitions and self._world.size > 1:
             dist.reduce(matrix, owner)
         return matrix

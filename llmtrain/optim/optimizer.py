@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.optim.muon import MOMENTUM, Muon
 from llmtrain.optim.parameters import ParameterSpec
 
@@ -30,12 +30,12 @@ def parameter_groups(
     members = defaultdict(list)
     for name, spec in specs.items():
         if spec.trains:
-            members[spec.decays, spec.rate_multiplier, is_orthogonal(spec, config)].append(parameters[name])
+            members[spec.decays, spec.lr_multiplier, is_orthogonal(spec, config)].append(parameters[name])
     return [
         {
             "params": group,
             "weight_decay": config.weight_decay if decays else 0.0,
-            "rate_multiplier": multiplier,
+            "lr_multiplier": multiplier,
             "orthogonal": orthogonal,
         }
         for (decays, multiplier, orthogonal), group in members.items()
@@ -52,16 +52,16 @@ def split_group(group: dict[str, Any], most: int) -> list[dict[str, Any]]:
     return [group | {"params": part} for part in parts]
 
 
-def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer:
     """The rate is set before each step, by `set_rate`."""
     if config.name == "muon":
-        return Muon(groups, config, ranks)
+        return Muon(groups, config, world)
     return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
 
 
-def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_lr(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["rate_multiplier"]
+        group["lr"] = rate * group["lr_multiplier"]
 
 
 def fresh_state(master: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:

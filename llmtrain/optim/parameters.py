@@ -10,7 +10,7 @@ class ParameterSpec:
 
     shape: tuple[int, ...]
     decays: bool
-    rate_multiplier: float = 1.0
+    lr_multiplier: float = 1.0
     trains: bool = True
     is_hidden_matrix: bool = False
     """A layer's own matrix: not an embedding or the head."""

@@ -13,7 +13,7 @@ from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.starting_points import STARTING_POINTS
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.monitor.events import EVENTS_FILE, read_lines
 from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
@@ -40,13 +40,13 @@ _PATIENCE_SECONDS = 10
 
 
 @contextmanager
-def claimed(run_dir: Path, ranks: Ranks) -> Iterator[FolderLock | None]:
+def claimed(run_dir: Path, world: World) -> Iterator[FolderLock | None]:
     """The first rank gets the lock."""
     with ExitStack() as stack:
-        with ranks.together():
-            lock = stack.enter_context(_locked(run_dir)) if ranks.is_first else None
-        if ranks.world_size > 1:
-            _check_shared(run_dir, ranks)
+        with world.fail_together():
+            lock = stack.enter_context(_locked(run_dir)) if world.is_rank0 else None
+        if world.size > 1:
+            _check_shared(run_dir, world)
         yield lock
 
 
@@ -126,15 +126,15 @@ def _remove_if_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
-def _check_shared(run_dir: Path, ranks: Ranks) -> None:
+def _check_shared(run_dir: Path, world: World) -> None:
     def leave_mark() -> str:
         with writing_to(run_dir):
             (run_dir / (name := f".probe-{secrets.token_hex(8)}")).touch()
         return name
 
-    mark = run_dir / ranks.from_first(leave_mark)
+    mark = run_dir / world.run_on_rank0(leave_mark)
     try:
-        with ranks.together():
+        with world.fail_together():
             # A listing, since a network file system remembers that a name did not exist.
             if not soon(lambda: mark in run_dir.glob(".probe-*"), _PATIENCE_SECONDS):
                 raise InputError(
@@ -142,5 +142,5 @@ def _check_shared(run_dir: Path, ranks: Ranks) -> None:
                     "checkpoints, so put run.dir on a file system that all share, under the same path."
                 )
     finally:
-        if ranks.is_first:
+        if world.is_rank0:
             mark.unlink()

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from llmtrain.checkpoint.layout import DamagedError, own_checksum
-from llmtrain.checkpoint.state import Base
+from llmtrain.checkpoint.state import BaseReference
 from llmtrain.config.validation import to_plain
 from llmtrain.data.order import Phase, Span
 from llmtrain.errors import InputError
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class RunState:
     fork: dict[str, str] | None = None
     """The other run's checkpoint that this one began at: the `path` as given, its `folder`, and its `weights`."""
-    base: Base | None = None
+    base: BaseReference | None = None
     """The weights that step 1 began with."""
     init_from: list[str] = field(default_factory=list)
     """`model.init_from` at that time, as typed and as an absolute path."""
@@ -64,7 +64,7 @@ class RunState:
         ):
             return RunState(fork, rollbacks=rollbacks)
         name = first["config"]["model"]["init_from"]
-        return RunState(fork, Base(name, f"glance {first['data']['init_from']}"), [name], rollbacks)
+        return RunState(fork, BaseReference(name, f"glance {first['data']['init_from']}"), [name], rollbacks)
 
     def write(self, run_dir: Path) -> None:
         """A run from random weights that has kept its data and never rolled back needs no file."""

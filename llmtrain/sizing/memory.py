@@ -7,7 +7,7 @@ import torch
 
 from llmtrain.config.schema import Config, ZeroConfig
 from llmtrain.data.batches import BatchLayout
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.engine.deepspeed.settings import accumulates_in_fp32, bucket_size, reduction_type
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel, recomputed
@@ -29,7 +29,7 @@ _MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Devices:
+class Cluster:
     kind: torch.device
     count: int
     memory: Memory
@@ -38,22 +38,22 @@ class Devices:
     """One rank's share."""
 
     @staticmethod
-    def here(kind: torch.device, count: int, on_this_node: int) -> "Devices":
+    def here(kind: torch.device, count: int, on_this_node: int) -> "Cluster":
         whole = host_memory()
         host = Memory(whole.total // on_this_node, whole.available // on_this_node)
-        return Devices(kind, count, gpu_memory(kind) if kind.type == "cuda" else host, host)
+        return Cluster(kind, count, gpu_memory(kind) if kind.type == "cuda" else host, host)
 
     @staticmethod
-    def of(ranks: Ranks) -> "Devices":
+    def of(world: World) -> "Cluster":
         """Collective. The smallest rank's memory counts for all."""
-        mine = Devices.here(ranks.device, ranks.world_size, ranks.place.local_size)
-        memories, hosts = zip(*ranks.gather((mine.memory, mine.host)), strict=True)
+        mine = Cluster.here(world.device, world.size, world.info.local_size)
+        memories, hosts = zip(*world.all_gather((mine.memory, mine.host)), strict=True)
         memory, host = (Memory(min(m.total for m in ms), min(m.available for m in ms)) for ms in (memories, hosts))
         return replace(mine, memory=memory, host=host)
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryEstimate:
     """Bytes for one rank."""
 
     weights: int
@@ -73,34 +73,34 @@ class Need:
         return self.on_device + (self.offloaded if device.type == "cpu" else 0)
 
 
-def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
+def estimate(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> MemoryEstimate:
     """`model` is on the meta device. The process's libraries are left out."""
     need, zero = _in_a_step(model, config, layout, device), config.zero
     # DistributedDataParallel regroups its buckets once, and then has them twice.
-    at_the_start = 2 * need.gradients if zero.stage is None and layout.world_size > 1 else 0
+    at_the_start = 2 * need.gradients if zero.stage is None and layout.data_parallel_size > 1 else 0
     gaps = 0
     if device.type == "cpu":
         largest = 4 * max(spec.size for spec in model.specs.values())
-        at_the_start = max(at_the_start, 0 if config.model.init_from else model.COPIES_WHILE_DRAWING * largest)
+        at_the_start = max(at_the_start, 0 if config.model.init_from else model.INIT_MEMORY_FACTOR * largest)
         # ZeRO frees and allocates much of its state at every step.
         gaps = int(model.heap_gaps * need.activations) + (need.on(device) // 16 if zero.stage else 0)
     return replace(need, passing=max(at_the_start - need.gradients - need.activations, gaps))
 
 
-def _in_a_step(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> Need:
+def _in_a_step(model: LanguageModel, config: Config, layout: BatchLayout, device: torch.device) -> MemoryEstimate:
     specs, zero = model.specs.values(), config.zero
     whole, trained = sum(spec.size for spec in specs), sum(spec.size for spec in specs if spec.trains)
     state = sum(4 * spec.size * len(state_slots(spec, config.optimizer)) for spec in specs if spec.trains)
-    shard, width = trained // layout.world_size, DTYPES[config.train.precision].itemsize
-    activations = _activations(model, config, layout.rows * config.data.seq_len, device)
+    shard, width = trained // layout.data_parallel_size, DTYPES[config.train.precision].itemsize
+    activations = _activations(model, config, layout.micro_batch_size * config.data.seq_len, device)
     if not zero.stage:
         autocast_copy = 2 * trained if width == 2 and config.train.gradient_checkpointing != 1 else 0
-        return Need(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, state, activations)
+        return MemoryEstimate(4 * trained + width * (whole - trained) + autocast_copy, 4 * trained, state, activations)
 
-    masters_and_state = 4 * shard + state // layout.world_size
+    masters_and_state = 4 * shard + state // layout.data_parallel_size
     in_fp32 = accumulates_in_fp32(config, layout)
     accumulator = 4 if in_fp32 else width
-    own_weights = width * whole // (layout.world_size if zero.stage == 3 else 1)
+    own_weights = width * whole // (layout.data_parallel_size if zero.stage == 3 else 1)
     gathered = 2 * width * max(spec.size for spec in specs) if zero.stage == 3 else 0
     unreduced = trained if zero.stage == 1 else 2 * max(spec.size for spec in specs if spec.trains)
     in_flight = width * unreduced + _reduction_buffers(model, config)
@@ -109,10 +109,10 @@ def _in_a_step(model: LanguageModel, config: Config, layout: BatchLayout, device
         moved = own_weights if zero.offload_parameters else 0
         stays = in_fp32 and zero.stage < 3  # These stages keep their fp32 sum on the device, even when they offload.
         offloaded = masters_and_state + (4 if stays else 4 + accumulator) * shard + moved
-        return Need(own_weights + gathered - moved, in_flight + summed * stays, 0, activations, offloaded)
+        return MemoryEstimate(own_weights + gathered - moved, in_flight + summed * stays, 0, activations, offloaded)
     # Stages 1 and 2 update from an fp32 copy of the rank's part.
     copied = 4 * shard if zero.stage < 3 and not in_fp32 else 0
-    return Need(own_weights + gathered, in_flight + summed + copied, masters_and_state, activations)
+    return MemoryEstimate(own_weights + gathered, in_flight + summed + copied, masters_and_state, activations)
 
 
 def _reduction_buffers(model: LanguageModel, config: Config) -> int:
@@ -126,10 +126,14 @@ def _reduction_buffers(model: LanguageModel, config: Config) -> int:
 
 def reduced_bytes(model: LanguageModel, config: Config, layout: BatchLayout) -> int:
     """The gradients that a rank hands to reductions in a step. Stages 2 and 3 reduce after every micro-batch."""
-    if layout.world_size == 1:
+    if layout.data_parallel_size == 1:
         return 0
     trained = sum(spec.size for spec in model.specs.values() if spec.trains)
-    return DTYPES[reduction_type(config)].itemsize * trained * (layout.passes if config.zero.stage in (2, 3) else 1)
+    return (
+        DTYPES[reduction_type(config)].itemsize
+        * trained
+        * (layout.accumulation_steps if config.zero.stage in (2, 3) else 1)
+    )
 
 
 def _activations(model: LanguageModel, config: Config, tokens: int, device: torch.device) -> int:
@@ -160,26 +164,26 @@ def may_save_in_background(config: Config, device: torch.device) -> bool:
     return not (device.type == "cpu" and config.zero.stage == 3) if wanted == "auto" else bool(wanted)
 
 
-def snapshot_bytes(size: CheckpointSize, world_size: int, ranks: int) -> int:
+def snapshot_bytes(size: CheckpointSize, world_size: int, world: int) -> int:
     """Host memory for a save in the background, on the first `ranks` ranks together."""
-    return size.model + size.optimizer * ranks // world_size
+    return size.model + size.optimizer * world // world_size
 
 
-def fits(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> bool:
+def fits(model: LanguageModel, config: Config, layout: BatchLayout, devices: Cluster) -> bool:
     need = estimate(model, config, layout, devices.kind)
     return need.on(devices.kind) <= devices.memory.available and need.offloaded <= devices.host.available
 
 
-def largest_micro_batch(model: LanguageModel, config: Config, devices: Devices) -> int:
+def largest_micro_batch(model: LanguageModel, config: Config, devices: Cluster) -> int:
     """0 where not one sequence fits."""
     size = config.train.global_batch_size
 
     def layout(rows: int) -> BatchLayout:
         return BatchLayout.of(size, devices.count, rows)
 
-    choices = range(1, layout(size).rows + 1)
+    choices = range(1, layout(size).micro_batch_size + 1)
     most = bisect_left(choices, True, key=lambda rows: not fits(model, config, layout(rows), devices))
-    return most and layout(most).rows
+    return most and layout(most).micro_batch_size
 
 
 def with_stage(config: Config, zero: ZeroConfig) -> Config:
@@ -187,7 +191,7 @@ def with_stage(config: Config, zero: ZeroConfig) -> Config:
     return replace(config, zero=replace(zero, deepspeed=config.zero.deepspeed if zero.stage else {}))
 
 
-def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -> list[str] | None:
+def cheapest_overrides(model: LanguageModel, config: Config, devices: Cluster) -> list[str] | None:
     """The cheapest stage that fits, with its largest micro-batch. Sharding is tried first, offloading last."""
     frugal = replace(config, train=replace(config.train, gradient_checkpointing=True))
     for offloads in (False, True):
@@ -200,7 +204,7 @@ def cheapest_overrides(model: LanguageModel, config: Config, devices: Devices) -
     return None
 
 
-def advice(model: LanguageModel, config: Config, devices: Devices) -> str:
+def advice(model: LanguageModel, config: Config, devices: Cluster) -> str:
     """What makes the run fit on these devices, or else how many it takes."""
     if overrides := cheapest_overrides(model, config, devices):
         return f"It should fit with: {' '.join(overrides)}"
@@ -211,13 +215,13 @@ def advice(model: LanguageModel, config: Config, devices: Devices) -> str:
     return f"Use a smaller model or data.seq_len, or {more if count else 'larger devices'}."
 
 
-def advice_after_running_out(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> str:
+def advice_after_running_out(model: LanguageModel, config: Config, layout: BatchLayout, devices: Cluster) -> str:
     """Whatever the estimate said, there is less room than this layout needs."""
     less = min(devices.memory.available, int(0.85 * estimate(model, config, layout, devices.kind).on(devices.kind)))
     return advice(model, config, replace(devices, memory=replace(devices.memory, available=less)))
 
 
-def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayout, devices: Devices) -> None:
+def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayout, devices: Cluster) -> None:
     need = estimate(model, config, layout, devices.kind)
     parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in vars(need).items() if size)
     for needed, available, where in (

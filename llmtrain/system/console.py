@@ -7,16 +7,16 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 
 def say(message: str) -> None:
-    if Placement.from_environment().rank == 0:
+    if RankInfo.from_environment().rank == 0:
         write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    if Placement.from_environment().rank == 0:
+    if RankInfo.from_environment().rank == 0:
         write(f"Warning: {message}", sys.stderr)
 
 

@@ -9,7 +9,7 @@ NODE_VARIABLE = "LLMTRAIN_NODE"
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -17,18 +17,18 @@ class Placement:
     """Ranks on this node."""
 
     @staticmethod
-    def from_environment() -> "Placement":
+    def from_environment() -> "RankInfo":
         """The place that our launcher, `deepspeed`, `torchrun` or `srun` gave this process."""
         env = os.environ
         if started_as_rank():
             world_size = int(env["WORLD_SIZE"])
             local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
-            return Placement(int(env["RANK"]), world_size, int(env.get("LOCAL_RANK", 0)), int(local_size))
+            return RankInfo(int(env["RANK"]), world_size, int(env.get("LOCAL_RANK", 0)), int(local_size))
         if started_by_srun():
             on_node = _tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
             tasks = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
-            return Placement(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), on_node)
-        return Placement()
+            return RankInfo(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), on_node)
+        return RankInfo()
 
     def environment(self, host: str, port: int) -> dict[str, str]:
         """The variables that tell a process this place, as torchrun names them."""
@@ -70,7 +70,7 @@ def unnumbered_node() -> tuple[int, int] | None:
         node, nodes = env[NODE_VARIABLE].split("/")
         return int(node), int(nodes)
     if started_by_srun() and not started_as_rank() and set(_tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])) == {1}:
-        place = Placement.from_environment()
+        place = RankInfo.from_environment()
         return place.rank, place.world_size
     return None
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from llmtrain.checkpoint.layout import Checkpoint, folder_name
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import CheckpointConfig, LogConfig, WandbConfig
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.monitor.events import read_events, read_lines
 from llmtrain.monitor.metrics import METRICS_FILE
@@ -24,8 +24,8 @@ from llmtrain.sizing import disk
 from llmtrain.system.console import counted, format_bytes, say
 from llmtrain.training import summary
 from llmtrain.training.job import run_job
-from llmtrain.training.resolve.run import NothingToDo, Setup, set_up
-from llmtrain.training.stopping import Signals
+from llmtrain.training.resolve.run import NothingToDo, ResolvedRun, resolve
+from llmtrain.training.stopping import StopSignals
 
 _STEPS = 4
 _TOLERANCE_WITH_RACING_KERNELS = 1e-2
@@ -49,17 +49,17 @@ class _Table:
         self.rows.append(f"pass  {title:<8} {self.detail}")
 
 
-def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
+def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
     """Where the run has checkpoints, the rehearsal goes on from them as the run would. They are only read."""
     table = _Table()
     with table.row("Set-up"):
-        setup = set_up(job, ranks)
+        setup = resolve(job, world)
         if isinstance(setup, NothingToDo):
             say(f"The run has no step left to do after step {setup.saved.state.step}, so its start is rehearsed.")
             job = replace(job, config=replace(job.config, checkpoint=replace(job.config.checkpoint, resume="never")))
-            setup = set_up(job, ranks)
-        assert isinstance(setup, Setup)
-        summary.announce(job, setup, ranks)
+            setup = resolve(job, world)
+        assert isinstance(setup, ResolvedRun)
+        summary.announce(job, setup, world)
         table.detail = "the config, the data and the estimate of memory"
 
     config, done = setup.config, setup.steps_done
@@ -82,23 +82,23 @@ def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
             wandb=WandbConfig(),
         )
         with redirect_stdout(StringIO()):
-            result = run_job(replace(job, config=scratch_config), ranks, signals)
+            result = run_job(replace(job, config=scratch_config), world, signals)
         if result.interrupted:
             raise Interrupted("The check was stopped by a signal.")
-        lines = ranks.from_first(lambda: list(read_lines(folder / METRICS_FILE)))
+        lines = world.run_on_rank0(lambda: list(read_lines(folder / METRICS_FILE)))
         return result, [line for line in lines if "loss" in line]
 
-    with _scratch_folder(Path(config.run.dir), ranks) as scratch:
+    with _scratch_folder(Path(config.run.dir), world) as scratch:
         with table.row("Steps"):
             whole, lines = rehearsal(scratch / "whole", start)
-            _require(all(line["grad_norm"] is not None for line in lines), "A step had no finite gradient.", ranks)
+            _require(all(line["grad_norm"] is not None for line in lines), "A step had no finite gradient.", world)
             table.detail = (
                 f"{counted(len(lines), 'step')}, loss {lines[0]['loss']:.4f} to {lines[-1]['loss']:.4f}, "
                 f"{lines[-1]['tokens_per_s']:,.0f} tokens/s, {format_bytes(lines[-1]['memory_bytes'])} at the peak"
             )
         with table.row("Save"):
-            save = ranks.from_first(lambda: read_events(scratch / "whole", "save")[0])
-            weights = ranks.from_first(lambda: _weights_checksum(whole.checkpoint, remove=middle < last))
+            save = world.run_on_rank0(lambda: read_events(scratch / "whole", "save")[0])
+            weights = world.run_on_rank0(lambda: _weights_checksum(whole.checkpoint, remove=middle < last))
             table.detail = (
                 f"{format_bytes(size.model + size.optimizer)} in {save['seconds']:.1f} s, "
                 f"of which training waits {save['held_seconds']:.1f} s"
@@ -109,15 +109,15 @@ def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
                 resumed, later = rehearsal(scratch / "resumed", str(saved_half_way))
                 table.detail = f"from step {middle}, with its checksums verified"
             with table.row("Compare"):
-                is_same = weights == ranks.from_first(lambda: _weights_checksum(resumed.checkpoint, remove=False))
+                is_same = weights == world.run_on_rank0(lambda: _weights_checksum(resumed.checkpoint, remove=False))
                 pairs = zip(lines[middle - done :], later, strict=True)
                 gap = max(math.inf if b["loss"] is None else abs(a["loss"] - b["loss"]) for a, b in pairs)
-                may_race = ranks.device.type == "cuda" and not config.train.deterministic
+                may_race = world.device.type == "cuda" and not config.train.deterministic
                 is_close = may_race and gap < _TOLERANCE_WITH_RACING_KERNELS
-                _require(is_same or is_close, f"The resumed run has other weights; its loss is {gap:.1e} away.", ranks)
+                _require(is_same or is_close, f"The resumed run has other weights; its loss is {gap:.1e} away.", world)
                 table.detail = "the same weights, bit for bit" if is_same else f"the loss is within {gap:.1e}"
     with table.row("Disk"):
-        with ranks.together():
+        with world.fail_together():
             if problem := disk.shortage(size, config, setup.timeline.steps):
                 raise InputError(problem)
         most, room = size.most_on_disk(config, setup.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
@@ -126,8 +126,8 @@ def rehearse(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
     return whole
 
 
-def _require(holds: bool, problem: str, ranks: Ranks) -> None:
-    with ranks.together():
+def _require(holds: bool, problem: str, world: World) -> None:
+    with world.fail_together():
         if not holds:
             raise Failure(problem)
 
@@ -143,7 +143,7 @@ def _weights_checksum(folder: Path, *, remove: bool) -> str:
 
 
 @contextmanager
-def _scratch_folder(run_dir: Path, ranks: Ranks) -> Iterator[Path]:
+def _scratch_folder(run_dir: Path, world: World) -> Iterator[Path]:
     """Beside `run_dir`, unless that is a disk of its own."""
 
     def make() -> str:
@@ -153,9 +153,9 @@ def _scratch_folder(run_dir: Path, ranks: Ranks) -> Iterator[Path]:
                 home = home.parent if os.access(home.parent, os.W_OK) else home
             return tempfile.mkdtemp(prefix=".llmtrain-check-", dir=home)
 
-    folder = Path(ranks.from_first(make))
+    folder = Path(world.run_on_rank0(make))
     try:
         yield folder
     finally:
-        if ranks.is_first:
+        if world.is_rank0:
             shutil.rmtree(folder, ignore_errors=True)

@@ -16,16 +16,16 @@ from llmtrain.models.merging import ADAPTER_CONFIG
 from llmtrain.models.published import published_architecture
 from llmtrain.sizing import memory
 from llmtrain.sizing.disk import CheckpointSize
-from llmtrain.sizing.memory import Devices
+from llmtrain.sizing.memory import Cluster
 from llmtrain.storage import hub
 from llmtrain.system.console import warn
 from llmtrain.tokenizers import HUB_FILES, tokenizer_in
 from llmtrain.training.resolve import auto
-from llmtrain.training.resolve.model import Blueprint
+from llmtrain.training.resolve.model import ModelResolver
 from llmtrain.training.timeline import Timeline
 
 
-def forecast(job: Job, devices: Devices) -> dict[str, Any]:
+def plan(job: Job, devices: Cluster) -> dict[str, Any]:
     """The data is opened only where the vocabulary or the length depends on it, so it need not be on this machine."""
     blueprint = _without_downloading(job)
     config = blueprint.job.config
@@ -58,7 +58,7 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
     def stage(name: str) -> dict[str, Any]:
         staged = memory.with_stage(config, memory.STAGES[name])
         rows = memory.largest_micro_batch(model, staged, devices)
-        one_row = BatchLayout.of(layout.global_size, devices.count, 1)
+        one_row = BatchLayout.of(layout.global_batch_size, devices.count, 1)
         least = libraries + memory.estimate(model, staged, one_row, devices.kind).on(devices.kind)
         return {"zero": name, "peak_bytes_at_one_row": least, "largest_micro_batch_size": rows}
 
@@ -73,8 +73,8 @@ def forecast(job: Job, devices: Devices) -> dict[str, Any]:
         "device": devices.kind.type,
         "devices": devices.count,
         "precision": config.train.precision,
-        "micro_batch_size": layout.rows,
-        "passes": layout.passes,
+        "micro_batch_size": layout.micro_batch_size,
+        "passes": layout.accumulation_steps,
         "reduction_type": reduction_type(config),
         "reduced_bytes_per_step": memory.reduced_bytes(model, config, layout),
         "bytes_per_device": vars(need) | {"libraries": libraries},
@@ -95,11 +95,11 @@ def _folder_with_config(name: str) -> Path:
     return _folder_with_config(base_of_adapter(folder)) if is_adapter else folder
 
 
-def _without_downloading(job: Job) -> Blueprint:
+def _without_downloading(job: Job) -> ModelResolver:
     """Of a model on the hub, only the small files are fetched. Without the hub, a recipe's preset stands in for it."""
     config, name = job.config, job.config.model.init_from
     if not name or not hub.is_name(name) or Path(name).exists():
-        return Blueprint.of_new_run(job)
+        return ModelResolver.of_new_run(job)
     try:
         folder = _folder_with_config(name)
     except InputError as error:
@@ -111,4 +111,4 @@ def _without_downloading(job: Job) -> Blueprint:
         config = replace(config, model=model)
         if config.train.epochs and not config.data.tokenizer and tokenizer_in(folder, config.data.eod_token):
             config = replace(config, data=replace(config.data, tokenizer=str(folder)))
-    return Blueprint(replace(job, config=config), None, None)
+    return ModelResolver(replace(job, config=config), None, None)

@@ -21,7 +21,7 @@ from llmtrain.monitor.events import Event, lineage, read_events, read_lines, wor
 from llmtrain.monitor.metrics import METRICS_FILE
 from llmtrain.system.console import counted, warn
 from llmtrain.tokenizers import Tokenizer
-from llmtrain.training.resolve.model import Blueprint
+from llmtrain.training.resolve.model import ModelResolver
 
 _ANY_ID = 1 << 62  # A bad id is what some traces are for.
 
@@ -120,7 +120,7 @@ def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFile
 def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
     if checkpoints := checkpoints_in(run_dir)[0]:
         return read_tokenizer(checkpoints[0])
-    return Blueprint.of_new_run(Job(config, [])).tokenizer(files)
+    return ModelResolver.of_new_run(Job(config, [])).tokenizer(files)
 
 
 def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:

@@ -10,26 +10,33 @@ from pathlib import Path
 
 from llmtrain.checkpoint.layout import Reason
 from llmtrain.checkpoint.retention import Retention
-from llmtrain.checkpoint.save import Saver
-from llmtrain.checkpoint.state import LoopState
-from llmtrain.distributed.world import Ranks
+from llmtrain.checkpoint.save import CheckpointWriter
+from llmtrain.checkpoint.state import TrainState
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
-from llmtrain.monitor.events import note_event, read_events
+from llmtrain.monitor.events import log_event, read_events
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import may_save_in_background, snapshot_bytes
 from llmtrain.system.console import warn
 from llmtrain.system.hardware import host_memory
-from llmtrain.training.recovery.divergence import Detector
+from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.watchdog import Watchdog
-from llmtrain.training.resolve.run import Setup
+from llmtrain.training.resolve.run import ResolvedRun
 
 _SLOW_DISK_BYTES_A_SECOND = 1e8
 
 
-class Saves:
-    def __init__(self, setup: Setup, ranks: Ranks, saver: Saver, detector: Detector, watchdog: Watchdog) -> None:
+class CheckpointManager:
+    def __init__(
+        self,
+        setup: ResolvedRun,
+        world: World,
+        saver: CheckpointWriter,
+        detector: DivergenceDetector,
+        watchdog: Watchdog,
+    ) -> None:
         config = setup.config
-        self._config, self._ranks, self._saver, self._detector = config, ranks, saver, detector
+        self._config, self._world, self._saver, self._detector = config, world, saver, detector
         self._size = CheckpointSize.of(setup.model, config)
         self._run_dir, self._watchdog = Path(config.run.dir), watchdog
         self._job: Future[None] = Future()
@@ -44,14 +51,14 @@ class Saves:
         self._held = 0.0
         self.first_step = start.state.first_save if start and setup.history.is_own(start.checkpoint) else None
         """Of the run's first checkpoint."""
-        earlier = read_events(self._run_dir, "save") if ranks.is_first else []
+        earlier = read_events(self._run_dir, "save") if world.is_rank0 else []
         self._seconds = [event["seconds"] for event in earlier if event["optimizer"]]
 
     @property
     def expected_seconds(self) -> float:
         """Of a save. Only the first rank knows; the others say 0."""
         guess = (self._size.model + self._size.optimizer) / _SLOW_DISK_BYTES_A_SECOND
-        return max(self._seconds[-5:], default=guess) if self._ranks.is_first else 0.0
+        return max(self._seconds[-5:], default=guess) if self._world.is_rank0 else 0.0
 
     @property
     def has_failed(self) -> bool:
@@ -63,7 +70,7 @@ class Saves:
         held, self._held = self._held, 0.0
         return held
 
-    def save(self, state: LoopState, reason: Reason, *, with_optimizer: bool, is_last: bool) -> Path:
+    def save(self, state: TrainState, reason: Reason, *, with_optimizer: bool, is_last: bool) -> Path:
         """Collective. Returns the checkpoint's folder. The last save has nothing to run beside, so it is streamed."""
         asked_at = time.perf_counter()
         self.wait()
@@ -77,13 +84,13 @@ class Saves:
 
         def finish() -> None:
             write()
-            if self._ranks.is_first:
+            if self._world.is_rank0:
                 seconds = time.perf_counter() - start
                 self._seconds += [seconds] * with_optimizer
                 held = copied_at - start if in_background else seconds
                 details = {"reason": reason, "optimizer": with_optimizer, "seconds": seconds, "held_seconds": held}
                 with suppress(Failure):  # The checkpoint stands, and a full disk will soon be heard of.
-                    note_event(self._run_dir, "save", state.step, **details)
+                    log_event(self._run_dir, "save", state.step, **details)
 
         if in_background:
             self._then(finish)
@@ -121,13 +128,13 @@ class Saves:
     def _fits_in_background(self) -> bool:
         """Settled once, since the copy's memory is kept."""
         if self._in_background is None:
-            wanted, place = self._config.checkpoint.background, self._ranks.place
+            wanted, place = self._config.checkpoint.background, self._world.info
             on_this_node = snapshot_bytes(self._size, place.world_size, place.local_size)
             if place.rank != place.local_rank:  # Only the first rank copies the weights, and it is on another node.
                 on_this_node -= self._size.model
             is_tight = wanted == "auto" and 2 * on_this_node > host_memory().available
-            is_allowed = may_save_in_background(self._config, self._ranks.device)
-            self._in_background = is_allowed and not self._ranks.any(is_tight)[0]
+            is_allowed = may_save_in_background(self._config, self._world.device)
+            self._in_background = is_allowed and not self._world.any(is_tight)[0]
             if is_allowed and not self._in_background:
                 warn("Host memory has no room for a copy of the checkpoint, so training waits for each save.")
         return self._in_background
@@ -146,7 +153,7 @@ class Saves:
 
         threading.Thread(target=work, args=[self._job], name="llmtrain-save", daemon=True).start()
 
-    def __enter__(self) -> "Saves":
+    def __enter__(self) -> "CheckpointManager":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from llmtrain.config.compose import Job
 from llmtrain.data.corpus import Corpus
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
 from llmtrain.result import TrainResult
 from llmtrain.run_dir import files as run_files
@@ -21,20 +21,20 @@ from llmtrain.training import loop, summary
 from llmtrain.training.build import assembled
 from llmtrain.training.recovery.divergence import Diverged
 from llmtrain.training.recovery.rollback import roll_back
-from llmtrain.training.resolve.run import NothingToDo, set_up
-from llmtrain.training.stopping import Signals
+from llmtrain.training.resolve.run import NothingToDo, resolve
+from llmtrain.training.stopping import StopSignals
 
 
 class _RolledBack(NamedTuple):
     corpus: Corpus
 
 
-def run_job(job: Job, ranks: Ranks, signals: Signals) -> TrainResult:
-    with run_files.claimed(Path(job.config.run.dir), ranks) as lock:
-        outcome = _attempt(job, ranks, lock, signals)
+def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
+    with run_files.claimed(Path(job.config.run.dir), world) as lock:
+        outcome = _attempt(job, world, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next one needs the memory.
-            outcome = _attempt(_going_on(job), ranks, lock, signals, outcome.corpus)
+            outcome = _attempt(_going_on(job), world, lock, signals, outcome.corpus)
     if isinstance(outcome, NothingToDo):
         summary.announce_nothing_to_do(outcome)
         state, folder = outcome.saved.state, outcome.saved.checkpoint.folder
@@ -51,17 +51,17 @@ def _going_on(job: Job) -> Job:
 
 
 def _attempt(
-    job: Job, ranks: Ranks, lock: FolderLock | None, signals: Signals, corpus: Corpus | None = None
+    job: Job, world: World, lock: FolderLock | None, signals: StopSignals, corpus: Corpus | None = None
 ) -> TrainResult | NothingToDo | _RolledBack:
-    setup = set_up(job, ranks, corpus)
+    setup = resolve(job, world, corpus)
     if isinstance(setup, NothingToDo):
         return setup
-    summary.announce(job, setup, ranks)
+    summary.announce(job, setup, world)
     try:
-        with assembled(job, setup, ranks, lock, signals) as run:
+        with assembled(job, setup, world, lock, signals) as run:
             return loop.train(run)
     except Diverged as diverged:
-        ranks.from_first(partial(roll_back, setup, diverged))
+        world.run_on_rank0(partial(roll_back, setup, diverged))
         return _RolledBack(setup.corpus)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):

@@ -18,7 +18,7 @@ def train(run: Run) -> TrainResult:
     timeline = run.setup.timeline
     probe_if_due(run, run.setup.steps_done)
     for step in itertools.count(run.setup.steps_done + 1):
-        with profiling(step, timeline.config, run.ranks):
+        with profiling(step, timeline.config, run.world):
             loss, grad_norm = train_step(run, step)
         run.detector.note(step, loss, grad_norm)
 
@@ -45,12 +45,12 @@ def train(run: Run) -> TrainResult:
 
 def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
     """Make one update from the global batch of `step`. The loss and gradient norm stay on the device."""
-    batches = [batch.to(run.ranks.device) for batch in run.batches.training(step)]
-    total_weight = run.ranks.sum(torch.stack([batch.weights.sum() for batch in batches]).sum())
+    batches = [batch.to(run.world.device) for batch in run.batches.training(step)]
+    total_weight = run.world.all_reduce(torch.stack([batch.weights.sum() for batch in batches]).sum())
     while True:
-        seed_step(run.setup.config.run.seed, step, run.ranks)
+        seed_step(run.setup.config.run.seed, step, run.world)
         scale = run.loss_scale.value
-        loss = run.ranks.sum(run.engine.backward(batches, total_weight, scale)) / total_weight
+        loss = run.world.all_reduce(run.engine.backward(batches, total_weight, scale)) / total_weight
         grad_norm = run.engine.update(run.setup.timeline.learning_rate(step), scale)
         if not run.loss_scale.wants_retry(loss, grad_norm):
             return loss, grad_norm
@@ -79,12 +79,12 @@ def probe_if_due(run: Run, step: int) -> None:
 def evaluate(run: Run) -> tuple[float, dict[str, float]]:
     """The loss per token of the validation samples, and of each source's."""
     sources = dict(run.batches.validation(run.setup.config.eval.max_tokens))
-    totals = torch.zeros(len(sources), 2, dtype=torch.float64, device=run.ranks.device)
+    totals = torch.zeros(len(sources), 2, dtype=torch.float64, device=run.world.device)
     for total, batches in zip(totals, sources.values(), strict=True):
         for on_host in batches:
-            batch = on_host.to(run.ranks.device)
+            batch = on_host.to(run.world.device)
             total += torch.stack([run.engine.weighted_loss(batch), batch.weights.sum()])
             run.watchdog.note_progress()
-    losses, weights = run.ranks.sum(totals).unbind(1)
+    losses, weights = run.world.all_reduce(totals).unbind(1)
     by_source = dict(zip(sources, (losses / weights).tolist(), strict=True))
     return (losses.sum() / weights.sum()).item(), by_source if run.setup.corpus.is_validated_by_source else {}

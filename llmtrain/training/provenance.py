@@ -15,20 +15,20 @@ import torch
 import llmtrain
 from llmtrain.config.compose import Job
 from llmtrain.config.validation import flatten, to_plain
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.storage.files import checksum
 from llmtrain.system.console import say, warn
 from llmtrain.system.hardware import processor_name
-from llmtrain.training.resolve.run import Setup
+from llmtrain.training.resolve.run import ResolvedRun
 
 _PACKAGE = Path(llmtrain.__file__).resolve().parent
 _COMPARED = ("code", "packages", "hardware", "data")
 _MOST_DIFFERENCES_SHOWN = 20
 
 
-def start_record(job: Job, setup: Setup, ranks: Ranks) -> dict[str, Any]:
+def start_record(job: Job, setup: ResolvedRun, world: World) -> dict[str, Any]:
     """The details of a `start` event."""
-    device, corpus = ranks.device, setup.corpus
+    device, corpus = world.device, setup.corpus
     return {
         "run_id": setup.history.run_id,
         "repeats": job.repeats["run_id"] if job.repeats else None,
@@ -43,14 +43,14 @@ def start_record(job: Job, setup: Setup, ranks: Ranks) -> dict[str, Any]:
         "packages": _packages(),
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
-            "ranks": ranks.world_size,
+            "ranks": world.size,
             "threads": torch.get_num_threads(),
         },
         "data": {
             "training": [share.fingerprint for share in corpus.shares],
             "validation": [samples.stream.fingerprint for samples in corpus.validation],
             "tokenizer": setup.tokenizer.fingerprint if setup.tokenizer else None,
-            "init_from": setup.base.glance() if setup.base else None,
+            "init_from": setup.base.quick_fingerprint() if setup.base else None,
         },
     }
 

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmtrain.checkpoint.layout import Reason
-from llmtrain.checkpoint.state import LoopState
+from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.validation import to_plain
 from llmtrain.data.batches import Batches
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.monitor.monitor import Monitor, StepMetrics
 from llmtrain.run_dir.lock import FolderLock
 from llmtrain.system.hardware import peak_memory
-from llmtrain.training.checkpoints import Saves
-from llmtrain.training.recovery.divergence import Detector
+from llmtrain.training.checkpoints import CheckpointManager
+from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.probe import Probe
 from llmtrain.training.recovery.watchdog import Watchdog
-from llmtrain.training.resolve.run import Setup
+from llmtrain.training.resolve.run import ResolvedRun
 from llmtrain.training.resume import changes
-from llmtrain.training.stopping import Interruptions
+from llmtrain.training.stopping import StopConditions
 
 
 class Requests(NamedTuple):
@@ -43,17 +43,17 @@ class Requests(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    setup: Setup
-    ranks: Ranks
+    setup: ResolvedRun
+    world: World
     engine: Engine
     loss_scale: LossScale
     batches: Batches
     monitor: Monitor
-    detector: Detector
+    detector: DivergenceDetector
     probe: Probe
-    interruptions: Interruptions
+    interruptions: StopConditions
     watchdog: Watchdog
-    saves: Saves
+    saves: CheckpointManager
     lock: FolderLock | None
     """Only the first rank holds it."""
 
@@ -68,7 +68,7 @@ class Run:
             has_bad_data=not self.setup.timeline.stops_at(step) and self.batches.failure(step + 1) is not None,
             save_is_due=asked.save_is_due,
         )
-        save_has_failed, *agreed = self.ranks.any(self.saves.has_failed, *mine)
+        save_has_failed, *agreed = self.world.any(self.saves.has_failed, *mine)
         self.watchdog.note_step()
         if save_has_failed:
             self.saves.wait()
@@ -76,7 +76,7 @@ class Run:
 
     def raise_bad_data(self, step: int) -> None:
         """On every rank, whichever has met it."""
-        with self.ranks.together():
+        with self.world.fail_together():
             self.batches.training(step)
 
     def log_step(self, step: int, loss: float, grad_norm: float) -> None:
@@ -86,7 +86,7 @@ class Run:
             grad_norm=grad_norm,
             tokens=self.setup.timeline.tokens_through(step),
             loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
-            memory_bytes=peak_memory(self.ranks.device),
+            memory_bytes=peak_memory(self.world.device),
             data_wait_s=self.batches.take_waited_seconds(),
             save_s=self.saves.take_held_seconds(),
         )
@@ -96,13 +96,13 @@ class Run:
         setup, config, order = self.setup, self.setup.config, self.setup.timeline.order
         earlier = setup.history.newest.state if setup.history.newest else None
         keeps_init_from = earlier and not setup.lora_base
-        state = LoopState(
+        state = TrainState(
             step=step,
             tokens=setup.timeline.tokens_through(step),
             loss=loss if math.isfinite(loss) else None,
             phases=order.phases,
             config=to_plain(config),
-            device=self.ranks.device.type,
+            device=self.world.device.type,
             tokenizer=setup.tokenizer.fingerprint if setup.tokenizer else None,
             init_from=earlier.init_from if earlier and keeps_init_from else changes.absolute(config.model.init_from),
             origin=setup.origin,

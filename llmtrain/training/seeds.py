@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.models import lora
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.parameters import ParameterSpec
@@ -30,11 +30,11 @@ def initial_weights(model: LanguageModel, specs: Mapping[str, ParameterSpec], se
     return {name: LazyTensor(spec.shape, torch.float32, partial(draw, name)) for name, spec in specs.items()}
 
 
-def seed_step(seed: int, step: int, ranks: Ranks) -> None:
+def seed_step(seed: int, step: int, world: World) -> None:
     """For dropout."""
-    on_gpu = ranks.device.type == "cuda"
-    generator = torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
-    generator.manual_seed(derived_seed(seed, step, ranks.rank))
+    on_gpu = world.device.type == "cuda"
+    generator = torch.cuda.default_generators[world.device.index] if on_gpu else torch.default_generator
+    generator.manual_seed(derived_seed(seed, step, world.rank))
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def _launcher_is_lost() -> bool:
         return True
 
 
-class Signals:
+class StopSignals:
     """From the first step until the outcome is told, so that none is lost in a rollback or cuts a report short."""
 
     def __init__(self) -> None:
@@ -63,8 +63,8 @@ class Signals:
             raise KeyboardInterrupt
 
 
-class Interruptions:
-    def __init__(self, config: Config, started_at: float, signals: Signals, *, reads_stop_file: bool) -> None:
+class StopConditions:
+    def __init__(self, config: Config, started_at: float, signals: StopSignals, *, reads_stop_file: bool) -> None:
         self._interval = 60 * config.checkpoint.every_minutes
         self._deadline = started_at + 60 * (config.train.max_minutes or math.inf)
         self._stop_files = [Path(config.run.dir, name) for name in STOP_FILES if reads_stop_file]

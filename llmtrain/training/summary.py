@@ -5,13 +5,13 @@ import torch
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.data.binidx.sidecar import listing_of
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
 from llmtrain.sizing import memory
 from llmtrain.system.console import counted, format_bytes, say, warn
 from llmtrain.system.hardware import device_name
 from llmtrain.system.process import shared_memory_bytes
-from llmtrain.training.resolve.run import NothingToDo, Setup
+from llmtrain.training.resolve.run import NothingToDo, ResolvedRun
 from llmtrain.training.resume import changes
 from llmtrain.training.timeline import has_decayed_too_early
 
@@ -19,13 +19,13 @@ _MANY_EPOCHS = 4
 _SHARED_MEMORY_A_RANK = 1 << 27
 
 
-def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
+def announce(job: Job, setup: ResolvedRun, world: World) -> None:
     config, timeline, layout, schedule = setup.config, setup.timeline, setup.layout, setup.timeline.schedule
     model, train = config.model, config.train
     if job.is_trial and config.data.path is None:
         say("This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug.")
     parameters = sum(spec.size for spec in setup.model.specs.values())
-    need = memory.estimate(setup.model, config, layout, ranks.device).on(ranks.device)
+    need = memory.estimate(setup.model, config, layout, world.device).on(world.device)
     tokens = timeline.tokens_through(timeline.steps)
     tokenizer = config.data.tokenizer or (
         f"{setup.tokenizer.kind}, {setup.tokenizer.vocab_size:,} tokens" if setup.tokenizer else "none"
@@ -43,8 +43,8 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
         ("Length", f"{counted(timeline.steps, 'step')}, {tokens:,} tokens, set by {timeline.limit}"),
         (
             "Batch",
-            f"{layout.global_size} sequences of {config.data.seq_len} tokens: {counted(layout.world_size, 'rank')} x "
-            f"{counted(layout.passes, 'pass')} x {counted(layout.rows, 'row')}",
+            f"{layout.global_batch_size} sequences of {config.data.seq_len} tokens: {counted(layout.data_parallel_size, 'rank')} x "
+            f"{counted(layout.accumulation_steps, 'pass')} x {counted(layout.micro_batch_size, 'row')}",
         ),
         (
             "Rate",
@@ -53,21 +53,21 @@ def announce(job: Job, setup: Setup, ranks: Ranks) -> None:
         ),
         (
             "Device",
-            f"{device_name(ranks.device)}, {train.precision}, {'compiled' if train.compile else 'not compiled'}, "
+            f"{device_name(world.device)}, {train.precision}, {'compiled' if train.compile else 'not compiled'}, "
             f"{'plain PyTorch' if config.zero.stage is None else f'ZeRO stage {config.zero.stage}'}, "
             f"about {format_bytes(need)} a rank",
         ),
     ]
     say("\n".join(f"{title:<10} {text}" for title, text in rows))
     _announce_resume(setup)
-    if config.checkpoint.resume == "never" and not job.is_rehearsal:
+    if config.checkpoint.resume == "never" and not job.is_check:
         say("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
     if config.scheduler.name == "constant" and (config.scheduler.warmup_steps or config.scheduler.warmup_ratio):
         warn("scheduler=constant has no warm-up, so its length is not used. scheduler=constant_with_warmup has one.")
-    _warn_of_waste(setup, ranks)
+    _warn_of_waste(setup, world)
 
 
-def _lora_rows(setup: Setup) -> list[tuple[str, str]]:
+def _lora_rows(setup: ResolvedRun) -> list[tuple[str, str]]:
     if not (adapters := setup.adapters):
         return []
     if not setup.config.model.init_from:
@@ -77,9 +77,9 @@ def _lora_rows(setup: Setup) -> list[tuple[str, str]]:
     return [("LoRA", f"rank {adapters.rank}, alpha {adapters.alpha:g}: {trained:,} trainable parameters of {whole:,}")]
 
 
-def _data_rows(setup: Setup) -> list[tuple[str, str]]:
+def _data_rows(setup: ResolvedRun) -> list[tuple[str, str]]:
     timeline, seq_len = setup.timeline, setup.config.data.seq_len
-    drawn, shares = timeline.order.drawn_through(timeline.steps), setup.corpus.shares
+    drawn, shares = timeline.order.consumed_through(timeline.steps), setup.corpus.shares
     rows = []
     for share in shares:
         epochs = drawn[share.identity] / share.samples
@@ -98,7 +98,7 @@ def _data_rows(setup: Setup) -> list[tuple[str, str]]:
     ]
 
 
-def _announce_resume(setup: Setup) -> None:
+def _announce_resume(setup: ResolvedRun) -> None:
     newest, start, done = setup.history.newest, setup.start, setup.steps_done
     if start:
         say(f"Resuming from step {done}: {start.checkpoint.folder}")
@@ -134,23 +134,20 @@ def _announce_resume(setup: Setup) -> None:
         warn(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")
 
 
-def _warn_of_waste(setup: Setup, ranks: Ranks) -> None:
+def _warn_of_waste(setup: ResolvedRun, world: World) -> None:
     layout = setup.layout
     if layout.padding:
-        whole = layout.global_size + layout.padding
+        whole = layout.global_batch_size + layout.padding
         warn(
-            f"train.global_batch_size={layout.global_size} splits unevenly, so {layout.padding} of {whole} rows a step "
+            f"train.global_batch_size={layout.global_batch_size} splits unevenly, so {layout.padding} of {whole} rows a step "
             f"are padding. The result is the same, but a batch of {whole} would cost no more."
         )
-    if (
-        ranks.place.local_size > 1
-        and (shared := shared_memory_bytes()) < _SHARED_MEMORY_A_RANK * ranks.place.local_size
-    ):
+    if world.info.local_size > 1 and (shared := shared_memory_bytes()) < _SHARED_MEMORY_A_RANK * world.info.local_size:
         warn(
             f"/dev/shm has only {format_bytes(shared)}, and NCCL ends with a bus error when that runs out. "
             "In Docker, add --shm-size=8g."
         )
-    if ranks.device.type == "cuda" and (idle := torch.cuda.device_count() - ranks.place.local_size) > 0:
+    if world.device.type == "cuda" and (idle := torch.cuda.device_count() - world.info.local_size) > 0:
         warn(
             f"{counted(idle, 'visible GPU')} on this node will be idle. Start one rank a GPU, or set run.devices=auto."
         )

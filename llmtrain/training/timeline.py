@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmtrain.checkpoint.layout import Reason
-from llmtrain.checkpoint.state import LoopState
+from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.schema import Config, TrainConfig
 from llmtrain.config.validation import parse_config
 from llmtrain.data.order import Order
@@ -41,7 +41,7 @@ class Timeline:
         return Timeline(config, order, limits[limit], limit, samples.get(limit), finished_warmup)
 
     @staticmethod
-    def saved_in(state: LoopState) -> "Timeline":
+    def saved_in(state: TrainState) -> "Timeline":
         config = parse_config(state.config)
         return Timeline.of(config, Order(config.order_seed, state.phases, state.skipped), state.warmup_steps)
 
@@ -57,7 +57,7 @@ class Timeline:
     def learning_rate(self, step: int) -> float:
         return self.schedule(self.scheduler_steps_through(step - 1) + 1)
 
-    def relative_rate(self, step: int) -> float:
+    def relative_lr(self, step: int) -> float:
         """The learning rate as a share of the peak. Before step 1, the model is at rest."""
         return self.learning_rate(step) / self.schedule.peak if step and self.schedule.peak else 0.0
 
@@ -106,7 +106,7 @@ class Timeline:
         return step < self.steps or asked_for or step == self.config.train.stop_at
 
 
-def has_decayed_too_early(saved: LoopState, config: Config) -> bool:
+def has_decayed_too_early(saved: TrainState, config: Config) -> bool:
     """Whether a checkpoint lies in the WSD decay of a shorter run than `config` describes."""
     if not saved.config["scheduler"]["name"] == config.scheduler.name == "wsd":
         return False
@@ -115,7 +115,7 @@ def has_decayed_too_early(saved: LoopState, config: Config) -> bool:
     return is_longer and earlier.scheduler_steps_through(saved.step - 1) > earlier.schedule.decay_start
 
 
-def finished_warmup(saved: LoopState, config: Config) -> int | None:
+def finished_warmup(saved: TrainState, config: Config) -> int | None:
     """WSD's warm-up, once it is over, does not grow with the run: the learning rate would drop back into it."""
     before, now = saved.config["scheduler"], config.scheduler
     is_same = (before["warmup_steps"], before["warmup_ratio"]) == (now.warmup_steps, now.warmup_ratio)

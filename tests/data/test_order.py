@@ -71,7 +71,7 @@ def test_blend_follows_the_weights_at_every_prefix(weights):
     for total, (source, _) in enumerate(samples, start=1):
         counts[source] += 1
         assert all(abs(counts[n] - total * weight / sum(weights)) <= 2 for n, weight in enumerate(weights))
-    assert list(order.drawn_through(200).values()) == [counts[number] for number in range(len(weights))]
+    assert list(order.consumed_through(200).values()) == [counts[number] for number in range(len(weights))]
 
 
 def test_new_batch_size_neither_repeats_nor_skips_a_sample():

@@ -17,9 +17,9 @@ import llmtrain
 from llmtrain.distributed.heartbeat import Cause, Member
 from llmtrain.distributed.link import Link
 from llmtrain.distributed.tree import LOOPBACK, Tree
-from llmtrain.distributed.world import join_ranks
+from llmtrain.distributed.world import init_world
 from llmtrain.errors import Failure, InputError
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from scripts.simulate_ranks import FolderStore
 from tests.forking import command_line, outcomes_of
 from tests.helpers import ROOT, TINY, free_port, run_cli, saved_steps, wait_for
@@ -36,7 +36,7 @@ def on_threads(work, items):
 
 def local_ranks(count):
     port = free_port()
-    return [Placement(rank, count, rank, count).environment(LOOPBACK, port) for rank in range(count)]
+    return [RankInfo(rank, count, rank, count).environment(LOOPBACK, port) for rank in range(count)]
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def as_a_library(has_own_group):
     dist.barrier()
     if os.environ["RANK"] == "0":
         with pytest.raises(Failure, match="Rank 1 was lost"):
-            join_ranks().barrier()
+            init_world().barrier()
 
 
 @pytest.mark.slow

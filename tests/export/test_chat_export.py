@@ -8,7 +8,7 @@ import torch
 
 import llmtrain
 from llmtrain.checkpoint.layout import Checkpoint
-from llmtrain.checkpoint.load import read_loop_state
+from llmtrain.checkpoint.load import read_train_state
 from llmtrain.cli import main
 from tests.chat_tokenizers import chat_tokenizer, plain_template, sentencepiece_model
 from tests.helpers import train
@@ -83,7 +83,7 @@ def test_an_export_has_the_trained_prompt_answer_and_stop_in_both_versions_of_tr
 def test_a_template_that_the_user_supplies_wins_over_the_built_in_one_that_the_base_was_trained_with():
     def template_of(run, *settings):
         checkpoint = Checkpoint.read(train(run, *SFT, "train.steps=1", *settings).checkpoint)
-        return read_loop_state(checkpoint).config["data"]["template"]
+        return read_train_state(checkpoint).config["data"]["template"]
 
     assert template_of("base", f"data.tokenizer={chat_tokenizer('own', 'metaspace')}", "data.template=plain") == "plain"
     assert main(["export", "base", "out"]) == 0

@@ -13,7 +13,7 @@ import pytest
 from llmtrain import InputError
 from llmtrain.cli import main
 from llmtrain.launch import local
-from llmtrain.system.rank_info import Placement, rendezvous
+from llmtrain.system.rank_info import RankInfo, rendezvous
 from tests.helpers import (
     ENDLESS,
     LLMTRAIN,
@@ -75,10 +75,10 @@ def test_slurms_variables_give_the_place_and_the_meeting_point(monkeypatch):
     for name, value in (slurm_task(17, 8, 3) | {"SLURM_STEP_NODELIST": "gpu[03-07,11],cpu1"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("RANK", raising=False)
-    assert Placement.from_environment() == Placement(rank=17, world_size=24, local_rank=1, local_size=8)
+    assert RankInfo.from_environment() == RankInfo(rank=17, world_size=24, local_rank=1, local_size=8)
     assert rendezvous()[0] == "gpu03"
     monkeypatch.delenv("SLURM_STEP_TASKS_PER_NODE")  # As in a batch script, outside srun.
-    assert Placement.from_environment() == Placement()
+    assert RankInfo.from_environment() == RankInfo()
 
 
 def test_busy_port_is_named(monkeypatch):
@@ -237,7 +237,7 @@ def test_nodes_that_do_not_share_run_dir_are_told_before_step_1():
     commands = []
     for rank in (0, 1):
         Path(f"node{rank}").mkdir()
-        place = Placement(rank, 2, 0, 1).environment("127.0.0.1", port)
+        place = RankInfo(rank, 2, 0, 1).environment("127.0.0.1", port)
         commands.append({"command": [*LLMTRAIN, *TINY], "env": place, "cwd": f"node{rank}"})
     statuses, outputs = run_together(commands)
     assert statuses == [2, 2]

@@ -10,7 +10,7 @@ import pytest
 from torch.distributed import distributed_c10d
 
 from llmtrain.checkpoint import save
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from llmtrain.training.recovery import watchdog
 from tests.forking import command_line, outcomes_of
 from tests.helpers import (
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 
 def with_a_slow_disk(keeps_writing):
     """Rank 0 takes longer over the weights than any limit allows, while rank 1 waits in a collective."""
-    real = save.Saver._write_model
+    real = save.CheckpointWriter._write_model
 
     def slowly(self, *arguments):
         if self.ranks.is_first:
@@ -49,14 +49,14 @@ def with_a_slow_disk(keeps_writing):
             distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
         return allow(self)
 
-    save.Saver._write_model, watchdog.Watchdog.allowing_slow_work = slowly, impatiently
+    save.CheckpointWriter._write_model, watchdog.Watchdog.allowing_slow_work = slowly, impatiently
     command_line([*TINY, "run.dir=run", "zero=stage2", "train.steps=1", "eval.every=0"])
 
 
 @pytest.mark.parametrize("keeps_writing", [True, False])
 def test_a_save_has_hung_only_when_no_rank_writes(keeps_writing):
     port = free_port()
-    places = [Placement(rank, 2, rank, 2).environment("127.0.0.1", port) for rank in (0, 1)]
+    places = [RankInfo(rank, 2, rank, 2).environment("127.0.0.1", port) for rank in (0, 1)]
     ends = outcomes_of(with_a_slow_disk, keeps_writing, places)
     assert [status for status, _ in ends] == [0 if keeps_writing else 1] * 2, ends
     assert saved_steps("run") == [1] * keeps_writing

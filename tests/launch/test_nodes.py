@@ -12,7 +12,7 @@ import torch
 
 from llmtrain.distributed import devices
 from llmtrain.errors import Failure
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from tests.forking import command_line, outcomes_of
 from tests.helpers import TINY, assert_same_curve, free_port, patching, run_cli, train
 
@@ -62,8 +62,8 @@ def with_gpus(_):
 )
 def test_a_node_without_its_gpus_ends_the_job_and_is_named_on_every_node(gpus, status, message):
     port = free_port()
-    good = Placement(0, 3, 0, 1).environment("127.0.0.1", port) | {"NODE": "good", "GPUS": "[1, true]"}
-    bad = [Placement(1 + local, 3, local, 2).environment("127.0.0.1", port) for local in (0, 1)]
+    good = RankInfo(0, 3, 0, 1).environment("127.0.0.1", port) | {"NODE": "good", "GPUS": "[1, true]"}
+    bad = [RankInfo(1 + local, 3, local, 2).environment("127.0.0.1", port) for local in (0, 1)]
     ends = outcomes_of(with_gpus, None, [good, *(one | {"NODE": "bad", "GPUS": json.dumps(gpus)} for one in bad)])
     assert [code for code, _ in ends] == [status] * 3, ends
     assert [text.count(message) for _, text in ends] == [1, 1, 0]
@@ -74,10 +74,10 @@ def test_one_machine_whose_cuda_fails_trains_on_the_cpu_only_when_told_to(monkey
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old", stacklevel=1))
     monkeypatch.setattr(devices, "_has_nvidia_driver", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.start_device(Placement(), is_srun_task=False).type == "cpu"
+    assert devices.start_device(RankInfo(), is_srun_task=False).type == "cpu"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     with pytest.raises(Failure, match="CUDA failed to start on node .*The driver is too old.*CUDA_VISIBLE_DEVICES="):
-        devices.start_device(Placement(), is_srun_task=False)
+        devices.start_device(RankInfo(), is_srun_task=False)
 
 
 # Like pdsh and ssh, it runs the command in a shell for each node, with none of its own variables.

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmtrain.cli import main
-from llmtrain.monitor.events import note_event
+from llmtrain.monitor.events import log_event
 from tests.helpers import train
 
 
@@ -30,7 +30,7 @@ def test_two_runs_are_overlaid_with_marks_and_differences_and_users_text_stays_t
     train("a", "train.stop_at=4")
     train("a")
     train("'<img src=x>'", "optimizer.lr=0.01", "run.name='<script>'")
-    note_event(Path("a"), "rollback", 7, message="<b>steps</b>")
+    log_event(Path("a"), "rollback", 7, message="<b>steps</b>")
     assert main(["report", "a", "<img src=x>"]) == 0
     page = Page("a/report.html")
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "b"}

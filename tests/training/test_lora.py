@@ -9,7 +9,7 @@ import torch
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
-from llmtrain.engine.replicated import PlainEngine
+from llmtrain.engine.replicated import ReplicatedEngine
 from llmtrain.models.base import LanguageModel
 from tests.helpers import (
     FAMILIES,
@@ -41,8 +41,8 @@ def on_golden(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_adapters_train_resume_with_dropout_and_leave_the_base_alone(bases, family, monkeypatch):
-    engines, real = [], PlainEngine.__init__
-    monkeypatch.setattr(PlainEngine, "__init__", lambda self, *a: (real(self, *a), engines.append(self))[0])
+    engines, real = [], ReplicatedEngine.__init__
+    monkeypatch.setattr(ReplicatedEngine, "__init__", lambda self, *a: (real(self, *a), engines.append(self))[0])
     settings = [
         *LORA,
         f"model.init_from={bases[family]}",

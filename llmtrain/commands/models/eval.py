@@ -92,11 +92,11 @@ def _scores(
     from llmtrain.data.corpus import open_stream, whole_stream
     from llmtrain.data.readers.chunks import first_record
     from llmtrain.data.readers.documents import is_example
-    from llmtrain.inference.defaults import Habits
+    from llmtrain.inference.defaults import InferenceDefaults
     from llmtrain.inference.evaluation import evaluate
 
-    habits = pretrained.habits or Habits.of_published(tokenizer)
-    config = habits.applied_to(reading)
+    defaults = pretrained.defaults or InferenceDefaults.of_published(tokenizer)
+    config = defaults.applied_to(reading)
     as_examples = replace(config, format="sft", pack=False)
     guesses = source.is_text and not options.format and not options.text_field
     if tokenizer and (config.format == "sft" or (guesses and is_example(first_record(source.files[0], as_examples)))):

@@ -28,19 +28,19 @@ def main(arguments: list[str]) -> int:
     from llmtrain.data.sft.conversations import Conversation
     from llmtrain.data.sft.turns import SYSTEM, USER, message
     from llmtrain.export.config import inherited_stop_ids
-    from llmtrain.inference.defaults import Habits
+    from llmtrain.inference.defaults import InferenceDefaults
     from llmtrain.inference.generation import generate_text
     from llmtrain.models.base_files import GENERATION, ids_in
 
     pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=True)
     assert tokenizer is not None
-    habits = pretrained.habits or Habits.of_published(tokenizer)
-    prompt = (tokenizer.start_ids() if habits.start_token else []) + tokenizer.encode(options.prompt)
-    inheritance = pretrained.weights.inheritance()
-    stop_ids = inherited_stop_ids(inheritance, tokenizer)
-    suppressed = ids_in(inheritance.settings(GENERATION).get("suppress_tokens"))
-    if options.chat or options.system or habits.template != "auto":
-        data = replace(habits.applied_to(DataConfig()), template=pretrained.template(tokenizer))
+    defaults = pretrained.defaults or InferenceDefaults.of_published(tokenizer)
+    prompt = (tokenizer.start_ids() if defaults.start_token else []) + tokenizer.encode(options.prompt)
+    base_files = pretrained.weights.base_files()
+    stop_ids = inherited_stop_ids(base_files, tokenizer)
+    suppressed = ids_in(base_files.settings(GENERATION).get("suppress_tokens"))
+    if options.chat or options.system or defaults.template != "auto":
+        data = replace(defaults.applied_to(DataConfig()), template=pretrained.template(tokenizer))
         template = ChatTemplate(data, tokenizer)
         stop_ids += template.stop_ids
         if options.chat or options.system:

@@ -14,5 +14,5 @@ def main(arguments: list[str]) -> int:
         "llmtrain check +experiment=llama2_7b data.path=corpus",
     )
     parser.add_run_arguments()
-    launch.run(replace(job_of(parser.parse_intermixed_args(arguments)), is_rehearsal=True), owns_process=True)
+    launch.run(replace(job_of(parser.parse_intermixed_args(arguments)), is_check=True), owns_process=True)
     return 0

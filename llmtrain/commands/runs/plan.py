@@ -9,7 +9,7 @@ from llmtrain.config.schema import Config
 from llmtrain.system.console import counted, format_bytes, table
 
 if TYPE_CHECKING:
-    from llmtrain.sizing.memory import Devices
+    from llmtrain.sizing.memory import Cluster
 
 _USUAL_HOST_GB = 128
 
@@ -34,26 +34,26 @@ def main(arguments: list[str]) -> int:
         parser.error("--host-memory describes other machines, so it needs --gpu-memory")
     job = job_of(options)
 
-    from llmtrain.tools.plan import forecast
+    from llmtrain.tools.plan import plan
 
-    figures = forecast(job, _devices(options, job.config))
+    figures = plan(job, _devices(options, job.config))
     print(json.dumps(figures) if options.json else _as_text(figures, is_trial=job.is_trial))
     return 0
 
 
-def _devices(options: argparse.Namespace, config: Config) -> "Devices":
+def _devices(options: argparse.Namespace, config: Config) -> "Cluster":
     import torch
 
     from llmtrain.system.hardware import Memory
-    from llmtrain.sizing.memory import Devices, library_bytes
+    from llmtrain.sizing.memory import Cluster, library_bytes
 
     gpus, asked = torch.cuda.device_count(), config.run.devices
     count = options.devices or (max(gpus, 1) if asked == "auto" else asked)
     if options.gpu_memory is None:
-        return Devices.here(torch.device("cuda:0" if gpus else "cpu"), count, min(count, gpus or count))
+        return Cluster.here(torch.device("cuda:0" if gpus else "cpu"), count, min(count, gpus or count))
     kind = torch.device("cuda")
     size, host = int(options.gpu_memory * 1e9), int((options.host_memory or _USUAL_HOST_GB) * 1e9)
-    return Devices(kind, count, Memory(size, size - library_bytes(config, kind)), Memory(host, host))
+    return Cluster(kind, count, Memory(size, size - library_bytes(config, kind)), Memory(host, host))
 
 
 def _traffic(plan: dict[str, Any]) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
 from llmtrain.system.console import say
 from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from llmtrain.result import TrainResult
 
 _LARGEST_MODEL_TO_SAMPLE = 200 << 20  # Bytes.
@@ -113,7 +113,7 @@ def _sweep(jobs: list[Job]) -> int:
 
 def _show_sample(result: TrainResult) -> None:
     size = sum(file.stat().st_size for file in result.checkpoint.glob("*.pt"))
-    if Placement.from_environment().rank != 0 or size > _LARGEST_MODEL_TO_SAMPLE:
+    if RankInfo.from_environment().rank != 0 or size > _LARGEST_MODEL_TO_SAMPLE:
         return
     from llmtrain.data.sources.embedded import PROMPT
     from llmtrain.inference.generation import generate_text

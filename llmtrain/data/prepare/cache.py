@@ -19,7 +19,7 @@ from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage.files import cache_folder, checksum, file_checksum
 from llmtrain.system.console import format_bytes
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 # Small files share a shard up to this size. A changed file then costs little, and so do very many files.
 _SHARD_BYTES = 1 << 26
@@ -66,7 +66,7 @@ class TokenCache:
         return [file for group in groups if not _cached(self._prefix(group, may_hash=may_hash)) for file in group]
 
     def _refuse(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
-        config, ranks = self._encoder.config, Placement.from_environment().world_size
+        config, ranks = self._encoder.config, RankInfo.from_environment().world_size
         if ranks > 1 and config.format != "sft" and 0 < config.tokenize_limit_gb * 1e9 < text_bytes(missing):
             outputs = [f"prepared/data{number if len(sources) > 1 else ''}" for number in range(len(sources))]
             commands = "".join(f"  {self._prepare_command(*pair)}\n" for pair in zip(sources, outputs, strict=True))

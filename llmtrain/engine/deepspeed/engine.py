@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from llmtrain.config.schema import Config, OptimizerConfig
 from llmtrain.config.validation import flatten
 from llmtrain.data.batches import Batch, BatchLayout
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.engine.deepspeed.internals import (
     ZeroState,
@@ -26,25 +26,25 @@ from llmtrain.engine.deepspeed.internals import (
     start_deepspeed,
 )
 from llmtrain.engine.deepspeed.settings import accumulates_in_fp32, bucket_size, deepspeed_settings, reduction_type
-from llmtrain.engine.replicated import PlainEngine
+from llmtrain.engine.replicated import ReplicatedEngine
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
 from llmtrain.system.console import say, warn
 
 
-class Stage0Engine(PlainEngine):
+class Stage0Engine(ReplicatedEngine):
     """DeepSpeed averages the gradients, and the rest is the plain engine.
 
     Its own half-precision optimizer for this stage takes a hidden first step and cannot accumulate in fp32.
     """
 
-    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
+    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> None:
         self._config, self._layout = config, layout
-        super().__init__(model, config, ranks)
+        super().__init__(model, config, world)
 
     def _wrap(self, module: LossModule) -> nn.Module:
-        with _deepspeed_for(self._config, self._layout, self._ranks) as (deepspeed, settings):
+        with _deepspeed_for(self._config, self._layout, self._world) as (deepspeed, settings):
             self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)[0]
         limit_allreduce(self._engine, bucket_size(self._config.model))
         return self._engine
@@ -64,10 +64,10 @@ class Stage0Engine(PlainEngine):
 class ZeroEngine(Engine):
     """The model's parameters are in the compute precision; ZeRO holds the fp32 masters."""
 
-    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, ranks: Ranks) -> None:
-        super().__init__(model, config, ranks)
-        with _deepspeed_for(config, layout, ranks) as (deepspeed, settings):
-            for module in model.allocate_by_module(ranks.device, lambda _: self._dtype):
+    def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> None:
+        super().__init__(model, config, world)
+        with _deepspeed_for(config, layout, world) as (deepspeed, settings):
+            for module in model.allocate_by_module(world.device, lambda _: self._dtype):
                 if config.zero.stage == 3:  # Partitioned at once, so no rank ever holds the whole model.
                     deepspeed.zero.Init(module=module, config_dict_or_path=settings)
             self._parameters = model.parameters_by_name()
@@ -76,26 +76,26 @@ class ZeroEngine(Engine):
                 most = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
                 groups = [part for group in groups for part in optimizer.split_group(group, most)]
             offloads_adam = config.zero.offload_optimizer and config.optimizer.name == "adamw"
-            cpu_adam = _cpu_adam(groups, config.optimizer, ranks) if offloads_adam else None
-            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, ranks)
+            cpu_adam = _cpu_adam(groups, config.optimizer, world) if offloads_adam else None
+            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, world)
             module = LossModule(model, autocast=torch.float32)
             self._module = self._engine = deepspeed.initialize(
                 model=module, optimizer=self._optimizer, config=settings
             )[0]
         limit_allreduce(self._engine, bucket_size(config.model))
         if accumulates_in_fp32(config, layout) and reduction_type(config) == "fp32":
-            divide_after_summing(self._engine, ranks.world_size)
-        self._state = ZeroState(self._engine, self._optimizer, ranks, counts_in_ints=cpu_adam is not None)
+            divide_after_summing(self._engine, world.size)
+        self._state = ZeroState(self._engine, self._optimizer, world, counts_in_ints=cpu_adam is not None)
 
     def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
         self._state.set_loss_scale(scale)  # DeepSpeed multiplies by it, and divides by it again.
         return _accumulate(self._engine, batches, self._loss_factor(total_weight, 1.0))
 
     def update(self, rate: float, scale: float) -> Tensor:
-        optimizer.set_rate(self._optimizer, rate)
+        optimizer.set_lr(self._optimizer, rate)
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
-        return torch.as_tensor(norm).to(self._ranks.device, torch.float32).reshape(())
+        return torch.as_tensor(norm).to(self._world.device, torch.float32).reshape(())
 
     def read(self, name: str, slot: str) -> Tensor:
         return self._state.read(self._parameters[name], slot)
@@ -119,12 +119,12 @@ def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor
 
 
 @contextmanager
-def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _deepspeed_for(config: Config, layout: BatchLayout, world: World) -> Iterator[tuple[Any, dict[str, Any]]]:
     """With settings of the user's own, a failure to start is theirs to fix, so it comes without a traceback."""
     reports = ("comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state")
-    deepspeed = start_deepspeed(ranks, verbose=any(config.zero.deepspeed.get(report) for report in reports))
+    deepspeed = start_deepspeed(world, verbose=any(config.zero.deepspeed.get(report) for report in reports))
     try:
-        yield deepspeed, deepspeed_settings(config, layout, ranks.device)
+        yield deepspeed, deepspeed_settings(config, layout, world.device)
     except Exception as error:  # DeepSpeed checks its config with assertions, pydantic and whatever fails first.
         if not config.zero.deepspeed or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -133,7 +133,7 @@ def _deepspeed_for(config: Config, layout: BatchLayout, ranks: Ranks) -> Iterato
         raise InputError(f"DeepSpeed did not start with {keys}: {reason}. Fix or remove that.") from None
 
 
-def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Ranks) -> torch.optim.Optimizer | None:
+def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer | None:
     """DeepSpeed's Adam for offloaded state, or None if some rank cannot compile it."""
     say("Loading DeepSpeedCPUAdam; its first use on a machine compiles it, for about a minute.")
     # The build needs ninja, which is installed beside this Python but is on PATH only in an activated environment.
@@ -145,7 +145,7 @@ def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, ranks: Rank
             adam = build_cpu_adam(groups, config.betas, config.eps)
     except Exception as error:  # A missing compiler, ninja or CUDA toolkit each has an error type of its own.
         problem = first_line(error.__cause__ or error)
-    if problem := next(filter(None, ranks.gather(problem)), None):
+    if problem := next(filter(None, world.all_gather(problem)), None):
         warn(f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU.")
         return None
     return adam

@@ -16,7 +16,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from llmtrain.checkpoint.state import WEIGHT
-from llmtrain.distributed.world import Ranks, ensure_process_group
+from llmtrain.distributed.world import World, ensure_process_group
 from llmtrain.optim.muon import Muon, Piece
 from llmtrain.optim.optimizer import fresh_state
 
@@ -25,9 +25,9 @@ _TORCH_LINEAR = F.linear
 GROUP_TIMEOUT = timedelta(days=30)
 
 
-def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
+def start_deepspeed(world: World, *, verbose: bool) -> Any:
     """The `deepspeed` module, on our device and process group."""
-    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
@@ -37,23 +37,23 @@ def start_deepspeed(ranks: Ranks, *, verbose: bool) -> Any:
     # It would compile this op for a minute at the first start, though only its inference engine uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     _import_its_muon_uncompiled()
-    if ranks.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
+    if world.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
         get_accelerator().is_fp16_supported = lambda: True
-    ensure_process_group(ranks)
+    ensure_process_group(world)
 
     # It takes LOCAL_RANK for the index of the GPU, which it is not where srun shows each task only its own.
-    os.environ["LOCAL_RANK"] = str(ranks.place.local_rank if ranks.device.index is None else ranks.device.index)
+    os.environ["LOCAL_RANK"] = str(world.info.local_rank if world.device.index is None else world.device.index)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     deepspeed.comm.comm.cdb.new_group = _new_group
     return deepspeed
 
 
-def _new_group(ranks: Iterable[int]) -> Any:
+def _new_group(world: Iterable[int]) -> Any:
     """DeepSpeed names no timeout, and torch then takes the back end's (NCCL: 10 minutes), not the default group's."""
     from deepspeed.comm.torch import _ensure_gloo_subgroup_split
 
     _ensure_gloo_subgroup_split()
-    return torch.distributed.new_group(list(ranks), timeout=GROUP_TIMEOUT)
+    return torch.distributed.new_group(list(world), timeout=GROUP_TIMEOUT)
 
 
 def _import_its_muon_uncompiled() -> None:
@@ -117,8 +117,8 @@ def shut_down(engine: Any) -> None:
 class ZeroState:
     """The partitioned master weights and moments of ZeRO stages 1 to 3, as whole tensors."""
 
-    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, ranks: Ranks, *, counts_in_ints: bool) -> None:
-        self._zero, self._ranks = engine.optimizer, ranks
+    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, world: World, *, counts_in_ints: bool) -> None:
+        self._zero, self._world = engine.optimizer, world
         self._is_stage3 = engine.zero_optimization_stage() == 3
         # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
         for flat, group, parameters in self._flat_masters(optimizer):
@@ -140,7 +140,7 @@ class ZeroState:
     def _piece_of(self, parameter: Any) -> Piece:
         if self._is_stage3:
             _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            start = min(self._ranks.rank * size, parameter.ds_numel)
+            start = min(self._world.rank * size, parameter.ds_numel)
             return Piece(tuple(parameter.ds_shape), start, offset, min(size, parameter.ds_numel - start))
         if (mapping := parameter._hp_mapping) is None:
             return Piece(tuple(parameter.shape), 0, 0, 0)
@@ -168,7 +168,7 @@ class ZeroState:
         if self._is_stage3:
             # `safe_set_full_*` fails on the last rank when the ranks do not divide the size.
             size = parameter.ds_tensor.numel()
-            part = value.flatten()[self._ranks.rank * size :][:size]
+            part = value.flatten()[self._world.rank * size :][:size]
             value = F.pad(part, (0, size - len(part))) if len(part) < size else part
             set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
         else:

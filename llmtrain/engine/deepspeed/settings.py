@@ -70,7 +70,7 @@ def accumulates_in_fp32(config: Config, layout: BatchLayout) -> bool:
         return False
     if chosen := _chosen_type(config, _ACCUMULATION):
         return chosen == "fp32"
-    return layout.passes > 1 or (layout.world_size > 1 and reduction_type(config) == "fp32")
+    return layout.accumulation_steps > 1 or (layout.data_parallel_size > 1 and reduction_type(config) == "fp32")
 
 
 def _chosen_type(config: Config, key: str) -> str | None:
@@ -87,9 +87,9 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
     # Stage 0 keeps fp32 weights under autocast and clips as the plain engine does.
     precision = config.train.precision if zero.stage else "fp32"
     required: dict[str, Any] = {
-        "train_batch_size": layout.rows * layout.passes * layout.world_size,
-        "train_micro_batch_size_per_gpu": layout.rows,
-        "gradient_accumulation_steps": layout.passes,
+        "train_batch_size": layout.micro_batch_size * layout.accumulation_steps * layout.data_parallel_size,
+        "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+        "gradient_accumulation_steps": layout.accumulation_steps,
         "managed_gradient_accumulation": True,
         "gradient_clipping": config.train.grad_clip if zero.stage else 0.0,
         "bf16.enabled": precision == "bf16",
@@ -102,7 +102,7 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
     tunable: dict[str, Any] = {
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": bucket,
-        "zero_optimization.overlap_comm": on_gpu and layout.world_size > 1,
+        "zero_optimization.overlap_comm": on_gpu and layout.data_parallel_size > 1,
     }
     if zero.stage == 3:
         tunable |= {

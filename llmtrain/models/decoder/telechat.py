@@ -69,7 +69,7 @@ def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
 def write(weights: Weights) -> Published:
     config = weights.config
     assert isinstance(config, TelechatConfig)
-    theirs = weights.inheritance().settings()
+    theirs = weights.base_files().settings()
     # The base's own code needs the base's own values of these.
     for_the_code = {
         "auto_map": {

@@ -20,7 +20,7 @@ from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system.hardware import DTYPES
 
-_RATE_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
+_LR_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
 _KEPT = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
 _HEAP_GAPS = {4: 0.05, 5: 0.25, 6: 0.25, 7: 0.35}
@@ -51,7 +51,7 @@ class Block(nn.Module):
 
 
 class Rwkv(BlockModel):
-    COPIES_WHILE_DRAWING = 8  # A factorisation in fp64.
+    INIT_MEMORY_FACTOR = 8  # A factorisation in fp64.
 
     config: RwkvConfig
 
@@ -119,7 +119,7 @@ class Rwkv(BlockModel):
                 spec,
                 decays=spec.decays and name.endswith(".weight"),
                 is_hidden_matrix=spec.is_hidden_matrix and name.endswith(".weight"),
-                rate_multiplier=_RATE_MULTIPLIERS.get(name.rpartition(".")[2], 1.0),
+                lr_multiplier=_LR_MULTIPLIERS.get(name.rpartition(".")[2], 1.0),
             )
             for name, spec in super().parameter_specs().items()
         }

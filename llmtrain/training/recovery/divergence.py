@@ -55,16 +55,16 @@ class _State:
     """The step of a bad probe that awaits confirmation."""
 
 
-class Detector:
+class DivergenceDetector:
     def __init__(
         self,
         config: DivergenceConfig,
         saved: dict[str, Any] | None,
         batch_size: int,
         vocab_size: int,
-        relative_rate: Callable[[int], float],
+        relative_lr: Callable[[int], float],
     ) -> None:
-        self._config, self._state, self._relative_rate = config, _State(**saved or {}), relative_rate
+        self._config, self._state, self._relative_lr = config, _State(**saved or {}), relative_lr
         self._half_of_guessing = math.log(vocab_size) / 2
         # A forward pass costs a third of a step, so in a long run the probes cost at most 1%.
         self._longest_gap = max(100, 34 * PROBE_SAMPLES // batch_size)
@@ -155,12 +155,12 @@ class Detector:
         return max(bar, self._half_of_guessing) if self._is_warmed_up_again(step) else bar
 
     def _is_warmed_up_again(self, step: int) -> bool:
-        return self._relative_rate(step) >= 2 * self._state.reference_rate
+        return self._relative_lr(step) >= 2 * self._state.reference_rate
 
     def _accept_probe(self, step: int, loss: float) -> None:
         state, loss = self._state, loss if math.isfinite(loss) else torch.finfo().max
         state.probes = [*state.probes[1 - _RECENT_PROBES :], loss]
-        state.rates = [*state.rates[1 - _RECENT_PROBES :], self._relative_rate(step)]
+        state.rates = [*state.rates[1 - _RECENT_PROBES :], self._relative_lr(step)]
         if state.reference is None or max(state.probes) < state.reference:
             state.reference, state.reference_rate = max(state.probes), min(state.rates)
         elif self._is_warmed_up_again(step):

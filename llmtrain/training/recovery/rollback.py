@@ -6,17 +6,17 @@ The steps between the checkpoint and the skip are redone as they were, so it doe
 from dataclasses import replace
 from pathlib import Path
 
-from llmtrain.checkpoint.load import checkpoints_in, read_loop_state
+from llmtrain.checkpoint.load import checkpoints_in, read_train_state
 from llmtrain.checkpoint.retention import move_steps_aside
 from llmtrain.errors import Failure
-from llmtrain.monitor.events import note_event
+from llmtrain.monitor.events import log_event
 from llmtrain.run_dir.files import writing_to
 from llmtrain.system.console import counted, warn
 from llmtrain.training.recovery.divergence import Diverged
-from llmtrain.training.resolve.run import Setup
+from llmtrain.training.resolve.run import ResolvedRun
 
 
-def roll_back(setup: Setup, diverged: Diverged) -> None:
+def roll_back(setup: ResolvedRun, diverged: Diverged) -> None:
     """On the first rank. Fails if the run may not roll back."""
     config, run_dir, state = setup.config.divergence, Path(setup.config.run.dir), setup.run_state
     checkpoints = checkpoints_in(run_dir)[0]
@@ -41,7 +41,7 @@ def roll_back(setup: Setup, diverged: Diverged) -> None:
     # The cause tends to come some steps before the first symptom, and may outlast the last that was seen.
     first = max(diverged.onset - config.patience, diverged.settled_at + 1)
     # If retention has left nothing that early, skip less rather than redo everything. It saw that the oldest was good.
-    if resumable and resumable[-1].step >= first and read_loop_state(resumable[-1]).first_save < first:
+    if resumable and resumable[-1].step >= first and read_train_state(resumable[-1]).first_save < first:
         first = resumable[-1].step + 1
     skipped = setup.timeline.order.batch_of(first), setup.timeline.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
@@ -49,4 +49,4 @@ def roll_back(setup: Setup, diverged: Diverged) -> None:
     with writing_to(run_dir):
         move_steps_aside(run_dir, [one.step for one in checkpoints if one.step >= first])
         replace(state, rollbacks=[*state.rollbacks, skipped]).write(run_dir)
-    note_event(run_dir, "rollback", diverged.step, onset=diverged.onset, skipped=skipped, message=message)
+    log_event(run_dir, "rollback", diverged.step, onset=diverged.onset, skipped=skipped, message=message)

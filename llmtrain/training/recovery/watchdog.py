@@ -12,7 +12,7 @@ from pathlib import Path
 from llmtrain.distributed.groups import without_timeouts
 from llmtrain.distributed.rendezvous import meet
 from llmtrain.system.console import write
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 
 _TICK_SECONDS = 0.5
 _STEPS_OF_PATIENCE = 10
@@ -27,7 +27,7 @@ class Watchdog:
         self._limit = self._least + _SECONDS_FOR_SLOW_WORK  # Loading and the first step, which compiles.
         self._extra = self._waited = 0.0
         self._closed = threading.Event()
-        self._heartbeat = meet().tree.heartbeat if Placement.from_environment().world_size > 1 else None
+        self._heartbeat = meet().tree.heartbeat if RankInfo.from_environment().world_size > 1 else None
         self._owner = threading.current_thread()
         self._written: dict[int | None, int] = {}
         self._progress_heard = 0

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from llmtrain.checkpoint.state import LoopState
+from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.schema import Config, Precision
 from llmtrain.data.batches import BatchLayout
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
-from llmtrain.sizing.memory import Devices, estimate
+from llmtrain.sizing.memory import Cluster, estimate
 from llmtrain.system.console import warn
 from llmtrain.system.hardware import DTYPES, is_fast
 
@@ -23,7 +23,7 @@ _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 3e16}
 _WIDTH_WORTH_BF16_ON_A_CPU, _TOKENS_WORTH_BF16_ON_A_CPU = 256, 1_000_000
 
 
-def with_precision_and_rate(config: Config, saved: LoopState | None, device: torch.device) -> Config:
+def with_precision_and_lr(config: Config, saved: TrainState | None, device: torch.device) -> Config:
     precision = config.train.precision
     if precision == "auto":
         precision = _kept(saved, "precision", device) or _fastest_precision(config, device)
@@ -55,24 +55,24 @@ def _fastest_precision(config: Config, device: torch.device) -> Precision:
     return "bf16" if has_bf16 and is_worth_it else "fp32"
 
 
-def _kept(saved: LoopState | None, key: str, device: torch.device) -> Precision | None:
+def _kept(saved: TrainState | None, key: str, device: torch.device) -> Precision | None:
     """What `auto` chose when the run started, so that a resume on the same kind of device rounds the same way."""
     return saved.config["train"][key] if saved and saved.device == device.type else None
 
 
-def batch_layout(model: LanguageModel, config: Config, devices: Devices) -> BatchLayout:
+def batch_layout(model: LanguageModel, config: Config, devices: Cluster) -> BatchLayout:
     """Left open, the micro-batch follows the device's total memory, not what is free, so a resume picks the same."""
     size, kind = config.train.global_batch_size, devices.kind
     if config.train.micro_batch_size:
         return BatchLayout.of(size, devices.count, config.train.micro_batch_size)
     budget = _MEMORY_TO_FILL[kind.type] * devices.memory.total
     layout = BatchLayout.of(size, devices.count, max(_TOKENS_A_PASS[kind.type] // config.data.seq_len, 1))
-    while layout.rows > 1 and estimate(model, config, layout, kind).on(kind) > budget:
-        layout = BatchLayout.of(size, devices.count, layout.rows // 2)
+    while layout.micro_batch_size > 1 and estimate(model, config, layout, kind).on(kind) > budget:
+        layout = BatchLayout.of(size, devices.count, layout.micro_batch_size // 2)
     return layout
 
 
-def wants_compiling(config: Config, saved: LoopState | None, flops: float, device: torch.device) -> bool:
+def wants_compiling(config: Config, saved: TrainState | None, flops: float, device: torch.device) -> bool:
     """`flops` is one device's share of the whole run."""
     if config.train.compile != "auto":
         return bool(config.train.compile)
@@ -81,8 +81,8 @@ def wants_compiling(config: Config, saved: LoopState | None, flops: float, devic
     return bool(is_long if kept is None else kept) and config.zero.stage != 3
 
 
-def can_compile(ranks: Ranks) -> bool:
-    problem = next(filter(None, ranks.gather(_compiler_problem(ranks.device))), None)
+def can_compile(world: World) -> bool:
+    problem = next(filter(None, world.all_gather(_compiler_problem(world.device))), None)
     if problem:
         warn(f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler.")
     return problem is None

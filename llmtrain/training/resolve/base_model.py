@@ -9,16 +9,16 @@ from typing import Any
 from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.load import read_architecture, read_lora
 from llmtrain.checkpoint.starting_points import kept_folder, locate_base
-from llmtrain.checkpoint.state import Base
+from llmtrain.checkpoint.state import BaseReference
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten, to_plain
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.run_dir.state import RunState
 from llmtrain.training.resume.changes import absolute, refusal
-from llmtrain.training.resume.history import Saved
+from llmtrain.training.resume.history import CheckpointInfo
 
 _KEYS_OF_RANDOM_WEIGHTS = ("model.init_std", "model.embedding_init")
 
@@ -32,7 +32,7 @@ class BaseModel:
     """A run folder or a hub name can come to mean other weights, so a restart uses those of the first start."""
 
     config: Config
-    saved: Saved | None
+    saved: CheckpointInfo | None
     run_state: RunState
     verify: bool
     """Whether this rank compares a checkpoint's files with their checksums."""
@@ -46,7 +46,7 @@ class BaseModel:
             name = locate_base(self._first, near)
         model = read_architecture(self.saved.checkpoint) if self.saved else self.config.model
         opened = open_pretrained(name, verify=self.verify, family=model.family)
-        readings = opened.weights.readings_as(model) if self.saved and self.config.lora.rank else []
+        readings = opened.weights.candidate_bases(model) if self.saved and self.config.lora.rank else []
         if self._first and len(readings) > 1:
             matches = (one for one in readings if f"{one.fingerprint():x}" == self._first.fingerprint)
             return replace(opened, weights=next(matches, opened.weights))
@@ -61,7 +61,7 @@ class BaseModel:
             model = model.base
         return found
 
-    def record(self, ranks: Ranks) -> Base:
+    def record(self, world: World) -> BaseReference:
         """Collective. Refuses other weights than those of the first start."""
         assert self.pretrained is not None
         weights, checkpoint, config, first = (
@@ -70,12 +70,12 @@ class BaseModel:
             self.config,
             self._first,
         )
-        self._check_ranks_agree(ranks)
-        mine = ranks.deal({name: tensor.nbytes for name, tensor in weights.tensors.items()})[ranks.rank]
-        with ranks.together():
+        self._check_ranks_agree(world)
+        mine = world.assign({name: tensor.nbytes for name, tensor in weights.tensors.items()})[world.rank]
+        with world.fail_together():
             part = weights.fingerprint(mine)
-        fingerprint = f"{sum(ranks.gather(part)):x}"
-        with ranks.together():
+        fingerprint = f"{sum(world.all_gather(part)):x}"
+        with world.fail_together():
             is_own = weights.path.resolve().parent == Path(config.run.dir).resolve()
             if is_own and config.lora.rank and config.checkpoint.resume == "never":
                 raise InputError(
@@ -83,21 +83,23 @@ class BaseModel:
                     "Give the LoRA a run.name or run.dir of its own."
                 )
             is_binding = first and (self.saved or self._is_same_name)
-            if first and is_binding and first.fingerprint not in (fingerprint, f"glance {weights.glance()}"):
+            if first and is_binding and first.fingerprint not in (fingerprint, f"glance {weights.quick_fingerprint()}"):
                 raise refusal({"model.init_from": (first.name, f"other weights in {config.model.init_from}")}, config)
         path, is_on_hub = str(weights.path.resolve()), not Path(self.pretrained.name).expanduser().exists()
         name = first.name if first and self._is_same_name else self.pretrained.name if is_on_hub else path
         if checkpoint:
-            return Base(name, fingerprint, str(kept_folder(Path(config.run.dir), checkpoint.weights_checksum)))
-        return Base(name, fingerprint, None if name == path else path)  # The hub's cache has a folder for each commit.
+            return BaseReference(name, fingerprint, str(kept_folder(Path(config.run.dir), checkpoint.weights_checksum)))
+        return BaseReference(
+            name, fingerprint, None if name == path else path
+        )  # The hub's cache has a folder for each commit.
 
-    def _check_ranks_agree(self, ranks: Ranks) -> None:
+    def _check_ranks_agree(self, world: World) -> None:
         """Each rank loads a share of the weights, so other files on one would give a mixture."""
         assert self.pretrained is not None
-        with ranks.together():
-            mine = [one.weights_checksum for one in self.checkpoints()], self.pretrained.weights.glance()
-        first = ranks.from_first(lambda: mine)
-        with ranks.together():
+        with world.fail_together():
+            mine = [one.weights_checksum for one in self.checkpoints()], self.pretrained.weights.quick_fingerprint()
+        first = world.run_on_rank0(lambda: mine)
+        with world.fail_together():
             if mine != first:
                 raise InputError(
                     f"Rank 0 finds other weights in model.init_from={self.config.model.init_from}. Give every node "
@@ -105,7 +107,7 @@ class BaseModel:
                 )
 
     @cached_property
-    def _first(self) -> Base | None:
+    def _first(self) -> BaseReference | None:
         return (read_lora(self.saved.checkpoint)[1] if self.saved else None) or self.run_state.base
 
     @property

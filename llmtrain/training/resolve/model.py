@@ -15,7 +15,7 @@ from llmtrain.config.schema import Config, DataConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.errors import InputError
-from llmtrain.inference.defaults import Habits
+from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
@@ -27,14 +27,14 @@ from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModel, adopted_architecture
 from llmtrain.training.resolve.text_format import resolve_text_format
 from llmtrain.training.resume.changes import differences, refusal
-from llmtrain.training.resume.history import Saved
+from llmtrain.training.resume.history import CheckpointInfo
 from llmtrain.training.seeds import derived_seed
 
 # A larger vocabulary was meant for a real tokenizer, and training it on bytes would be an expensive slip.
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
 
 
-class Draft(NamedTuple):
+class ModelSpec(NamedTuple):
     config: Config
     """With its architecture, template, precision and rate settled."""
     model: LanguageModel
@@ -45,32 +45,32 @@ class Draft(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelResolver:
     """On a resume, the checkpoint stands in for `model.init_from`, which only a LoRA still needs."""
 
     job: Job
-    saved: Saved | None
+    saved: CheckpointInfo | None
     init_from: BaseModel | None
     """Without it, the job's own architecture and tokenizer stand in for those of `model.init_from`."""
 
     @staticmethod
-    def of_new_run(job: Job) -> "Blueprint":
-        return Blueprint(job, None, BaseModel(job.config, None, RunState(), verify=False))
+    def of_new_run(job: Job) -> "ModelResolver":
+        return ModelResolver(job, None, BaseModel(job.config, None, RunState(), verify=False))
 
     @property
     def base(self) -> Pretrained | None:
         return self.init_from.pretrained if self.init_from and not self.saved else None
 
-    def draft(self, files: CorpusFiles, tokenizer: Tokenizer | None, device: torch.device) -> Draft:
+    def draft(self, files: CorpusFiles, tokenizer: Tokenizer | None, device: torch.device) -> ModelSpec:
         config = self._with_seed_and_window(replace(self.job.config, data=self._text_format(tokenizer)))
         if files.is_prepared_with_special_tokens:  # So that text is given to this model as its data was.
             config = replace(config, data=replace(config.data, special_tokens=True))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
         config = replace(config, model=self._architecture(tokenizer, files, open_corpus))
-        config = auto.with_precision_and_rate(config, self.saved.state if self.saved else None, device)
+        config = auto.with_precision_and_lr(config, self.saved.state if self.saved else None, device)
         model = build_model(config.model)
         model.check_run(config)
-        return Draft(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
+        return ModelSpec(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
 
     def _with_seed_and_window(self, config: Config) -> Config:
         """Resolve `data.seed` and `eval.seq_len`, which follow the base."""
@@ -78,11 +78,11 @@ class Blueprint:
         if self.saved:
             seed, window = self.saved.state.config["data"]["seed"], self.saved.state.config["eval"]["seq_len"]
         elif self.base:
-            habits = self.base.habits
-            window = max(window, (habits or Habits.of_published(None)).eval_seq_len)
+            defaults = self.base.defaults
+            window = max(window, (defaults or InferenceDefaults.of_published(None)).eval_seq_len)
             # The order that the base was trained in must not come again. A bare `.pth` does not say whose it is.
-            if habits or self.base.weights.path.is_file():
-                seed = derived_seed(seed, habits.seed if habits else self.base.weights.glance())
+            if defaults or self.base.weights.path.is_file():
+                seed = derived_seed(seed, defaults.seed if defaults else self.base.weights.quick_fingerprint())
         data = replace(config.data, seed=seed if config.data.seed is None else config.data.seed)
         return replace(config, data=data, eval=replace(config.eval, seq_len=config.eval.seq_len or window))
 
@@ -92,7 +92,7 @@ class Blueprint:
         if self.saved:
             family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
         elif self.base:
-            family, base = self.base.weights.config, self.base.habits or Habits.of_published(tokenizer)
+            family, base = self.base.weights.config, self.base.defaults or InferenceDefaults.of_published(tokenizer)
             if config.data.tokenizer and tokenizer and self._brings_another_template(tokenizer):
                 base = replace(base, template="auto")
         return resolve_text_format(config.data, tokenizer, family.CHAT_TEMPLATE, base, saved)

@@ -10,7 +10,7 @@ from llmtrain.data.chat.builtin import choose_template
 from llmtrain.data.chat.jinja import prints_the_date
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.errors import InputError
-from llmtrain.inference.defaults import Habits
+from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.system.console import warn
 from llmtrain.tokenizers import Tokenizer
 
@@ -19,11 +19,11 @@ def resolve_text_format(
     data: DataConfig,
     tokenizer: Tokenizer | None,
     family_template: Template,
-    base: Habits | None,
+    base: InferenceDefaults | None,
     saved: dict[str, Any] | None,
 ) -> DataConfig:
     """What is left open follows `saved`, the config of the checkpoint that is resumed, or else the base model."""
-    earlier = Habits.of_run(saved) if saved else base
+    earlier = InferenceDefaults.of_run(saved) if saved else base
     has_start_token = tokenizer is None or bool(tokenizer.start_ids())
     if data.start_token is True and not has_start_token:
         raise InputError("data.start_token=true, but the tokenizer puts no start token before a text. Leave it out.")

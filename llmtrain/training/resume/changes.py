@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from llmtrain.checkpoint.state import LoopState
+from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.data.order import Order, Phase, Share, Span
@@ -41,7 +41,7 @@ def absolute(init_from: str | None) -> str | None:
     return hub.absolute(init_from) if init_from else None
 
 
-def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
+def refuse_fixed_keys(saved: TrainState, config: Config) -> None:
     changes = differences(saved.config, to_plain(config))
     refused = {key: change for key, change in changes.items() if key in _FIXED}
     refused |= differences({"lora": LoraConfig(**saved.config["lora"]).shape()}, {"lora": config.lora.shape()})
@@ -59,14 +59,16 @@ def refuse_fixed_keys(saved: LoopState, config: Config) -> None:
         raise refusal(refused, config)
 
 
-def announcements(saved: LoopState, config: Config) -> list[str]:
+def announcements(saved: TrainState, config: Config) -> list[str]:
     changes = differences(saved.config, to_plain(config))
     return [
         f"{key} {_spell(old)} -> {_spell(new)}" for key, (old, new) in changes.items() if key.startswith(_ANNOUNCED)
     ]
 
 
-def order_after(saved: LoopState | None, config: Config, shares: list[Share], newest: LoopState | None = None) -> Order:
+def order_after(
+    saved: TrainState | None, config: Config, shares: list[Share], newest: TrainState | None = None
+) -> Order:
     """The order of samples: the saved one, with a new phase if the batch size or the data has changed.
 
     Data that `newest`, a later checkpoint of the run, was trained on is not new to the run.
@@ -92,7 +94,7 @@ def order_after(saved: LoopState | None, config: Config, shares: list[Share], ne
     return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
 
 
-def reading_change(saved: LoopState, config: Config, shares: list[Share]) -> str | None:
+def reading_change(saved: TrainState, config: Config, shares: list[Share]) -> str | None:
     """Why a run of an earlier release now gets other tokens from the same `data.path`, if it does."""
     is_same_path = saved.config["data"]["path"] == config.data.path
     has_same_tokens = [share.fingerprint for share in saved.phases[-1].shares] == [one.fingerprint for one in shares]
@@ -119,7 +121,7 @@ def with_skips(order: Order, steps_done: int, config: Config, of_rollbacks: list
     return order.skipping([*config.train.skip_batches, *(span for span in of_rollbacks if not is_behind(span))])
 
 
-def refuse_to_hide_a_divergence(saved: LoopState, folder: Path, config: Config, shares: list[Share]) -> None:
+def refuse_to_hide_a_divergence(saved: TrainState, folder: Path, config: Config, shares: list[Share]) -> None:
     """After these changes the probe has other losses, so it could no longer confirm its suspicion."""
     keys = [key for key in differences(saved.config, to_plain(config)) if key.startswith(_CHANGING_THE_LOSS)]
     if saved.is_worse and (keys or _data_change(saved.phases[-1].shares, shares)):

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, step_of
-from llmtrain.checkpoint.load import checkpoints_in, find_damage, read_loop_state
+from llmtrain.checkpoint.load import checkpoints_in, find_damage, read_train_state
 from llmtrain.checkpoint.starting_points import STARTING_POINTS, has_starting_points, kept_folder
-from llmtrain.checkpoint.state import LoopState
+from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.schema import Config
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import read_events
 from llmtrain.run_dir.state import RunState
@@ -19,25 +19,25 @@ from llmtrain.training.timeline import has_decayed_too_early
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointInfo:
     """A checkpoint whose model files have been verified."""
 
     checkpoint: Checkpoint
-    state: LoopState
+    state: TrainState
 
 
 @dataclass
 class History:
     """Looking changes nothing on disk; `obsolete_steps` says what to move aside once the run really starts."""
 
-    _ranks: Ranks
+    _world: World
     _config: Config
     _candidates: list[Checkpoint]
     """Newest first."""
     obsolete_steps: set[int] = field(default_factory=set)
     origin: dict[str, str] | None = None
     """Set when this start is the one that takes the run from `checkpoint.resume=PATH`."""
-    newest: Saved | None = None
+    newest: CheckpointInfo | None = None
     """With or without optimizer state."""
     run_id: str = ""
     """The same for all starts in one `run.dir`."""
@@ -45,15 +45,15 @@ class History:
     is_state_damaged: bool = False
 
     @staticmethod
-    def of(config: Config, ranks: Ranks) -> "History":
+    def of(config: Config, world: World) -> "History":
         resume, run_dir = config.checkpoint.resume, Path(config.run.dir)
-        new_id = ranks.from_first(lambda: secrets.token_hex(6))
+        new_id = world.run_on_rank0(lambda: secrets.token_hex(6))
         if resume == "never":
-            return History(ranks, config, [], run_id=new_id)
-        own, damaged = ranks.from_first(lambda: checkpoints_in(run_dir))
-        history = History(ranks, config, own, {step_of(folder) or 0 for folder in damaged})
+            return History(world, config, [], run_id=new_id)
+        own, damaged = world.run_on_rank0(lambda: checkpoints_in(run_dir))
+        history = History(world, config, own, {step_of(folder) or 0 for folder in damaged})
         history.newest = history._newest_whole(with_optimizer=False)
-        history.run_id, history.state, history.is_state_damaged = ranks.from_first(
+        history.run_id, history.state, history.is_state_damaged = world.run_on_rank0(
             lambda: _recorded(run_dir, history.newest, new_id)
         )
         path, fork = Path(resume).expanduser().resolve(), history.state.fork
@@ -62,7 +62,9 @@ class History:
             history._add_origin_of_fork(fork)
         if not is_same_start:
             history._start_from(path)
-        elif not (history.newest or config.model.init_from) and ranks.from_first(lambda: has_starting_points(run_dir)):
+        elif not (history.newest or config.model.init_from) and world.run_on_rank0(
+            lambda: has_starting_points(run_dir)
+        ):
             raise InputError(
                 f"The run in {run_dir} started from a checkpoint, which is in {run_dir / STARTING_POINTS}. Repeat its "
                 "checkpoint.resume or model.init_from, or start from random weights with checkpoint.resume=never."
@@ -76,14 +78,14 @@ class History:
     def _is_in_run_dir(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.parent.resolve() == Path(self._config.run.dir).resolve()
 
-    def resume_point(self) -> Saved | None:
+    def resume_point(self) -> CheckpointInfo | None:
         """The newest checkpoint that has optimizer state, all of it whole; None to start from step 0."""
         if point := self._newest_whole(with_optimizer=True):
             return point
         # A finished run has no optimizer state by design. An unfinished one has lost it, maybe only for now.
         newest = self.newest.checkpoint if self.newest else None
         is_unfinished = newest and newest.manifest.reason != Reason.FINAL and newest in self._candidates
-        if newest and is_unfinished and not self._ranks.from_first(lambda: newest.has_optimizer):
+        if newest and is_unfinished and not self._world.run_on_rank0(lambda: newest.has_optimizer):
             raise InputError(
                 f"{newest.folder} cannot resume: the .opt files beside it, its optimizer state, are gone. "
                 "Put them back, or start again with checkpoint.resume=never, or start a new run.dir from "
@@ -93,20 +95,20 @@ class History:
             raise self._origin_is_gone(self.state.fork)
         return None
 
-    def _newest_whole(self, *, with_optimizer: bool) -> Saved | None:
+    def _newest_whole(self, *, with_optimizer: bool) -> CheckpointInfo | None:
         for checkpoint in list(self._candidates):
-            if with_optimizer and not self._ranks.from_first(lambda: checkpoint.has_optimizer):  # noqa: B023
+            if with_optimizer and not self._world.run_on_rank0(lambda: checkpoint.has_optimizer):  # noqa: B023
                 continue
             is_verified = self.newest and self.newest.checkpoint == checkpoint
-            if (damage := None if is_verified else find_damage(checkpoint, self._ranks)) is None:
-                saved = Saved(checkpoint, read_loop_state(checkpoint))
+            if (damage := None if is_verified else find_damage(checkpoint, self._world)) is None:
+                saved = CheckpointInfo(checkpoint, read_train_state(checkpoint))
                 if not with_optimizer:
                     return saved
                 if not self.origin and has_decayed_too_early(saved.state, self._config):
                     if self.is_own(checkpoint):
                         continue
                     self._refuse_to_extend_from_a_decay(saved)
-                if (damage := find_damage(checkpoint, self._ranks, in_optimizer=True)) is None:
+                if (damage := find_damage(checkpoint, self._world, in_optimizer=True)) is None:
                     return saved
             if self.origin:
                 raise InputError(f"checkpoint.resume names a damaged checkpoint: {damage}. Name an earlier one.")
@@ -115,7 +117,7 @@ class History:
             self.obsolete_steps |= {checkpoint.step} if self.is_own(checkpoint) else set()
         return None
 
-    def _refuse_to_extend_from_a_decay(self, origin: Saved) -> None:
+    def _refuse_to_extend_from_a_decay(self, origin: CheckpointInfo) -> None:
         if self.newest and has_decayed_too_early(self.newest.state, self._config):
             raise InputError(
                 f"The run in {self._config.run.dir} cannot get longer: it was forked at step {origin.state.step}, "
@@ -126,7 +128,7 @@ class History:
     def _add_origin_of_fork(self, fork: dict[str, str]) -> None:
         """Without a usable checkpoint of its own, a fork goes back to where it began, whatever the other run did."""
         folders = kept_folder(Path(self._config.run.dir), fork["weights"]), Path(fork["folder"])
-        found = self._ranks.from_first(lambda: [one for folder in folders for one in _still_there(folder, fork)])
+        found = self._world.run_on_rank0(lambda: [one for folder in folders for one in _still_there(folder, fork)])
         began_at = found[0].step if found else -1
         self._candidates = [one for one in self._candidates if one.step > began_at] + found
         if self.newest and self.newest.checkpoint.step <= began_at:
@@ -150,7 +152,7 @@ class History:
         origin = self.newest.state.origin if self.newest else None
         if self.newest and (path == run_dir or (origin and origin["path"] == str(path))):
             return
-        named = self._ranks.from_first(partial(_resumable_at, path, self._config))
+        named = self._world.run_on_rank0(partial(_resumable_at, path, self._config))
         if self.newest and named.weights_checksum in (one["weights"] for one in (origin, self.state.fork) if one):
             self._candidates += [] if named in self._candidates else [named]
             return
@@ -159,19 +161,19 @@ class History:
                 f"checkpoint.resume={path} would start run.dir={run_dir}, which already holds another run. "
                 "Choose a new run.name or run.dir, or set checkpoint.resume=auto to resume that one."
             )
-        own = self._ranks.from_first(lambda: checkpoints_in(run_dir)[0]) if self.newest else []
+        own = self._world.run_on_rank0(lambda: checkpoints_in(run_dir)[0]) if self.newest else []
         self.obsolete_steps |= {one.step for one in own if one.step >= named.step + self.is_own(named)}
         self.origin = {"path": str(path), "folder": str(named.folder), "weights": named.weights_checksum}
         if not self.is_own(named):
             is_moved = self.state.fork and self.state.fork["weights"] == named.weights_checksum
             self.state = replace(self.state if is_moved or self._is_in_run_dir(named) else RunState(), fork=self.origin)
         elif any(one.step >= named.step and not self.is_own(one) for one in self._candidates):  # Back behind a fork.
-            self.state = replace(self.state, fork=RunState.from_plain(read_loop_state(named).run_state).fork)
+            self.state = replace(self.state, fork=RunState.from_plain(read_train_state(named).run_state).fork)
         self._candidates, self.newest = [named], None
         self.newest = self._newest_whole(with_optimizer=False)
 
 
-def _recorded(run_dir: Path, newest: Saved | None, new_id: str) -> tuple[str, RunState, bool]:
+def _recorded(run_dir: Path, newest: CheckpointInfo | None, new_id: str) -> tuple[str, RunState, bool]:
     """The run's id, its state, and whether the state's file is damaged."""
     events = read_events(run_dir)
     run_id = next((event["run_id"] for event in reversed(events) if event["event"] == "start"), new_id)
@@ -198,7 +200,7 @@ def _resumable_at(path: Path, config: Config) -> Checkpoint:
         problem = "holds no complete checkpoint" if path.exists() else "does not exist"
         raise InputError(f"checkpoint.resume={path} {problem}. Name a run's or a checkpoint's folder, auto or never.")
     for checkpoint in found:
-        if checkpoint.has_optimizer and (named or not has_decayed_too_early(read_loop_state(checkpoint), config)):
+        if checkpoint.has_optimizer and (named or not has_decayed_too_early(read_train_state(checkpoint), config)):
             return checkpoint
     raise InputError(
         f"checkpoint.resume={path} has weights but no optimizer state (.opt files) to resume from. Name a checkpoint "

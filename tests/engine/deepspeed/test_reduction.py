@@ -16,13 +16,13 @@ import torch.distributed as dist
 from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.compose import Composer
 from llmtrain.data.batches import Batch, BatchLayout
-from llmtrain.distributed.world import join_ranks
+from llmtrain.distributed.world import init_world
 from llmtrain.engine import build_engine
 from llmtrain.engine.deepspeed import engine as deepspeed_engine
 from llmtrain.models import build_model
 from llmtrain.models.lora import add_adapters
 from llmtrain.optim import muon
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from tests.forking import forked
 from tests.helpers import TINY, free_port, wait_for
 
@@ -58,26 +58,26 @@ def planted(name, shape, rank, micro_batch):
     return digits[rank, micro_batch] * 2.0**exponents
 
 
-def errors_of_one_step(overrides, ranks):
+def errors_of_one_step(overrides, world):
     """The largest relative error of what the optimizer got, and of Muon's whole matrices, against fp64 arithmetic."""
     config = Composer().jobs([*TINY, *SETTINGS, *overrides])[0].config
     layout, model = BatchLayout.of(config.train.global_batch_size, RANKS, 1), build_model(config.model)
     if config.lora.rank:
         add_adapters(model, config.lora)
-    with closing(build_engine(model, config, layout, ranks)) as engine:
+    with closing(build_engine(model, config, layout, world)) as engine:
         trained = {name: tuple(spec.shape) for name, spec in engine.specs.items() if spec.trains}
         for name, spec in engine.specs.items():
             engine.write(name, WEIGHT, torch.zeros(spec.shape))
         for name, shape in trained.items():
-            gradients = map(partial(planted, name, shape, ranks.rank), count())
+            gradients = map(partial(planted, name, shape, world.rank), count())
             model.parameters_by_name()[name].register_hook(lambda real, fake=gradients: next(fake).to(real.dtype))
         batch = Batch(torch.zeros(1, 5, dtype=torch.int64), torch.ones(1, 4))
-        engine.backward([batch] * layout.passes, torch.ones(()), 1.0)
+        engine.backward([batch] * layout.accumulation_steps, torch.ones(()), 1.0)
         assert engine.update(1.0, 1.0).isfinite(), overrides
 
         errors = []
         for name, shape in trained.items():
-            parts = [planted(name, shape, *which) for which in product(range(RANKS), range(layout.passes))]
+            parts = [planted(name, shape, *which) for which in product(range(RANKS), range(layout.accumulation_steps))]
             mean, slot = torch.stack(parts).double().sum(0) / RANKS, engine.optimizer_slots(name)[0]
             errors.append((2 * engine.read(name, slot) / mean - 1).abs().max().item())
             if slot == muon.MOMENTUM:  # With nothing orthogonalised, the weight shows the matrix that was put together.
@@ -87,21 +87,21 @@ def errors_of_one_step(overrides, ranks):
 
 
 def measure(folder):
-    ranks = join_ranks()
+    world = init_world()
     ours = set(dist.distributed_c10d._world.pg_map)
     deepspeed_engine._cpu_adam = lambda *_: None  # It takes no part in the reduction, and a minute to compile.
     muon.orthogonalised, muon.is_fast = torch.clone, lambda *_: False
-    errors = [{" ".join(case): errors_of_one_step(case, ranks) for case in cases} for cases in (EXACT + MUON, CHEAP)]
+    errors = [{" ".join(case): errors_of_one_step(case, world) for case in cases} for cases in (EXACT + MUON, CHEAP)]
     import_module("deepspeed.comm").new_group(range(RANKS))  # As each of its other groups is made.
     theirs = set(dist.distributed_c10d._world.pg_map) - ours
-    timeouts = [group._get_backend(ranks.device).options._timeout.total_seconds() for group in theirs]
-    Path(folder, f"{ranks.rank}.json").write_text(json.dumps([*errors, timeouts]))
-    ranks.barrier()  # Others may still be connecting to this rank.
+    timeouts = [group._get_backend(world.device).options._timeout.total_seconds() for group in theirs]
+    Path(folder, f"{world.rank}.json").write_text(json.dumps([*errors, timeouts]))
+    world.barrier()  # Others may still be connecting to this rank.
 
 
 def test_reduced_gradient_is_the_fp32_sum_unless_bf16_is_chosen_and_groups_wait_for_a_long_save(tmp_path):
     port = free_port()
-    places = [Placement(rank, RANKS, rank, RANKS).environment("127.0.0.1", port) for rank in range(RANKS)]
+    places = [RankInfo(rank, RANKS, rank, RANKS).environment("127.0.0.1", port) for rank in range(RANKS)]
     with ExitStack() as stack:
         group = [stack.enter_context(forked(measure, tmp_path, env=place)) for place in places]
         wait_for(lambda: all(one.poll() == 0 for one in group) or any(one.poll() for one in group), seconds=1200)

@@ -12,7 +12,7 @@ from tests.helpers import GOLDEN, curve, final_weights, random_binidx, train
 
 
 def initial_weights(version):
-    config = RwkvConfig(version=version, vocab_size=300, num_layers=3).for_run(peak_rate=6e-4, seq_len=8)
+    config = RwkvConfig(version=version, vocab_size=300, num_layers=3).for_run(peak_lr=6e-4, seq_len=8)
     model = build_model(config)
     specs = model.parameter_specs()
     return {

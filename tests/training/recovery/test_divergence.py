@@ -18,7 +18,7 @@ from llmtrain.data.sources import embedded
 from llmtrain.errors import Failure
 from llmtrain.monitor.events import read_events
 from llmtrain.training import loop
-from llmtrain.training.recovery.divergence import Detector
+from llmtrain.training.recovery.divergence import DivergenceDetector
 from tests.helpers import assert_identical_runs, curve, optimizer_steps, random_binidx, train, train_on_ranks
 
 pytestmark = pytest.mark.slow
@@ -184,7 +184,7 @@ def test_fork_that_diverges_at_once_goes_back_to_where_it_began_and_keeps_a_sign
 
 @pytest.mark.parametrize("noise", [0.02, 0.3, 1.0])
 def test_a_long_noisy_healthy_curve_never_diverges(noise):
-    chance, detector = random.Random(0), Detector(DivergenceConfig(), None, 8, 257, lambda step: 1.0)
+    chance, detector = random.Random(0), DivergenceDetector(DivergenceConfig(), None, 8, 257, lambda step: 1.0)
     for step in range(1, 20_000):
         outlier = 3.0 * (chance.random() < 0.02)
         detector.judge(step, 2 + 8 / math.sqrt(step) + noise * chance.lognormvariate(0, 0.6) + outlier, 1.0)

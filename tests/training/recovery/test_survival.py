@@ -16,12 +16,12 @@ import torch
 from llmtrain import InputError
 from llmtrain.checkpoint import save
 from llmtrain.cli import main
-from llmtrain.distributed.world import Ranks
+from llmtrain.distributed.world import World
 from llmtrain.errors import Failure
 from llmtrain.monitor.events import read_events
 from llmtrain.run_dir import lock
 from llmtrain.sizing import disk
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from llmtrain.tools.inspect import inspect_run
 from llmtrain.training import loop, stopping, summary
 from tests.helpers import (
@@ -144,14 +144,14 @@ def forecast_of_the_disk(settings, capsys):
 @pytest.mark.parametrize("keeping", ["checkpoint.keep=2 checkpoint.keep_optimizer=1", "checkpoint.milestones=[3]"])
 def test_forecast_of_the_disk_is_the_most_that_a_run_takes(taken_at_each_save, capsys, keeping):
     settings = ["checkpoint.every=2", "checkpoint.every_minutes=0", *keeping.split()]
-    forecast = forecast_of_the_disk(settings, capsys)
+    plan = forecast_of_the_disk(settings, capsys)
     train("run", *settings)
-    assert max(taken_at_each_save) == pytest.approx(forecast, rel=0.03)
+    assert max(taken_at_each_save) == pytest.approx(plan, rel=0.03)
 
 
 def test_run_that_dies_right_after_each_save_stays_within_the_forecast(taken_at_each_save, capsys, before_step):
     settings = ["checkpoint.every=2", "checkpoint.every_minutes=0", "checkpoint.keep=1", "checkpoint.keep_optimizer=1"]
-    forecast, deaths = forecast_of_the_disk(settings, capsys), {}
+    plan, deaths = forecast_of_the_disk(settings, capsys), {}
     before_step(deaths)
     for step in (3, 5, 7, 9):
         deaths[step] = lambda: 1 / 0
@@ -159,7 +159,7 @@ def test_run_that_dies_right_after_each_save_stays_within_the_forecast(taken_at_
             train("run", *settings)
         deaths.clear()
     assert saved_steps("run") == [6, 8]
-    assert max(taken_at_each_save) == pytest.approx(forecast, rel=0.03)
+    assert max(taken_at_each_save) == pytest.approx(plan, rel=0.03)
 
 
 def test_keeping_fewer_on_a_resume_makes_room_before_the_next_save(taken_at_each_save):
@@ -235,7 +235,7 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
     monkeypatch.setattr(summary, "shared_memory_bytes", lambda: 64 << 20)
     setup = SimpleNamespace(layout=SimpleNamespace(padding=0))
     for local_size in (1, 2):
-        summary._warn_of_waste(setup, Ranks(Placement(0, 2, 0, local_size), torch.device("cpu")))
+        summary._warn_of_waste(setup, World(RankInfo(0, 2, 0, local_size), torch.device("cpu")))
         assert ("--shm-size" in capsys.readouterr().err) == (local_size == 2)
 
 

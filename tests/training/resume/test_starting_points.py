@@ -12,7 +12,7 @@ import torch
 import llmtrain
 from llmtrain import InputError
 from llmtrain.cli import main
-from llmtrain.system.rank_info import Placement
+from llmtrain.system.rank_info import RankInfo
 from tests.forking import command_line, outcomes_of
 from tests.helpers import (
     GOLDEN,
@@ -220,6 +220,6 @@ def test_ranks_that_find_different_bases_do_not_train_on_a_mixture():
     for rank in range(2):
         train(f"node{rank}/base", *SHORT, f"train.stop_at={rank + 1}")
     port, arguments = free_port(), [*TINY, f"run.dir={Path('run').absolute()}", "model.init_from=base"]
-    places = [Placement(rank, 2, rank, 2).environment("127.0.0.1", port) for rank in range(2)]
+    places = [RankInfo(rank, 2, rank, 2).environment("127.0.0.1", port) for rank in range(2)]
     statuses, errors = zip(*outcomes_of(in_the_folder_of_its_rank, arguments, places), strict=True)
     assert statuses == (2, 2) and "Rank 0 finds other weights" in "".join(errors)

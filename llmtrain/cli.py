@@ -9,7 +9,7 @@ from importlib import import_module
 
 from llmtrain import __version__
 from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
-from llmtrain.system.console import write
+from llmtrain.system.log import logger
 from llmtrain.system.process import collect_garbage_rarely
 from llmtrain.system.rank_info import RankInfo
 
@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
         return _dispatch(_without_rank_flag(sys.argv[1:] if arguments is None else arguments))
     except Failure as failure:
         if RankInfo.from_environment().local_rank == 0:
-            write(f"Error: {failure}", sys.stderr)
+            logger.error(failure)
         else:
             time.sleep(2)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
         return failure.status

@@ -17,7 +17,7 @@ from llmtrain.models.lora import Adapters
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer, tokenizer_in
 
 
@@ -29,7 +29,7 @@ def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
             if checkpoint := Checkpoint.read(folder):
                 checkpoints.append(checkpoint)
         except DamagedError as error:
-            warn(f"Skipping the damaged checkpoint {folder.name}: {error}.")
+            logger.warning(f"Skipping the damaged checkpoint {folder.name}: {error}.")
             damaged.append(folder)
     return checkpoints, damaged
 

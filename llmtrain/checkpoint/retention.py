@@ -10,7 +10,7 @@ from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, checkpo
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.errors import InputError
 from llmtrain.storage.files import backup_name, listing, read_json_object, temporary_name
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 TIMED_SAVES_KEPT = 2
 
@@ -96,11 +96,11 @@ def clear_partial_saves(run_dir: Path) -> None:
         for path in [path for path in paths if path not in folders] if partial and partial == folders else []:
             path.unlink()
         for folder in partial:
-            say(f"Clearing {folder.name}, a save that never completed.")
+            logger.info(f"Clearing {folder.name}, a save that never completed.")
             _remove_folder(folder)
     for path in listing(run_dir, ".*.tmp"):
         if step_of(Path(path.stem[1:])) is not None and path.is_dir():
-            say(f"Clearing {path.name}, a save that never completed.")
+            logger.info(f"Clearing {path.name}, a save that never completed.")
             shutil.rmtree(path)
         elif step_of(Path(path.stem[1:])) is not None:
             path.unlink()
@@ -134,7 +134,7 @@ def _move_aside(paths: Iterable[Path]) -> None:
             mark = backup.name.removeprefix(stem).removesuffix(suffix)
         path.rename(backup)
         if not suffix:
-            say(f"Moved {path.name} aside, to {backup.name}.")
+            logger.info(f"Moved {path.name} aside, to {backup.name}.")
 
 
 def _is_ours(folder: Path) -> bool:

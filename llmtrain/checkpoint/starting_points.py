@@ -8,7 +8,8 @@ from pathlib import Path
 from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.state import BaseReference
 from llmtrain.storage.files import sync_folder, temporary_name
-from llmtrain.system.console import format_bytes, say
+from llmtrain.system.formatting import format_bytes
+from llmtrain.system.log import logger
 
 STARTING_POINTS = "starting_points"
 
@@ -60,7 +61,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source.resolve())
     except OSError:
         if (size := source.stat().st_size) >= 1 << 30:
-            say(f"Copying {source} ({format_bytes(size)}) into run.dir, since it cannot be linked there.")
+            logger.info(f"Copying {source} ({format_bytes(size)}) into run.dir, since it cannot be linked there.")
         with source.open("rb") as original, temporary_name(target).open("wb") as copy:
             shutil.copyfileobj(original, copy)
             copy.flush()

@@ -21,7 +21,7 @@ from llmtrain.config.overrides import Setting, parse_settings
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import check_combination, defaults, parse_config
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -111,7 +111,9 @@ class Composer:
         for setting in settings:
             key, value = setting.key, setting.value
             if key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath":
-                warn(f"{key} has no effect: llmtrain runs jobs itself, and run.dir says where their files go.")
+                logger.warning(
+                    f"{key} has no effect: llmtrain runs jobs itself, and run.dir says where their files go."
+                )
             elif value is None:
                 plain.append(f"~{key}")
             elif key not in groups:

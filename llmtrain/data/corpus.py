@@ -19,7 +19,8 @@ from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.data.start_tokens import WithStartTokens
 from llmtrain.data.stream import READ_AT_START, Shard, TokenStream
 from llmtrain.errors import InputError
-from llmtrain.system.console import counted, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
 MOST_TOKENS_TO_SCAN = 1 << 31
@@ -44,7 +45,7 @@ def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | 
         return _pretraining_stream(source, cached, config, tokenizer)
     counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
     if counts["cut"] or counts["no answer"]:
-        warn(
+        logger.warning(
             f"Of {counted(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
             f"data.seq_len={config.seq_len}, and {counts['no answer']:,} with no answer in that length were left out."
         )
@@ -116,7 +117,9 @@ class Corpus:
         self.is_validated_by_source = len(given or splits) > 1
         if not given and 0 < len(self.validation) < len(splits):
             small = next(training.stream.name for training, held_out in splits if not len(held_out))
-            warn(f"{small} is too small to hold any of it out, so it has no validation loss. Set data.val_fraction.")
+            logger.warning(
+                f"{small} is too small to hold any of it out, so it has no validation loss. Set data.val_fraction."
+            )
         self._streams = [samples.stream for samples in self.training + given]
 
         weights = config.weights or [len(samples) for samples in self.training]

@@ -10,7 +10,7 @@ from torch import Tensor
 from llmtrain.models import build_model
 from llmtrain.models.weights import Weights
 from llmtrain.storage.tensor_files import LazyTensor
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 _LOGIT_MARGIN = 60.0
 
@@ -41,8 +41,12 @@ def _lowering_row(weights: Weights, dtype: torch.dtype) -> Tensor:
     gain, bias = (weights.tensors[f"ln_out.{part}"].read().to(dtype).double() for part in ("weight", "bias"))
     constant, noise = (bias / gain).sum().item(), math.sqrt(len(gain))
     if not abs(constant) > noise * max(torch.finfo(dtype).eps, 1e-6):
-        warn(f"In {dtype}, this model's added tokens are unlikely but can be sampled. Train longer, or export in fp32.")
+        logger.warning(
+            f"In {dtype}, this model's added tokens are unlikely but can be sampled. Train longer, or export in fp32."
+        )
         return torch.zeros(())
     if abs(constant) < noise * torch.finfo(torch.bfloat16).eps:
-        warn("Run this model in fp32: in half precision, rounding could raise the logits of its added tokens.")
+        logger.warning(
+            "Run this model in fp32: in half precision, rounding could raise the logits of its added tokens."
+        )
     return (-_LOGIT_MARGIN / constant / gain).float()

@@ -20,7 +20,7 @@ from llmtrain.models.published import published_name, to_published
 from llmtrain.models.weights import Published
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
 
@@ -40,7 +40,7 @@ def export(
     weights = pretrained.weights
     added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
     if added:
-        say(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
+        logger.info(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
         weights = padded(weights, vocab_size, dtype)
     published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
     if dtype:
@@ -80,7 +80,9 @@ def _adapter(pretrained: Pretrained) -> Published:
     if lora is None or lora.base is None:
         raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
     if Path(lora.base.name, ADAPTER_CONFIG).is_file():
-        warn(f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder.")
+        logger.warning(
+            f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder."
+        )
     theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
     layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
     tensors = {}
@@ -154,14 +156,18 @@ def _write_folder(
     if is_adapter or "auto_map" not in config:
         files = without_code(files)
     elif files == without_code(files) and needs_code:
-        warn("To load this folder in transformers, copy the authors' *.py files into it, or use --format llama.")
+        logger.warning(
+            "To load this folder in transformers, copy the authors' *.py files into it, or use --format llama."
+        )
     ours = pretrained.weights.config
     if published.format == "llama" and isinstance(ours, TelechatConfig) and base.seq_len > ours.context_length:
-        warn(f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens.")
+        logger.warning(
+            f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens."
+        )
     if exported:
         files |= exported.files
     elif not is_adapter:
-        warn("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+        logger.warning("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
     if defaults:
         files[DEFAULTS_FILE] = defaults.to_bytes()
     files[GENERATION] = json_bytes(generation)

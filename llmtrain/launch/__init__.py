@@ -9,7 +9,8 @@ from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
-from llmtrain.system.console import counted, write
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger, progress_logger
 from llmtrain.system.process import keep_freed_memory
 from llmtrain.system.rank_info import RankInfo, started_as_rank, started_by_srun, unnumbered_node
 from llmtrain.system.signals import handling_stop_signals
@@ -26,7 +27,7 @@ def run(job: Job, *, owns_process: bool) -> TrainResult:
 
 
 def _leave_before_training(number: int) -> None:
-    write("Error: Stopped by a signal outside training. Run the same command again.", sys.stderr)
+    logger.error("Stopped by a signal outside training. Run the same command again.")
     raise SystemExit(Interrupted.status)  # No `except Exception` of a library's can swallow this.
 
 

@@ -1,7 +1,6 @@
 """Running a job as one rank, so that a failure on any rank promptly ends them all."""
 
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -13,14 +12,14 @@ from llmtrain.distributed.heartbeat import Cause, Member
 from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_with
 from llmtrain.result import TrainResult
-from llmtrain.system.console import write
+from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.training.stopping import StopSignals, launchers
 
 
 def _print(failure: Failure, is_speaker: bool) -> None:
     if is_speaker:
-        write(f"Error: {failure}", sys.stderr)
+        logger.error(failure)
     else:
         time.sleep(1)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
 

@@ -20,7 +20,7 @@ from llmtrain.models.published import published_name
 from llmtrain.models.weights import Weights, unwrapped
 from llmtrain.storage.files import checksum, file_checksum, read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors, write_safetensors
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -85,7 +85,7 @@ def _settings(folder: Path) -> Any:
     if settings.task_type not in (None, "CAUSAL_LM"):
         raise ValueError(f"its task_type is {settings.task_type}, not CAUSAL_LM")
     if unknown := [key for key, value in given.items() if value and not hasattr(settings, key)]:
-        warn(
+        logger.warning(
             f"peft {peft.__version__} does not know {', '.join(unknown)} in {folder / ADAPTER_CONFIG}, and ignores it."
         )
     settings.task_type, settings.inference_mode = None, True

@@ -13,7 +13,7 @@ from llmtrain.models import build_model
 from llmtrain.models.base_files import BaseFiles
 from llmtrain.storage.files import listing, new_checksum, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 # What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
@@ -135,7 +135,9 @@ def without_extras(
         return {name: tensor for name, tensor in tensors.items() if name in wanted or not _DERIVED.fullmatch(name)}
     if named:
         more = f", and {len(named) - 3} more" if len(named) > 3 else ""
-        warn(f"Leaving out tensors of {folder} that its config has no place for: {', '.join(named[:3])}{more}.")
+        logger.warning(
+            f"Leaving out tensors of {folder} that its config has no place for: {', '.join(named[:3])}{more}."
+        )
     return {name: tensor for name, tensor in tensors.items() if name not in extras}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 
 class Sink(Protocol):
@@ -44,7 +44,9 @@ class Monitor:
 
     def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
         self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": part for name, part in by_source.items()})
-        say(f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in by_source.items()))
+        logger.info(
+            f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in by_source.items())
+        )
 
     def _write(self, line: dict[str, float]) -> None:
         for sink in self._sinks:

@@ -9,7 +9,7 @@ import torch
 from llmtrain.config.schema import Config
 from llmtrain.distributed.world import World
 from llmtrain.errors import first_line
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 
 _ROWS = 12
 
@@ -29,11 +29,11 @@ def profiling(step: int, config: Config, world: World) -> Iterator[None]:
         path.parent.mkdir(exist_ok=True)
         profile.export_chrome_trace(str(path))
     except (OSError, RuntimeError) as error:
-        warn(f"Cannot write {path}: {first_line(error)}.")
+        logger.warning(f"Cannot write {path}: {first_line(error)}.")
     times = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profile.key_averages()}
     largest = sorted(times, key=lambda name: -times[name])[:_ROWS]
     rows = (
         f"  {times[name] / (sum(times.values()) or 1):4.0%} {times[name] / 1e3:9.1f} ms  {name[:80]}"
         for name in largest
     )
-    say("\n".join([f"Profiled step {step}, into {path}. The largest items:", *rows]))
+    logger.info("\n".join([f"Profiled step {step}, into {path}. The largest items:", *rows]))

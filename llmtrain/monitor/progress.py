@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from tqdm import tqdm
 
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 _SECONDS_BETWEEN_LINES = 5.0
 _BAR = "step {n_fmt}/{total_fmt} {bar}| {desc}"
@@ -37,7 +37,7 @@ class Progress:
             self._bar.update(step - self._bar.n)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
             self._last_line = now
-            say(f"step {step}/{self._steps}: {status}")
+            logger.info(f"step {step}/{self._steps}: {status}")
 
     def close(self) -> None:
         self._bar.close()

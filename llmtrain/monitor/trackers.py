@@ -13,7 +13,7 @@ from typing import Any
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 
 _SECONDS_TO_CONNECT = 15
 _SECONDS_TO_FINISH = 10
@@ -47,7 +47,7 @@ class Wandb:
         self._lines.put(None)
         self._thread.join(_SECONDS_AT_THE_END)
         if self._thread.is_alive():
-            warn("wandb does not answer, and is left behind. metrics.jsonl has every line.")
+            logger.warning("wandb does not answer, and is left behind. metrics.jsonl has every line.")
         if self._thread.is_alive() or self._had_outage:
             _disown_service()
 
@@ -65,7 +65,7 @@ class Wandb:
             run.finish()
         except Exception as error:  # Whatever it is, training continues.
             self._had_outage = True
-            warn(f"wandb failed ({first_line(error)}). Training continues, and metrics.jsonl has every line.")
+            logger.warning(f"wandb failed ({first_line(error)}). Training continues, and metrics.jsonl has every line.")
 
     def _start(self, wandb: Any) -> Any:
         folder = Path(self._config.run.dir, "wandb")
@@ -79,10 +79,12 @@ class Wandb:
             run = self._start_online(wandb)
         except Exception as error:  # An outage has many error types.
             self._had_outage = True
-            warn(f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`.")
+            logger.warning(
+                f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`."
+            )
             wandb.teardown()  # Its service holds on to the id of a run that failed to start.
             return self._init(wandb, "offline")
-        say(f"wandb: {run.url}")
+        logger.info(f"wandb: {run.url}")
         return run
 
     def _start_online(self, wandb: Any) -> Any:
@@ -97,7 +99,9 @@ class Wandb:
                     raise
             deleted = self._run_id
             self._replacements += 1
-            warn(f"The wandb run {deleted} was deleted on the server. Logging continues in the run {self._run_id}.")
+            logger.warning(
+                f"The wandb run {deleted} was deleted on the server. Logging continues in the run {self._run_id}."
+            )
         return self._init(wandb, "online")
 
     @property
@@ -137,7 +141,7 @@ class TensorBoard:
         try:
             self._writer = SummaryWriter(run_dir / "tensorboard", purge_step=steps_done + 1)
         except OSError as error:
-            warn(f"TensorBoard's log cannot be written: {first_line(error)}.")
+            logger.warning(f"TensorBoard's log cannot be written: {first_line(error)}.")
 
     def write(self, line: dict[str, float]) -> None:
         try:
@@ -145,7 +149,7 @@ class TensorBoard:
                 if self._writer and key != "step" and math.isfinite(value):
                     self._writer.add_scalar(key, value, line["step"])
         except OSError as error:
-            warn(f"TensorBoard's log ends here: {first_line(error)}.")
+            logger.warning(f"TensorBoard's log ends here: {first_line(error)}.")
             self._writer = None
 
     def close(self) -> None:

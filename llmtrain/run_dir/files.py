@@ -20,7 +20,7 @@ from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
 from llmtrain.run_dir.lock import FolderLock, soon
 from llmtrain.run_dir.state import RUN_STATE_FILE
 from llmtrain.storage.files import backup_name, write_atomically
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 _CONFIG_FILE = "config.yaml"
 _CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"
@@ -104,7 +104,7 @@ def move_run_aside(run_dir: Path) -> Path | None:
     backup.mkdir()
     for path in files:
         path.rename(backup / path.name)
-    say(f"Moved the old run aside, to {backup}.")
+    logger.info(f"Moved the old run aside, to {backup}.")
     return backup
 
 

@@ -11,7 +11,8 @@ from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.optimizer import state_slots
 from llmtrain.storage.files import listing, size_if_there
-from llmtrain.system.console import format_bytes, warn
+from llmtrain.system.formatting import format_bytes
+from llmtrain.system.log import logger
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,4 @@ def check_room(size: CheckpointSize, config: Config, steps: int) -> None:
             f"{format_bytes(room)}. Make room, or choose a run.dir on a larger disk."
         )
     if problem := shortage(size, config, steps):
-        warn(problem)
+        logger.warning(problem)

@@ -13,7 +13,7 @@ from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel, recomputed
 from llmtrain.optim.optimizer import state_slots
 from llmtrain.sizing.disk import CheckpointSize
-from llmtrain.system.console import format_bytes
+from llmtrain.system.formatting import format_bytes
 from llmtrain.system.hardware import DTYPES, Memory, gpu_memory, host_memory
 
 # From the cheapest. Stage 0 saves nothing over plain PyTorch.

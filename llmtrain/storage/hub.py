@@ -1,7 +1,6 @@
 """Names on the Hugging Face hub, as local folders."""
 
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.console import write
+from llmtrain.system.log import progress_logger
 
 _SECONDS_FOR_AN_ANSWER = 8
 _SECONDS_BEFORE_A_BAR = 2
@@ -64,7 +63,9 @@ def retrying() -> Iterator[None]:
                 failures.append(RuntimeError(f"the hub keeps answering with status {response.status_code}"))
             else:
                 seconds = _seconds_to_wait(response.headers, usual)
-                write(f"The hub answered with status {response.status_code}. Retrying in {seconds:.0f} s.", sys.stderr)
+                progress_logger.info(
+                    f"The hub answered with status {response.status_code}. Retrying in {seconds:.0f} s."
+                )
                 time.sleep(seconds)
         raise failures[0]
 

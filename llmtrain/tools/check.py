@@ -21,7 +21,8 @@ from llmtrain.monitor.metrics import METRICS_FILE
 from llmtrain.result import TrainResult
 from llmtrain.run_dir.files import writing_to
 from llmtrain.sizing import disk
-from llmtrain.system.console import counted, format_bytes, say
+from llmtrain.system.formatting import counted, format_bytes
+from llmtrain.system.log import logger
 from llmtrain.training import summary
 from llmtrain.training.job import run_job
 from llmtrain.training.resolve.run import NothingToDo, ResolvedRun, resolve
@@ -44,7 +45,7 @@ class _Table:
         except Interrupted:
             raise
         except Failure:
-            say("\n".join(["", *self.rows, f"FAIL  {title}"]))
+            logger.info("\n".join(["", *self.rows, f"FAIL  {title}"]))
             raise
         self.rows.append(f"pass  {title:<8} {self.detail}")
 
@@ -55,7 +56,9 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
     with table.row("Set-up"):
         setup = resolve(job, world)
         if isinstance(setup, NothingToDo):
-            say(f"The run has no step left to do after step {setup.saved.state.step}, so its start is rehearsed.")
+            logger.info(
+                f"The run has no step left to do after step {setup.saved.state.step}, so its start is rehearsed."
+            )
             job = replace(job, config=replace(job.config, checkpoint=replace(job.config.checkpoint, resume="never")))
             setup = resolve(job, world)
         assert isinstance(setup, ResolvedRun)
@@ -122,7 +125,7 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
                 raise InputError(problem)
         most, room = size.most_on_disk(config, setup.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
         table.detail = f"the checkpoints take up to {format_bytes(most)} of {format_bytes(room)}"
-    say("\n".join(["", *table.rows]))
+    logger.info("\n".join(["", *table.rows]))
     return whole
 
 

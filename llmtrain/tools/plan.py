@@ -18,7 +18,7 @@ from llmtrain.sizing import memory
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.storage import hub
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import HUB_FILES, tokenizer_in
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.model import ModelResolver
@@ -105,7 +105,7 @@ def _without_downloading(job: Job) -> ModelResolver:
     except InputError as error:
         if "model.init_from" in job.typed_keys or not config.model.vocab_size:
             raise
-        warn(f"This plan is for the recipe's preset. {error}")
+        logger.warning(f"This plan is for the recipe's preset. {error}")
     else:
         model = published_architecture(folder, config.model.family).trained_as(config.model)
         config = replace(config, model=model)

@@ -19,7 +19,8 @@ from llmtrain.data.stream import Excerpt
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import Event, lineage, read_events, read_lines, working_folder_of
 from llmtrain.monitor.metrics import METRICS_FILE
-from llmtrain.system.console import counted, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.training.resolve.model import ModelResolver
 
@@ -98,7 +99,7 @@ def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, E
     if step > starts[-1]["steps"]:
         raise InputError(f"--step {step} is past the run's last step, {starts[-1]['steps']}.")
     if not abandoned and all(line["step"] < step for line in read_lines(run_dir / METRICS_FILE)):
-        warn(f"The run has not logged step {step} yet. This is what it is due to read then.")
+        logger.warning(f"The run has not logged step {step} yet. This is what it is due to read then.")
     start = [start for start in starts if start["step"] < step][-1]
     alike = (event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"])
     return start, next(alike)

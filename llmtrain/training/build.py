@@ -25,8 +25,8 @@ from llmtrain.run_dir import files as run_files
 from llmtrain.run_dir.lock import FolderLock
 from llmtrain.run_dir.state import RUN_STATE_FILE
 from llmtrain.storage.files import backup_name
-from llmtrain.system.console import say
 from llmtrain.system.hardware import DTYPES, peak_flops, using_tf32
+from llmtrain.system.log import logger
 from llmtrain.training import provenance, seeds
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.recovery.divergence import PROBE_SAMPLES, DivergenceDetector
@@ -52,7 +52,7 @@ def assembled(
         engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, world)))
         _put_weights_in_place(setup, engine, world)
         if note := setup.model.set_up_training(config, world.device):
-            say(note)
+            logger.info(note)
         loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
         detector = _detector(setup)
         files = _describing_files(setup, world)  # Now, since the base may be among what is about to be moved aside.

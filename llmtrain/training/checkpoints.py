@@ -17,8 +17,8 @@ from llmtrain.errors import Failure, first_line
 from llmtrain.monitor.events import log_event, read_events
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import may_save_in_background, snapshot_bytes
-from llmtrain.system.console import warn
 from llmtrain.system.hardware import host_memory
+from llmtrain.system.log import logger
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.watchdog import Watchdog
 from llmtrain.training.resolve.run import ResolvedRun
@@ -123,7 +123,7 @@ class CheckpointManager:
         try:
             retention.apply(doubtful_from)
         except OSError as error:
-            warn(f"Could not remove the old {error.filename}: {first_line(error)}.")
+            logger.warning(f"Could not remove the old {error.filename}: {first_line(error)}.")
 
     def _fits_in_background(self) -> bool:
         """Settled once, since the copy's memory is kept."""
@@ -136,7 +136,7 @@ class CheckpointManager:
             is_allowed = may_save_in_background(self._config, self._world.device)
             self._in_background = is_allowed and not self._world.any(is_tight)[0]
             if is_allowed and not self._in_background:
-                warn("Host memory has no room for a copy of the checkpoint, so training waits for each save.")
+                logger.warning("Host memory has no room for a copy of the checkpoint, so training waits for each save.")
         return self._in_background
 
     def _then(self, action: Callable[[], None]) -> None:
@@ -160,4 +160,4 @@ class CheckpointManager:
         """A save under way is let finish, and its failure is not lost behind another."""
         with self._watchdog.allowing_slow_work(self.expected_seconds):
             if not isinstance(error, KeyboardInterrupt) and self._job.exception() not in (None, error):
-                warn(str(self._job.exception()))
+                logger.warning(str(self._job.exception()))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 from llmtrain.training.run import Run
 from llmtrain.training.seeds import seed_step
 
@@ -37,7 +37,7 @@ def train(run: Run) -> TrainResult:
     if asked.has_stop_file:
         run.interruptions.remove_stop_file()
     elif asked.has_bad_data:
-        say(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
+        logger.info(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
         run.raise_bad_data(step + 1)
     is_interrupted = not (timeline.stops_at(step) or asked.has_stop_file)
     return TrainResult(step, loss.item(), checkpoint, step == timeline.steps, is_interrupted)
@@ -62,7 +62,7 @@ def log_and_judge(run: Run) -> None:
     run.monitor.note_tokens(run.setup.timeline.tokens_through(steps[-1][0]))
     for step, loss, grad_norm in steps:
         if is_skipped := not math.isfinite(grad_norm):
-            warn(f"Step {step} was skipped: its gradient is not finite.")
+            logger.warning(f"Step {step} was skipped: its gradient is not finite.")
         if is_skipped or run.setup.timeline.logs_at(step):
             run.log_step(step, loss, grad_norm)
         run.detector.judge(step, loss, grad_norm)

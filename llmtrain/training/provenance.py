@@ -17,8 +17,8 @@ from llmtrain.config.compose import Job
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.distributed.world import World
 from llmtrain.storage.files import checksum
-from llmtrain.system.console import say, warn
 from llmtrain.system.hardware import processor_name
+from llmtrain.system.log import logger
 from llmtrain.training.resolve.run import ResolvedRun
 
 _PACKAGE = Path(llmtrain.__file__).resolve().parent
@@ -61,11 +61,11 @@ def warn_of_differences(recorded: dict[str, Any], record: dict[str, Any]) -> Non
         (key for key in then | now if then.get(key) != now.get(key)), key=lambda key: key.startswith("packages")
     )
     if not keys:
-        say("The code, packages, hardware and data are those of the record.")
+        logger.info("The code, packages, hardware and data are those of the record.")
         return
     rows = [f"  {key}: was {then.get(key)}, now {now.get(key)}" for key in keys[:_MOST_DIFFERENCES_SHOWN]]
     more = [f"  and {len(keys) - len(rows)} more"] * (len(keys) > len(rows))
-    warn("\n".join(["This differs from the record, so the result may too:", *rows, *more]))
+    logger.warning("\n".join(["This differs from the record, so the result may too:", *rows, *more]))
 
 
 @cache

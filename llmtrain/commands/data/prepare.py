@@ -13,7 +13,8 @@ from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.validation import check_data
 from llmtrain.errors import InputError, Interrupted
-from llmtrain.system.console import counted, say, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 from llmtrain.system.signals import handling_stop_signals
 
 
@@ -97,7 +98,7 @@ def _prepare(options: argparse.Namespace) -> None:
         # A shell turns `download/*` into names before we see it.
         named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
         if doubtful := sorted({*filter(is_notes, named), *held_out_among(named, Path())}):
-            warn(
+            logger.warning(
                 f"{doubtful[0]} is read because it is named, but looks like no training data. Name its folder instead."
             )
     if len({source.kind for source in sources}) > 1:
@@ -115,8 +116,8 @@ def _prepare(options: argparse.Namespace) -> None:
         print(json.dumps({"prefix": str(prefix)} | totals | {"ignored": ignored}))
         return
     if ignored:
-        say(f"Ignored: {listing_of(ignored)}")
-    say(
+        logger.info(f"Ignored: {listing_of(ignored)}")
+    logger.info(
         f"{'Wrote' if has_worked else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
         f"in {counted(sidecar.documents, 'document')} from {counted(len(sidecar.sources), 'file')}.\n"
         f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"

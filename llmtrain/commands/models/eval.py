@@ -3,14 +3,14 @@
 import argparse
 import json
 import math
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmtrain.commands.arguments import Parser, open_model, positive
 from llmtrain.config.schema import Config, DataConfig
 from llmtrain.config.validation import check_data, parse_config
-from llmtrain.system.console import table, write
+from llmtrain.system.formatting import table
+from llmtrain.system.log import progress_logger
 
 if TYPE_CHECKING:
     from llmtrain.data.sources.paths import SourceFiles
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     source = find_source(options.data, options.format or "auto", "--data", reading)
     models = [open_model(name, options, needs_tokenizer=source.is_text) for name in options.models]
     window = options.seq_len or min(pretrained.default_window() for pretrained, _ in models)
-    write(f"Scoring in windows of {window:,} tokens.", sys.stderr)
+    progress_logger.info(f"Scoring in windows of {window:,} tokens.")
     scores = [_scores(*model, source, replace(reading, seq_len=window), options) for model in models]
 
     if options.json and len(scores) == 1:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser, open_model, real
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 
 def main(arguments: list[str]) -> int:
@@ -31,5 +31,5 @@ def main(arguments: list[str]) -> int:
     vocab_size = tokenizer.vocab_size if tokenizer and options.tokenizer else 0
     out, shard_bytes = options.out.expanduser(), int(options.shard_gb * 1e9)
     written = export(pretrained, out, tokenizer, options.format, dtype, shard_bytes, vocab_size)
-    say(f"Wrote {written}")
+    logger.info(f"Wrote {written}")
     return 0

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser
-from llmtrain.system.console import format_bytes, table
+from llmtrain.system.formatting import format_bytes, table
+from llmtrain.system.log import logger, progress_logger
 
 
 def main(arguments: list[str]) -> int:

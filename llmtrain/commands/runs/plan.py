@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from llmtrain.commands.arguments import Parser, job_of, positive, real
 from llmtrain.config.schema import Config
-from llmtrain.system.console import counted, format_bytes, table
+from llmtrain.system.formatting import counted, format_bytes, table
+from llmtrain.system.log import logger, progress_logger
 
 if TYPE_CHECKING:
     from llmtrain.sizing.memory import Cluster

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser
-from llmtrain.system.console import say
+from llmtrain.system.log import logger, progress_logger
 from llmtrain.errors import InputError, first_line
 from llmtrain.monitor.events import run_folder
 from llmtrain.monitor.report import is_report, render
@@ -28,5 +28,5 @@ def main(arguments: list[str]) -> int:
         output.write_bytes(page.encode(errors="backslashreplace"))
     except OSError as error:
         raise InputError(f"Cannot write {output}: {first_line(error)}. Choose another file with --output.") from None
-    say(f"Wrote {output}")
+    logger.info(f"Wrote {output}")
     return 0

@@ -4,7 +4,8 @@ import json
 from itertools import islice
 
 from llmtrain.commands.arguments import Parser, positive
-from llmtrain.system.console import counted
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger, progress_logger
 from llmtrain.monitor.events import run_folder
 
 _SHOWN_TOKENS = 40

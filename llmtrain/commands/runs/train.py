@@ -11,7 +11,7 @@ from llmtrain.commands.arguments import Parser
 from llmtrain.config.compose import OVERLAYS, Composer, Job
 from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
-from llmtrain.system.console import say
+from llmtrain.system.log import logger, progress_logger
 from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.result import TrainResult
@@ -95,14 +95,14 @@ def _sweep(jobs: list[Job]) -> int:
     """A job that fails, as one with too high a rate may, does not hold up the others."""
     failures = {}
     for number, job in enumerate(jobs, start=1):
-        say(f"\nJob {number} of {len(jobs)}: {job.config.run.dir}")
+        logger.info(f"\nJob {number} of {len(jobs)}: {job.config.run.dir}")
         try:
             if launch.run(job, owns_process=True).interrupted:
                 return Interrupted.status
         except Interrupted:
             raise
         except Failure as failure:
-            say(f"This job failed: {failure}")
+            logger.info(f"This job failed: {failure}")
             failures[job.config.run.dir] = type(failure)(str(failure))  # Its traceback would keep the model alive.
         gc.collect()  # An engine's hooks form cycles, and the next job needs the memory.
     if failures:
@@ -124,4 +124,4 @@ def _show_sample(result: TrainResult) -> None:
     if tokenizer and max(prompt := tokenizer.encode(PROMPT)) < model.config.vocab_size:
         pieces = generate_text(model, tokenizer, prompt, count=120, temperature=0.7, seed=0)
         text = "".join(character for character in "".join(pieces) if character.isprintable() or character in "\n\t")
-        say(f"\nA sample from the model:\n{PROMPT}{text}")
+        logger.info(f"\nA sample from the model:\n{PROMPT}{text}")

@@ -12,7 +12,8 @@ from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.readers.documents import IGNORED
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, json_bytes, read_json_object
-from llmtrain.system.console import counted, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
 FORMAT_VERSION = 2
@@ -93,7 +94,7 @@ class Sidecar:
             return None
         sidecar = Sidecar.from_plain(content, path)
         if (sidecar.documents, sidecar.tokens) != (len(shard), shard.token_count):
-            warn(f"{path} describes other data than {shard.bin_path.name} holds, and is ignored.")
+            logger.warning(f"{path} describes other data than {shard.bin_path.name} holds, and is ignored.")
             return None
         return sidecar
 
@@ -118,7 +119,7 @@ def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
         if count := sum(sidecar.counts.get(what, 0) for sidecar in sidecars):
             first = next(sidecar.firsts[what] for sidecar in sidecars if what in sidecar.firsts)
             records, listings = counted(count, "record"), ", ".join(map(str, logs))
-            warn(
+            logger.warning(
                 f"Skipped {records}, listed in {listings}. The first: {first}"
                 if what == "skipped"
                 else f"Lone surrogates became U+FFFD in {records}, first in {first}."

@@ -5,7 +5,6 @@ Both `llmtrain prepare` and training's token cache are this.
 
 import json
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -23,7 +22,8 @@ from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
 from llmtrain.data.sources import embedded
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum
-from llmtrain.system.console import counted, format_bytes, write
+from llmtrain.system.formatting import counted, format_bytes
+from llmtrain.system.log import progress_logger
 from llmtrain.system.process import usable_cores
 
 # Raise this when the same text and tokenizer come to give other ids, or other chunks.
@@ -120,7 +120,7 @@ class _Progress:
 
     def advance(self, size: int) -> None:
         if self._bar is None:
-            write(self._title, sys.stderr)
+            progress_logger.info(self._title)
             self._bar = tqdm(total=self._total, unit="B", unit_scale=True, leave=False, disable=None)
         self._bar.update(size)
         before, self._done = self._done, self._done + size
@@ -129,4 +129,4 @@ class _Progress:
             and self._done < self._total
             and 10 * self._done // self._total > 10 * before // self._total
         ):
-            write(f"  {self._done / self._total:.0%}", sys.stderr)
+            progress_logger.info(f"  {self._done / self._total:.0%}")

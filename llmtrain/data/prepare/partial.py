@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -15,7 +14,8 @@ from llmtrain.data.prepare.encoders import Encoded
 from llmtrain.data.readers.documents import IGNORED, MOST_IGNORED
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, read_json_object, temporary_name, write_atomically
-from llmtrain.system.console import counted, write
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import progress_logger
 
 Stamp = tuple[str, int, int]
 
@@ -43,7 +43,7 @@ class PartialOutput:
         self._log = reopened(self._log_path, logged)
         self._next_note = time.monotonic() + 0.5
         if self.sidecar.documents:
-            write(f"Going on after the {counted(self.sidecar.documents, 'document')} already done.", sys.stderr)
+            progress_logger.info(f"Going on after the {counted(self.sidecar.documents, 'document')} already done.")
         if self._note.exists():
             self.note_progress()  # It must not describe more than is now there.
 
@@ -53,7 +53,7 @@ class PartialOutput:
         *finished, last = earlier.sources
         may_stand = self.sidecar.options["skip_bad"] or "skipped" not in earlier.counts
         if not (may_stand and self._log_path.exists() and note["finished"] == self._identity(len(finished))):
-            write("The unfinished work was on other files or options, so it is started again.", sys.stderr)
+            progress_logger.info("The unfinished work was on other files or options, so it is started again.")
             return 0
         earlier.job, earlier.options, earlier.whole = self.sidecar.job, self.sidecar.options, self.sidecar.whole
         self._before_last_source, chunks, logged = note["before_last"], note["chunks"], note["logged"]

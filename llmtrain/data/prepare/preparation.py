@@ -16,7 +16,7 @@ from llmtrain.data.prepare.partial import note_of
 from llmtrain.data.readers.inputs import InputFile, size_of, stamp_of
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.storage.files import temporary_name
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 
 def _share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
@@ -61,7 +61,9 @@ def prepare(
             earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
         if earlier and not overwrite and earlier.job in (checksums(older)[0] for older in range(VERSION + 1)):
             if earlier.job != job:  # A run may be training on it, so it must keep its ids.
-                warn(f"An earlier release prepared {prefix} from these files. It is kept, unless you add --overwrite.")
+                logger.warning(
+                    f"An earlier release prepared {prefix} from these files. It is kept, unless you add --overwrite."
+                )
             return earlier, False
         is_begun = note_of(prefix).exists()
         is_rebuild = earlier is not None and _is_outdated_form_of(earlier, encoder, {name for name, *_ in stamps})

@@ -22,7 +22,7 @@ from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids
 from llmtrain.data.readers.wrappers import find_wrapper
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
@@ -137,7 +137,7 @@ def _check_that_it_is_text(name: str, start: str) -> None:
     if start.count("\0") > 16:
         raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
     if re.search(r'^\{.*"(text|content)": ?"', start, re.MULTILINE | re.IGNORECASE):
-        warn(f"{name} is read as plain text, but looks like jsonl. If it is that, give it the ending .jsonl.")
+        logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is that, give it the ending .jsonl.")
 
 
 def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:

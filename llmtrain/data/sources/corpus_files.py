@@ -11,7 +11,7 @@ from llmtrain.data.sources.hub_datasets import is_commit, pinned_commit
 from llmtrain.data.sources.paths import SourceFiles, find_source, is_dataset, is_on_the_hub, looks_like_a_dataset
 from llmtrain.data.sources.selection import aliases
 from llmtrain.errors import InputError
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,14 @@ def pinned_revisions(config: DataConfig, earlier: dict[str, str], *, may_move: b
     sources = [(name, config.format) for name in listed(config.path)] + _validation_sources(config)
     names = dict.fromkeys(name for name, kind in sources if is_on_the_hub(name, kind))
     for name in config.revisions.keys() - names.keys():
-        warn(f"data.revisions names {name}, which is not among the hub datasets of this run.")
+        logger.warning(f"data.revisions names {name}, which is not among the hub datasets of this run.")
     pins = {}
     for name in names:
         wanted = config.revisions.get(name)
         stays = name in earlier and not (wanted and (may_move or is_commit(wanted)))
         pins[name] = earlier[name] if stays else pinned_commit(name, config)
         if stays and wanted:
-            say(f"{name} stays at {pins[name]}. To take {wanted} as it is now, add checkpoint.new_data=true.")
+            logger.info(f"{name} stays at {pins[name]}. To take {wanted} as it is now, add checkpoint.new_data=true.")
     return pins
 
 

@@ -13,7 +13,7 @@ from llmtrain.data.readers.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 _HASH = re.compile("[0-9a-f]{40,64}")
 
@@ -38,7 +38,9 @@ def pinned_commit(name: str, config: DataConfig) -> str:
     except InputError as error:
         if not (commit := memo.read()):
             raise _unopened(name, str(error)) from None
-        warn(f"The hub does not answer for {name} ({error}), so its files are taken to be those of last time.")
+        logger.warning(
+            f"The hub does not answer for {name} ({error}), so its files are taken to be those of last time."
+        )
     return commit
 
 

@@ -10,7 +10,8 @@ from llmtrain.data.memos import Memo
 from llmtrain.data.readers.decoding import open_decompressed
 from llmtrain.data.readers.inputs import HubFile, InputFile, ending, stamp_of, uncompressed
 from llmtrain.errors import InputError
-from llmtrain.system.console import counted, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 
 File = TypeVar("File", bound=InputFile)
 
@@ -39,7 +40,7 @@ def leave_out(files: Sequence[File], is_unwanted: Callable[[File], object], reas
     unwanted = dict.fromkeys(filter(is_unwanted, files))
     if unwanted:
         names = ", ".join(map(str, list(unwanted)[:5])) + " and others" * (len(unwanted) > 5)
-        warn(f"Left out {counted(len(unwanted), 'file')} {reason}: {names}.")
+        logger.warning(f"Left out {counted(len(unwanted), 'file')} {reason}: {names}.")
     return [file for file in files if file not in unwanted]
 
 

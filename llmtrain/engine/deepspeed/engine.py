@@ -30,7 +30,7 @@ from llmtrain.engine.replicated import ReplicatedEngine
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
-from llmtrain.system.console import say, warn
+from llmtrain.system.log import logger
 
 
 class Stage0Engine(ReplicatedEngine):
@@ -135,7 +135,7 @@ def _deepspeed_for(config: Config, layout: BatchLayout, world: World) -> Iterato
 
 def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer | None:
     """DeepSpeed's Adam for offloaded state, or None if some rank cannot compile it."""
-    say("Loading DeepSpeedCPUAdam; its first use on a machine compiles it, for about a minute.")
+    logger.info("Loading DeepSpeedCPUAdam; its first use on a machine compiles it, for about a minute.")
     # The build needs ninja, which is installed beside this Python but is on PATH only in an activated environment.
     if (scripts := str(Path(sys.executable).parent)) not in (path := os.environ.get("PATH", "")).split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([path, scripts])
@@ -146,6 +146,8 @@ def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, world: Worl
     except Exception as error:  # A missing compiler, ninja or CUDA toolkit each has an error type of its own.
         problem = first_line(error.__cause__ or error)
     if problem := next(filter(None, world.all_gather(problem)), None):
-        warn(f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU.")
+        logger.warning(
+            f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU."
+        )
         return None
     return adam

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from llmtrain.config.schema import Config
 from llmtrain.errors import first_line
-from llmtrain.system.console import warn
 from llmtrain.system.hardware import DTYPES, is_fast
+from llmtrain.system.log import logger
 
 _TILE = 128
 _LONGEST_IN_TILES = 512
@@ -115,7 +115,7 @@ def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bo
             flash, plain = (form(q, k, v, 0.0, documents) for form in (_by_flash, _one_by_one))
         torch.testing.assert_close(flash, plain, atol=0.05, rtol=0.05)
     except Exception as error:  # An old GPU, an odd head size and a build without the kernel each fail otherwise.
-        warn(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")
+        logger.warning(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")
         return False
     return True
 

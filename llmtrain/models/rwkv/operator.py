@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llmtrain.errors import first_line
 from llmtrain.models.rwkv import chunked, recurrent
-from llmtrain.system.console import say
+from llmtrain.system.log import logger
 
 # Relative error up to which a kernel agrees with the reference; bf16 alone gives about 0.005.
 _TOLERANCE = 0.03
@@ -69,7 +69,7 @@ class Wkv:
         """Switch to the kernels if they give the recurrence's outputs and gradients. Else returns why not."""
         if find_spec("fla") is None:
             return "install llmtrain[fla] for faster kernels"
-        say("Checking fla-core's kernels; their first use on a machine tunes them, for some minutes.")
+        logger.info("Checking fla-core's kernels; their first use on a machine tunes them, for some minutes.")
         inputs = example_inputs(self._version, 2, 100, heads, head_size, torch.Generator().manual_seed(0))
         inputs = [x.to(device).requires_grad_() for x in inputs]
         expected = self._recurrent(*inputs)[0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.schema import DivergenceConfig
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 
 PROBE_SAMPLES = 16
 _MOST_HEALTHY_LOSSES, _FEWEST_HEALTHY_LOSSES = 50, 15
@@ -172,7 +172,9 @@ class DivergenceDetector:
         symptom = f"raised the loss of a fixed batch from {state.probes[-1]:.3g} to {loss:.3g}"
         if self._config.rollback:
             raise Diverged(step, onset, symptom, state.settled_at)
-        warn(f"The loss has been high since step {onset}: the updates have {symptom}. divergence.rollback is off.")
+        logger.warning(
+            f"The loss has been high since step {onset}: the updates have {symptom}. divergence.rollback is off."
+        )
         self._state = replace(_State(state.settled_at), unmended_since=state.unmended_since or onset)
         self._accept_probe(step, loss)
 

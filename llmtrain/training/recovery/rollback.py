@@ -11,7 +11,8 @@ from llmtrain.checkpoint.retention import move_steps_aside
 from llmtrain.errors import Failure
 from llmtrain.monitor.events import log_event
 from llmtrain.run_dir.files import writing_to
-from llmtrain.system.console import counted, warn
+from llmtrain.system.formatting import counted
+from llmtrain.system.log import logger
 from llmtrain.training.recovery.divergence import Diverged
 from llmtrain.training.resolve.run import ResolvedRun
 
@@ -45,7 +46,7 @@ def roll_back(setup: ResolvedRun, diverged: Diverged) -> None:
         first = resumable[-1].step + 1
     skipped = setup.timeline.order.batch_of(first), setup.timeline.order.batch_of(diverged.step + config.patience)
     message = f"{problem} It rolls back, and from step {first} on skips batches {skipped[0]} to {skipped[1]}."
-    warn(message)
+    logger.warning(message)
     with writing_to(run_dir):
         move_steps_aside(run_dir, [one.step for one in checkpoints if one.step >= first])
         replace(state, rollbacks=[*state.rollbacks, skipped]).write(run_dir)

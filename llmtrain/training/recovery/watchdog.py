@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmtrain.distributed.groups import without_timeouts
 from llmtrain.distributed.rendezvous import meet
-from llmtrain.system.console import write
+from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo
 
 _TICK_SECONDS = 0.5
@@ -82,10 +82,9 @@ class Watchdog:
             for thread, frame in sys._current_frames().items()
             if thread != threading.get_ident()
         )
-        write(
-            f"Error: Rank {self._rank} has made no progress for {self._waited:.0f} seconds (run.hang_minutes), so the "
-            f"job ends. The same command resumes it. The rank's stacks, also in {path}:{stacks}",
-            sys.stderr,
+        logger.error(
+            f"Rank {self._rank} has made no progress for {self._waited:.0f} seconds (run.hang_minutes), so the "
+            f"job ends. The same command resumes it. The rank's stacks, also in {path}:{stacks}"
         )
         # In a thread, since the file system may be what hangs.
         threading.Thread(target=path.write_text, args=[stacks], daemon=True).start()

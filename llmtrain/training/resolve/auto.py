@@ -11,8 +11,8 @@ from llmtrain.distributed.world import World
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.sizing.memory import Cluster, estimate
-from llmtrain.system.console import warn
 from llmtrain.system.hardware import DTYPES, is_fast
+from llmtrain.system.log import logger
 
 # Past this many tokens a pass, a larger micro-batch costs memory and gains next to nothing.
 _TOKENS_A_PASS = {"cpu": 4096, "cuda": 32768}
@@ -30,7 +30,7 @@ def with_precision_and_lr(config: Config, saved: TrainState | None, device: torc
     if not is_fast(DTYPES[precision], device):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
-        warn(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
+        logger.warning(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
     rate = config.optimizer.lr
     if rate is None and config.lora.rank:
         rate = 3e-4
@@ -84,7 +84,9 @@ def wants_compiling(config: Config, saved: TrainState | None, flops: float, devi
 def can_compile(world: World) -> bool:
     problem = next(filter(None, world.all_gather(_compiler_problem(world.device))), None)
     if problem:
-        warn(f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler.")
+        logger.warning(
+            f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler."
+        )
     return problem is None
 
 

@@ -21,7 +21,7 @@ from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModel, adopted_architecture
@@ -142,7 +142,9 @@ class ModelResolver:
         with suppress(InputError):  # The base's own tokenizer is not needed, so it need not load.
             own = self.base.tokenizer() if self.base and data.tokenizer else None
             if own and tokenizer and own.token_strings() != tokenizer.token_strings():
-                warn(f"data.tokenizer={data.tokenizer} has other tokens than that of {config.model.init_from}.")
+                logger.warning(
+                    f"data.tokenizer={data.tokenizer} has other tokens than that of {config.model.init_from}."
+                )
         return tokenizer
 
     def _architecture(
@@ -170,7 +172,7 @@ def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:
     with suppress(InputError):
         if prepared.agrees_with(tokenizer := load_tokenizer(prepared.name, prepared.eod_token, prepared.split_pattern)):
             return tokenizer
-    warn(
+    logger.warning(
         f"The data's tokenizer, {prepared.name}, is gone or has changed, so the checkpoints will have none. "
         "data.tokenizer says where it is now."
     )

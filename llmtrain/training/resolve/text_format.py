@@ -11,7 +11,7 @@ from llmtrain.data.chat.jinja import prints_the_date
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.errors import InputError
 from llmtrain.inference.defaults import InferenceDefaults
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
 
@@ -42,7 +42,7 @@ def resolve_text_format(
     if saved is None and data.template in ("tokenizer", "llama2"):
         template = ChatTemplate(data, tokenizer)
         if not template.ends_the_last_answer:
-            warn(
+            logger.warning(
                 "The tokenizer's chat template ends the last answer with no special token, so the model may not "
                 "learn to stop. data.template=plain ends each answer with the end token."
             )

@@ -14,7 +14,7 @@ from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import read_events
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.console import warn
+from llmtrain.system.log import logger
 from llmtrain.training.timeline import has_decayed_too_early
 
 
@@ -112,7 +112,7 @@ class History:
                     return saved
             if self.origin:
                 raise InputError(f"checkpoint.resume names a damaged checkpoint: {damage}. Name an earlier one.")
-            warn(f"Skipping the damaged checkpoint {checkpoint.folder.name}: {damage}.")
+            logger.warning(f"Skipping the damaged checkpoint {checkpoint.folder.name}: {damage}.")
             self._candidates.remove(checkpoint)
             self.obsolete_steps |= {checkpoint.step} if self.is_own(checkpoint) else set()
         return None
@@ -186,7 +186,7 @@ def _recorded(run_dir: Path, newest: CheckpointInfo | None, new_id: str) -> tupl
                 f"{damage}, and no checkpoint has a copy of it. Restore it, or start again with the run's first "
                 "command and another run.dir."
             ) from None
-        warn(f"{damage}. The copy in {newest.checkpoint.folder.name} takes its place.")
+        logger.warning(f"{damage}. The copy in {newest.checkpoint.folder.name} takes its place.")
         return run_id, in_checkpoint, True
 
 

@@ -1,0 +1,22 @@
+"""Sizes, counts and tables as text."""
+
+from collections.abc import Sequence
+
+
+def format_bytes(count: float) -> str:
+    if count >= 2**40:
+        return f"{count / 2**40:,.1f} TiB"
+    if count >= 2**30:
+        return f"{count / 2**30:,.1f} GiB"
+    return f"{count / 2**20:,.0f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 step`, `2,000 steps`, `3 passes`."""
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

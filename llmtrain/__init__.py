@@ -8,7 +8,7 @@ from llmtrain.result import TrainResult
 
 if TYPE_CHECKING:
     from llmtrain.commands.runs.train import train
-    from llmtrain.config.model import ModelConfig
+    from llmtrain.config.families.base import ModelConfig
     from llmtrain.data.binidx.reader import open_binidx
     from llmtrain.inference.pretrained import load_model
     from llmtrain.models.base import LanguageModel
@@ -19,7 +19,7 @@ __all__ = ["Failure", "InputError", "LanguageModel", "ModelConfig", "TrainResult
 # Imported on first use, so that the command line can answer before torch is loaded.
 _HOMES = {
     "LanguageModel": "llmtrain.models.base",
-    "ModelConfig": "llmtrain.config.model",
+    "ModelConfig": "llmtrain.config.families.base",
     "load_model": "llmtrain.inference.pretrained",
     "open_binidx": "llmtrain.data.binidx.reader",
     "train": "llmtrain.commands.runs.train",

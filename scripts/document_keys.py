@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from llmtrain.config.compose import OVERLAYS, Composer
-from llmtrain.config.model import MODEL_CONFIGS, ModelConfig
+from llmtrain.config.families import FAMILIES
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.reference import Key, describe, describe_all
 from llmtrain.config.schema import Config
 
@@ -24,10 +25,11 @@ def reference() -> str:
     keys = describe_all(Config(model=ModelConfig()))
     for section in dict.fromkeys(key.name.partition(".")[0] for key in keys):
         lines += table(section, [key for key in keys if key.name.startswith(f"{section}.")])
-        for family, kind in MODEL_CONFIGS.items() if section == "model" else []:
+        for name, family in FAMILIES.items() if section == "model" else []:
+            kind = family.config
             inherited = describe("model", kind.__mro__[1]())
             own = [key for key in describe("model", kind()) if key not in inherited and key.name != "model.family"]
-            lines += table(f"model: what `{family}` adds or changes", own)
+            lines += table(f"model: what `{name}` adds or changes", own)
     return "\n".join(lines) + "\n"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
 from llmtrain.checkpoint.state import WEIGHT, BaseReference, NamedState, TrainState
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError

@@ -26,7 +26,7 @@ from llmtrain.checkpoint.layout import (
 )
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.checkpoint.state import WEIGHT, BaseReference, NamedState, TrainState
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import RunConfig
 from llmtrain.config.validation import to_plain
 from llmtrain.distributed.world import World

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from llmtrain.config.model import DecoderConfig, ModelConfig
+from llmtrain.config.families import CHAT_TEMPLATES
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.values import (
     BelowOne,
     Count,
@@ -13,11 +15,12 @@ from llmtrain.config.values import (
     PositiveReal,
     Ratio,
     Real,
-    Template,
     Text,
+    one_of,
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Template = Annotated[str, one_of("auto", "tokenizer", *CHAT_TEMPLATES, "plain")]
 
 
 @dataclass
@@ -85,7 +88,7 @@ class DataConfig:
     mask_documents: bool = False
     """Tokens see only their own document or example; on for `data=sft`."""
     template: Template = "auto"
-    """`sft`: the chat template. `auto` is TeleChat's for TeleChat, else the tokenizer's, else the family's."""
+    """`sft`: the chat template. `auto` is the one that the family requires, else the tokenizer's, else a built-in."""
     template_date: Text | None = None
     """`sft`: the date, as 2025-01-31, for a chat template that prints one; unset is the day that the run started."""
     fields: FieldNames = field(default_factory=dict)

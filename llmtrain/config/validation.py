@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from llmtrain.config import plugins
-from llmtrain.config.model import MODEL_CONFIGS, ModelConfig
+from llmtrain.config.families import family_named
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, DataConfig, listed
 from llmtrain.errors import InputError, did_you_mean
 
@@ -33,13 +33,13 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def defaults(family: Any) -> dict[str, Any]:
     """Every key of a run of that model family, at its default."""
-    return to_plain(Config(model=_model_class(family)()))
+    return to_plain(Config(model=family_named(family).config()))
 
 
 def parse_config(tree: dict[str, Any]) -> Config:
     """Check that every key exists and that its value has the right type and range."""
     model = tree.get("model")
-    template = Config(model=_model_class(model.get("family") if isinstance(model, dict) else "llama")())
+    template = Config(model=family_named(model.get("family") if isinstance(model, dict) else "llama").config())
     known = to_plain(template)
     for name, section in tree.items():
         if name not in known:
@@ -61,7 +61,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
 
 def parse_model_config(section: dict[str, Any]) -> ModelConfig:
     """An architecture read from a file."""
-    kind = _model_class(section.get("family"))
+    kind = family_named(section.get("family")).config
     names = {field.name for field in fields(kind)}
     return _parse(kind, "model", {key: value for key, value in section.items() if key in names}).completed()
 
@@ -110,20 +110,6 @@ def check_data(data: DataConfig) -> None:
     if data.format != "sft" and (data.fields or data.ignore_fields):
         key = "data.fields" if data.fields else "data.ignore_fields"
         raise InputError(f"{key} applies to fine-tuning records. Add data=sft, or name the text with data.text_field.")
-
-
-def _model_class(family: Any) -> type[ModelConfig]:
-    if isinstance(family, str) and family in MODEL_CONFIGS:
-        return MODEL_CONFIGS[family]
-    if not isinstance(family, str) or family not in plugins.families():
-        known = ", ".join([*MODEL_CONFIGS, *plugins.families()])
-        raise InputError(f"model.family={family} is unknown. The families are {known}; a plug-in's must be installed.")
-    kind = plugins.load(plugins.families()[family])
-    if not (isinstance(kind, type) and issubclass(kind, ModelConfig) and kind.family == family):
-        raise InputError(
-            f"The plug-in {family} should be a dataclass under ModelConfig, with family: str = {family!r}."
-        )
-    return kind
 
 
 def _unknown_key(key: str, known: dict[str, Any]) -> InputError:

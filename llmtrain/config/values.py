@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 
 def _not_bool(value: Any) -> Any:
@@ -15,6 +15,12 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def one_of(*choices: str) -> AfterValidator:
+    """Like `Literal`, for choices that are known only at run time."""
+    literal: Any = Literal[choices]
+    return AfterValidator(TypeAdapter(literal).validate_python)
+
+
 _NUMBER = BeforeValidator(_not_bool)
 OneOrMany = BeforeValidator(_as_list)
 
@@ -24,7 +30,6 @@ PositiveReal = Annotated[float, Field(gt=0), _NUMBER]
 Real = Annotated[float, Field(ge=0), _NUMBER]
 Ratio = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Template = Literal["auto", "tokenizer", "llama2", "telechat", "telechat2", "plain"]
 Text = Annotated[str, Field(min_length=1)]
 
 FIELD_NAMES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from llmtrain.config.model import TelechatConfig
+from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.export.config import configs
 from llmtrain.export.padding import padded

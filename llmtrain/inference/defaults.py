@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from llmtrain.config.schema import DataConfig
-from llmtrain.config.values import Template
+from llmtrain.config.schema import DataConfig, Template
 from llmtrain.data.chat.builtin import is_builtin
 from llmtrain.errors import InputError
 from llmtrain.storage.files import json_bytes, read_json_object

@@ -20,8 +20,9 @@ from llmtrain.checkpoint.load import (
 )
 from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import BaseReference, TrainState
-from llmtrain.config.model import ModelConfig
-from llmtrain.config.values import Template
+from llmtrain.config.families import family_named
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.schema import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.errors import InputError, first_line
 from llmtrain.inference.defaults import InferenceDefaults
@@ -84,7 +85,7 @@ class Pretrained:
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else would be."""
-        return choose_template(self.last_template, self.weights.config.CHAT_TEMPLATE, tokenizer)
+        return choose_template(self.last_template, family_named(self.weights.config.family), tokenizer)
 
     def default_window(self) -> int:
         """The sequence length at which `eval` scores it."""

@@ -1,6 +1,5 @@
 """Running a job in this process, or in local ranks that this process starts and watches."""
 
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
+from llmtrain.system.cpu import keep_freed_memory
 from llmtrain.system.formatting import counted
-from llmtrain.system.log import logger, progress_logger
-from llmtrain.system.process import keep_freed_memory
+from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo, started_as_rank, started_by_srun, unnumbered_node
 from llmtrain.system.signals import handling_stop_signals
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from llmtrain.errors import Aborted, Failure
 from llmtrain.launch.job_files import read_job, write_outcome
 from llmtrain.launch.rank import run_as_rank
-from llmtrain.system.process import collect_garbage_rarely, keep_freed_memory
+from llmtrain.system.cpu import keep_freed_memory
+from llmtrain.system.process import collect_garbage_rarely
 from llmtrain.system.rank_info import RankInfo
 
 

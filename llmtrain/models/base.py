@@ -4,22 +4,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmtrain.config.model import ModelConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models.layers.head import Head, chunk_rows, whole_loss
 from llmtrain.models.layers.linear import Linear, quicker_product
+from llmtrain.models.options import RunOptions
 from llmtrain.optim.parameters import ParameterSpec
-from llmtrain.system.hardware import DTYPES
-from llmtrain.system.process import release_freed_memory
-
-Block = TypeVar("Block")
+from llmtrain.system.cpu import release_freed_memory
 
 _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
@@ -88,7 +85,7 @@ class LanguageModel(nn.Module, ABC):
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
-    def attention_bytes(self, config: Config, device: torch.device) -> int:
+    def attention_bytes(self, options: RunOptions) -> int:
         """What it keeps beside that where its attention is not fused."""
         return 0
 
@@ -96,14 +93,15 @@ class LanguageModel(nn.Module, ABC):
         """The most that the loss holds at once."""
         return 12 * tokens * self.config.vocab_size
 
-    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+    def set_up_training(self, options: RunOptions) -> str | None:
         """Apply gradient checkpointing and compilation, and choose kernels. Returns what the user should know."""
         for module in self.modules():
             if isinstance(module, Linear):
-                module.product = quicker_product(DTYPES[config.train.precision], device)
-        for block in self.repeated_blocks() if config.train.compile else []:
+                module.product = quicker_product(options.dtype, options.device)
+        for block in self.repeated_blocks() if options.compile else []:
             block.compile(dynamic=False)  # The blocks share one graph, so the wait does not grow with depth.
-        self._recomputed = set(recomputed(self.repeated_blocks(), config))
+        blocks = self.repeated_blocks()
+        self._recomputed = {blocks[number] for number in options.checkpointed_blocks(len(blocks))}
         return None
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
@@ -112,9 +110,9 @@ class LanguageModel(nn.Module, ABC):
             return run_checkpointed(block, *inputs)
         return block(*inputs)
 
-    def check_run(self, config: Config) -> None:
+    def check_run(self, options: RunOptions) -> None:
         """Refuse, before step 1, a run that this model cannot do."""
-        if config.data.needs_segments and type(self).loss is LanguageModel.loss:
+        if options.is_packed and type(self).loss is LanguageModel.loss:
             raise InputError(
                 f"model.family={self.config.family} cannot mask packed texts. "
                 "Set data.pack=false for data=sft, else data.mask_documents=false."
@@ -190,16 +188,10 @@ class BlockModel(LanguageModel):
         chunk = min(tokens, chunk_rows(vocab_size, device)) * (4 if itemsize == 4 else 8)
         return vocab_size * (chunk + 4 * self.config.hidden_size * self.head_module().weight.requires_grad)
 
-    def set_up_training(self, config: Config, device: torch.device) -> str | None:
-        if config.train.compile:
+    def set_up_training(self, options: RunOptions) -> str | None:
+        if options.compile:
             self.head_module().compile_softmax()
-        return super().set_up_training(config, device)
-
-
-def recomputed(blocks: Sequence[Block], config: Config) -> Sequence[Block]:
-    """The blocks that gradient checkpointing applies to."""
-    every = int(config.train.gradient_checkpointing)
-    return blocks[::every] if every else []
+        return super().set_up_training(options)
 
 
 def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:

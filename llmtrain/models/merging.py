@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
 from llmtrain.models.decoder import llama

@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.decoder import llama, telechat

@@ -10,7 +10,8 @@ from llmtrain.data.batches import BatchLayout
 from llmtrain.distributed.world import World
 from llmtrain.engine.deepspeed.settings import accumulates_in_fp32, bucket_size, reduction_type
 from llmtrain.errors import InputError
-from llmtrain.models.base import LanguageModel, recomputed
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.options import RunOptions
 from llmtrain.optim.optimizer import state_slots
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.system.formatting import format_bytes
@@ -141,8 +142,8 @@ def _activations(model: LanguageModel, config: Config, tokens: int, device: torc
     # Under autocast the residual stream stays in fp32.
     residual = shape.hidden_size * (width if config.zero.stage else 4)
     block = model.block_activation_bytes(width) + 2 * (residual - shape.hidden_size * width)
-    block += model.attention_bytes(config, device)
-    again = recomputed(range(shape.num_layers), config)
+    block += model.attention_bytes(RunOptions.of(config, device))
+    again = RunOptions.of(config, device).checkpointed_blocks(shape.num_layers)
     kept = len(again) * residual + (shape.num_layers - len(again)) * block
     # The last block's gradients, and what is recomputed for them. Earlier blocks use the room that later ones free.
     at_work = block * (2 if shape.num_layers - 1 in again else 1)

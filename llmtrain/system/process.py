@@ -1,7 +1,6 @@
 """What this process may use of its machine. No torch."""
 
 import atexit
-import ctypes
 import gc
 import math
 import os
@@ -13,7 +12,6 @@ from pathlib import Path
 
 from llmtrain.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_OPEN_FILES = 1 << 20
 _FILES_OF_ANY_RANK = 64
 
@@ -55,22 +53,3 @@ def collect_garbage_rarely() -> None:
     """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
-
-
-def keep_freed_memory() -> None:
-    """Each step frees what the next allocates, and handing it back to the kernel costs a page fault for every 4 KiB.
-
-    For a process of our own, before torch is imported. The user's own settings win.
-    """
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large blocks.
-    if not any(name.startswith("MALLOC_") for name in os.environ):
-        with suppress(OSError, AttributeError):  # Not glibc.
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 1 << 25)
-            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def release_freed_memory() -> None:
-    """Hand the pages of the heap's gaps back to the kernel."""
-    with suppress(OSError, AttributeError):  # Not glibc.
-        ctypes.CDLL(None).malloc_trim(0)

@@ -16,6 +16,7 @@ from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
 from llmtrain.models.base_files import BaseFiles
+from llmtrain.models.options import RunOptions
 from llmtrain.monitor.events import log_event
 from llmtrain.monitor.metrics import MetricsFile
 from llmtrain.monitor.monitor import Monitor, Sink
@@ -51,7 +52,7 @@ def assembled(
         batches = stack.enter_context(_batches(setup, world))
         engine = stack.enter_context(closing(build_engine(setup.model, config, setup.layout, world)))
         _put_weights_in_place(setup, engine, world)
-        if note := setup.model.set_up_training(config, world.device):
+        if note := setup.model.set_up_training(RunOptions.of(config, world.device)):
             logger.info(note)
         loss_scale = LossScale.for_precision(train.precision, setup.start.state.loss_scale if setup.start else None)
         detector = _detector(setup)

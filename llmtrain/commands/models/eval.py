@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmtrain.commands.arguments import Parser, open_model, positive
-from llmtrain.config.schema import Config, DataConfig
+from llmtrain.config.schema import DataConfig
 from llmtrain.config.validation import check_data, parse_config
 from llmtrain.system.formatting import table
 from llmtrain.system.log import progress_logger
@@ -94,6 +94,7 @@ def _scores(
     from llmtrain.data.readers.documents import is_example
     from llmtrain.inference.defaults import InferenceDefaults
     from llmtrain.inference.evaluation import evaluate
+    from llmtrain.models.options import RunOptions
 
     defaults = pretrained.defaults or InferenceDefaults.of_published(tokenizer)
     config = defaults.applied_to(reading)
@@ -105,7 +106,7 @@ def _scores(
     samples = whole_stream(open_stream(source, config, tokenizer), config)
     samples.stream.check(pretrained.weights.config.vocab_size)
     model = pretrained.load(options.dtype or "fp32", options.device)
-    model.check_run(Config(data=config))
+    model.check_run(RunOptions(next(model.parameters()).device, config.seq_len, config.needs_segments))
     collator = Collator(config.seq_len, model.config.vocab_size, masked=False, pads=False)
     batch_size = options.batch_size or max(_TOKENS_A_BATCH // config.seq_len, 1)
     return evaluate(model, samples, collator, batch_size, tokenizer)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.data.chat.builtin import SCORED_MARKERS, builtin_source
+from llmtrain.data.chat.builtin import builtin_source, scored_markers
 from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text, pattern_for
 from llmtrain.data.chat.jinja import Renderer
 from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
@@ -66,8 +66,8 @@ class ChatTemplate:
         self.ends_the_last_answer = last is not None
         self.stop_ids = [self._special_ids[token] for token in dict.fromkeys([last or earlier or end, end])]
         """The tokens at which generation stops."""
-        self._markers = pattern_for(list(SCORED_MARKERS.get(config.template, ())))
-        kept_as_text = [*self._special_ids, *SCORED_MARKERS.get(config.template, ())]
+        self._markers = pattern_for(list(scored_markers(config.template)))
+        kept_as_text = [*self._special_ids, *scored_markers(config.template)]
         self._kept_as_text = pattern_for([] if config.special_tokens else kept_as_text)
         self._encode = ChatEncoder(self.tokenizer, self._special_ids)
         self.key = [config.template, self._render.sources, self._render.named_tokens, self.tokenizer.fingerprint]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten
 from llmtrain.data.batches import BatchLayout

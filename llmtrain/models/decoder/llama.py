@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.model import DecoderConfig, ModelConfig
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.models import build_model
 from llmtrain.models.weights import Published, Weights, are_equal, without_extras

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llmtrain.config.model import DecoderConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, is_quicker_in_tiles, score_bytes
 from llmtrain.models.layers.head import Head
 from llmtrain.models.layers.linear import Linear
+from llmtrain.models.options import RunOptions
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -180,15 +180,15 @@ class Decoder(BlockModel):
         block = width * (2 * width + 2 * config.num_kv_heads * config.head_size + 3 * config.intermediate_size)
         return 6 * (config.num_layers * (block + width * seq_len) + config.vocab_size * width)
 
-    def set_up_training(self, config: Config, device: torch.device) -> str | None:
+    def set_up_training(self, options: RunOptions) -> str | None:
         for module in self.modules():
             if isinstance(module, Attention):
-                module.trains_in_tiles = is_quicker_in_tiles(config, device)
-        return super().set_up_training(config, device)
+                module.trains_in_tiles = is_quicker_in_tiles(options)
+        return super().set_up_training(options)
 
-    def attention_bytes(self, config: Config, device: torch.device) -> int:
+    def attention_bytes(self, options: RunOptions) -> int:
         drops = bool(self.config.attention_dropout)
-        return score_bytes(config, self.config.num_heads, device, drops=drops, may_tile=True)
+        return score_bytes(options, self.config.num_heads, drops=drops, may_tile=True)
 
     def block_activation_bytes(self, itemsize: int) -> int:
         config = self.config

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from llmtrain.config.model import DecoderConfig, ModelConfig, TelechatConfig
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.llama import DecoderConfig
+from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
 from llmtrain.models.decoder import llama

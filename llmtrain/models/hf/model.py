@@ -11,11 +11,12 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from llmtrain.config.model import HfConfig, ModelConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.hf import HfConfig
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.models.base import LanguageModel, recomputed, run_checkpointed
+from llmtrain.models.base import LanguageModel, run_checkpointed
 from llmtrain.models.layers.attention import score_bytes
+from llmtrain.models.options import RunOptions
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
 
@@ -109,30 +110,30 @@ class HfModel(LanguageModel):
             )
         return value
 
-    def attention_bytes(self, config: Config, device: torch.device) -> int:
+    def attention_bytes(self, options: RunOptions) -> int:
         drops = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
-        return score_bytes(config, self.config.num_heads, device, drops=drops)
+        return score_bytes(options, self.config.num_heads, drops=drops)
 
-    def check_run(self, config: Config) -> None:
-        super().check_run(config)
-        if config.data.seq_len > (limit := self.position_limit() or config.data.seq_len):
-            raise InputError(f"data.seq_len={config.data.seq_len} is past this model's {limit} positions. Lower it.")
-        if self._constants and config.train.precision != "fp32":
+    def check_run(self, options: RunOptions) -> None:
+        super().check_run(options)
+        if options.seq_len > (limit := self.position_limit() or options.seq_len):
+            raise InputError(f"data.seq_len={options.seq_len} is past this model's {limit} positions. Lower it.")
+        if self._constants and options.dtype != torch.float32:
             raise InputError(
                 f"Half precision would round this architecture's {min(self._constants)}. Set train.precision=fp32."
             )
-        if config.train.gradient_checkpointing and not self.inner.supports_gradient_checkpointing:
+        if options.checkpoint_every and not self.inner.supports_gradient_checkpointing:
             raise InputError("This architecture has no gradient checkpointing. Set train.gradient_checkpointing=false.")
 
-    def set_up_training(self, config: Config, device: torch.device) -> str | None:
-        if config.train.gradient_checkpointing:
+    def set_up_training(self, options: RunOptions) -> str | None:
+        if options.checkpoint_every:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
             blocks = self.repeated_blocks()
-            for block in set(blocks) - set(recomputed(blocks, config)):
-                block.gradient_checkpointing = False  # type: ignore[assignment]
-            for block in blocks:
+            for number, block in enumerate(blocks):
+                if number not in options.checkpointed_blocks(len(blocks)):
+                    block.gradient_checkpointing = False  # type: ignore[assignment]
                 block._gradient_checkpointing_func = run_checkpointed  # type: ignore[assignment]
-        return super().set_up_training(config, device)
+        return super().set_up_training(options)
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]

@@ -5,7 +5,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.model import HfConfig, ModelConfig
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.hf import HfConfig
 from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
 from llmtrain.models.base_files import TOKEN_KEYS

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmtrain.config.schema import Config
 from llmtrain.errors import first_line
-from llmtrain.system.hardware import DTYPES, is_fast
+from llmtrain.models.options import RunOptions
+from llmtrain.system.hardware import is_fast
 from llmtrain.system.log import logger
 
 _TILE = 128
@@ -49,12 +49,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents
     ).transpose(1, 2)
 
 
-def is_quicker_in_tiles(config: Config, device: torch.device) -> bool:
+def is_quicker_in_tiles(options: RunOptions) -> bool:
     """A CPU's fused kernel takes 512 keys at a time, so up to that length it computes the masked half as well."""
-    dtype = DTYPES[config.train.precision]
-    is_short = _TILE < config.data.seq_len <= _LONGEST_IN_TILES and not config.data.needs_segments
-    has_quick_softmax = config.train.compile is not False or dtype != torch.float32
-    return device.type == "cpu" and is_short and has_quick_softmax and is_fast(dtype, device)
+    dtype = options.dtype
+    is_short = _TILE < options.seq_len <= _LONGEST_IN_TILES and not options.is_packed
+    has_quick_softmax = options.compile or dtype != torch.float32
+    return options.device.type == "cpu" and is_short and has_quick_softmax and is_fast(dtype, options.device)
 
 
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -68,12 +68,12 @@ def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     return torch.cat(tiles, 1)
 
 
-def score_bytes(config: Config, heads: int, device: torch.device, *, drops: bool, may_tile: bool = False) -> int:
+def score_bytes(options: RunOptions, heads: int, *, drops: bool, may_tile: bool = False) -> int:
     """What one layer's attention keeps of its scores, for each token."""
-    length = config.data.seq_len
-    if may_tile and is_quicker_in_tiles(config, device):
-        return DTYPES[config.train.precision].itemsize * (3 if drops else 1) * heads * (length + _TILE) // 2
-    return 9 * heads * length if drops and device.type == "cpu" else 0  # The fused kernel has no dropout there.
+    length = options.seq_len
+    if may_tile and is_quicker_in_tiles(options):
+        return options.dtype.itemsize * (3 if drops else 1) * heads * (length + _TILE) // 2
+    return 9 * heads * length if drops and options.device.type == "cpu" else 0  # The fused kernel has no dropout there.
 
 
 @torch.compiler.disable  # The lengths differ from batch to batch.

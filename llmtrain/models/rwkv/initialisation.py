@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from llmtrain.config.model import RwkvConfig
+from llmtrain.config.families.rwkv import RwkvConfig
 
 _ZERO = ("att.output.weight", "ffn.value.weight", "ffn.receptance.weight", "head_q.weight")
 

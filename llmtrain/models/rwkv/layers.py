@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llmtrain.config.model import RwkvConfig
+from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.rwkv.operator import Wkv
 

@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llmtrain.config.model import RwkvConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.base import BlockModel, unset_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, whole_loss
+from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.optim.parameters import ParameterSpec
-from llmtrain.system.hardware import DTYPES
 
 _LR_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
@@ -124,15 +123,15 @@ class Rwkv(BlockModel):
             for name, spec in super().parameter_specs().items()
         }
 
-    def set_up_training(self, config: Config, device: torch.device) -> str | None:
-        super().set_up_training(config, device)
-        if device.type != "cuda":
+    def set_up_training(self, options: RunOptions) -> str | None:
+        super().set_up_training(options)
+        if options.device.type != "cuda":
             return "WKV runs in its chunked PyTorch form."
-        dtype, heads = DTYPES[config.train.precision], self.config.num_heads or 1
-        if dtype == torch.float32 or config.data.needs_segments or config.train.deterministic:
+        dtype, heads = options.dtype, self.config.num_heads or 1
+        if dtype == torch.float32 or options.is_packed or options.deterministic:
             reason: str | None = "the kernels are not used in fp32, on packed documents or in a deterministic run"
         else:
-            reason = self.wkv.use_kernels(heads, self.config.hidden_size // heads, dtype, device)
+            reason = self.wkv.use_kernels(heads, self.config.hidden_size // heads, dtype, options.device)
         return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on fla-core's kernels."
 
     def flops_per_token(self, seq_len: int) -> float:

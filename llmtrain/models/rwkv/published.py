@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from llmtrain.config.model import RwkvConfig
+from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
 from llmtrain.models.weights import Published, Weights

@@ -10,7 +10,7 @@ from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.load import read_architecture, read_lora
 from llmtrain.checkpoint.starting_points import kept_folder, locate_base
 from llmtrain.checkpoint.state import BaseReference
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.distributed.world import World

@@ -10,7 +10,8 @@ import torch
 
 from llmtrain.checkpoint.load import read_architecture, read_tokenizer
 from llmtrain.config.compose import Job
-from llmtrain.config.model import ModelConfig
+from llmtrain.config.families import family_named
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, DataConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.corpus import Corpus, CorpusFiles
@@ -20,6 +21,7 @@ from llmtrain.inference.pretrained import Pretrained
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
+from llmtrain.models.options import RunOptions
 from llmtrain.run_dir.state import RunState
 from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer, load_tokenizer
@@ -69,7 +71,7 @@ class ModelResolver:
         config = replace(config, model=self._architecture(tokenizer, files, open_corpus))
         config = auto.with_precision_and_lr(config, self.saved.state if self.saved else None, device)
         model = build_model(config.model)
-        model.check_run(config)
+        model.check_run(RunOptions.of(config, device))
         return ModelSpec(config, model, add_adapters(model, config.lora) if config.lora.rank else None, open_corpus)
 
     def _with_seed_and_window(self, config: Config) -> Config:
@@ -95,7 +97,7 @@ class ModelResolver:
             family, base = self.base.weights.config, self.base.defaults or InferenceDefaults.of_published(tokenizer)
             if config.data.tokenizer and tokenizer and self._brings_another_template(tokenizer):
                 base = replace(base, template="auto")
-        return resolve_text_format(config.data, tokenizer, family.CHAT_TEMPLATE, base, saved)
+        return resolve_text_format(config.data, tokenizer, family_named(family.family), base, saved)
 
     def _brings_another_template(self, tokenizer: Tokenizer) -> bool:
         own = None

@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
+from llmtrain.config.families.base import Family
 from llmtrain.config.schema import DataConfig
-from llmtrain.config.values import Template
 from llmtrain.data.chat.builtin import choose_template
 from llmtrain.data.chat.jinja import prints_the_date
 from llmtrain.data.chat.template import ChatTemplate
@@ -18,7 +18,7 @@ from llmtrain.tokenizers import Tokenizer
 def resolve_text_format(
     data: DataConfig,
     tokenizer: Tokenizer | None,
-    family_template: Template,
+    family: Family,
     base: InferenceDefaults | None,
     saved: dict[str, Any] | None,
 ) -> DataConfig:
@@ -36,7 +36,7 @@ def resolve_text_format(
     if tokenizer is None or data.format != "sft":
         return data
 
-    data = replace(data, template=choose_template(data.template, family_template, tokenizer))
+    data = replace(data, template=choose_template(data.template, family, tokenizer))
     if data.template == "tokenizer" and not data.template_date and prints_the_date(tokenizer.chat_templates):
         data = replace(data, template_date=(saved and saved["data"]["template_date"]) or date.today().isoformat())
     if saved is None and data.template in ("tokenizer", "llama2"):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmtrain import InputError
+from llmtrain.config.families import llama
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import choose_template
 from llmtrain.data.chat.template import ChatTemplate, Scoring
@@ -91,7 +92,7 @@ def test_a_published_template_gives_transformers_ids():
         tokenizer = load_tokenizer(name)
     except InputError:
         pytest.skip(f"{name} cannot be downloaded here")
-    template = ChatTemplate(DataConfig(template=choose_template("auto", "llama2", tokenizer)), tokenizer)
+    template = ChatTemplate(DataConfig(template=choose_template("auto", llama.FAMILY, tokenizer)), tokenizer)
     reference, rng = AutoTokenizer.from_pretrained(name), random.Random(0)
     for record in (random_record(rng, "turns") for _ in range(20)):
         assert encoded(template, record)[0] == reference.apply_chat_template(record["messages"])["input_ids"]

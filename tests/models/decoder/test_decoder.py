@@ -1,6 +1,6 @@
 import torch
 
-from llmtrain.config.model import DecoderConfig
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.models import build_model
 from llmtrain.models.decoder.model import rotation
 

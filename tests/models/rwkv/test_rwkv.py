@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import llmtrain
-from llmtrain.config.model import RwkvConfig
+from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models import build_model
 from tests.helpers import GOLDEN, curve, final_weights, random_binidx, train
 

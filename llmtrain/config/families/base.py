@@ -1,0 +1,106 @@
+"""The `Family` record, and the `model` keys that all families have."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+from llmtrain.config.values import Count, Positive, Text
+from llmtrain.errors import InputError
+
+
+@dataclass
+class ModelConfig:
+    """The `model` section. A family adds its own keys in a subclass."""
+
+    # A plug-in names its `LanguageModel` here. It becomes `Family.model`.
+    MODEL: ClassVar[str]
+    # These change how a model trains, not what its weights mean.
+    TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
+
+    family: str = ""
+    """Which model code runs; set by `model=`."""
+    init_from: Text | None = None
+    """Start from these weights, with their architecture and tokenizer: a run, checkpoint, folder, hub name or .pth."""
+    vocab_size: Count = 0
+    """Rows of the embedding; 0 takes it from the tokenizer, else the data's sidecar, else a full scan of the data."""
+    hidden_size: Positive = 128
+    """Width of the residual stream."""
+    num_layers: Positive = 4
+    """Number of blocks."""
+    num_heads: Count = 0
+    """Heads; 0 derives them from the width."""
+    num_kv_heads: Count = 0
+    """Attention's key and value heads, each shared by a group of heads; 0 gives every head its own."""
+    intermediate_size: Count = 0
+    """Width of the feed-forward layer; 0 derives it from the width."""
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    def completed(self) -> Self:
+        """This architecture with every derived size filled in and checked."""
+        return self
+
+    def for_run(self, peak_lr: float, seq_len: int) -> Self:
+        """With the keys filled in whose default depends on the rest of the run."""
+        return self
+
+    def with_vocab_size(self, size: int) -> Self:
+        return replace(self, vocab_size=size)
+
+    def untied(self) -> Self:
+        """With a head of its own."""
+        return self
+
+    def architecture(self) -> dict[str, Any]:
+        """The keys that cannot change once there are weights."""
+        return {key: value for key, value in asdict(self).items() if key not in self.TRAINING_KEYS}
+
+    def trained_as(self, wanted: "ModelConfig") -> Self:
+        """This architecture of existing weights, with the training keys that `wanted` sets."""
+        given = {key: getattr(wanted, key) for key in wanted.TRAINING_KEYS if hasattr(self, key)}
+        return replace(self, **{key: value for key, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class BuiltinTemplate:
+    """A chat template in Jinja. data/chat/builtin.py defines the variables that it may use."""
+
+    source: str
+    always_has_start_token: bool = False
+    scored_markers: tuple[str, ...] = ()
+    """Tokens that open a turn and count towards the loss."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that is particular to a model family. Classes that need torch are given by import path."""
+
+    config: type[ModelConfig]
+    model: str
+    """A subclass of `LanguageModel`."""
+    published_format: str = "llmtrain.models.weights.format:PublishedFormat"
+    """A subclass of `PublishedFormat`, which reads and writes the files that the family's authors publish."""
+    chat_templates: Mapping[str, BuiltinTemplate] = field(default_factory=dict)
+    """By `data.template`. The first is the default where the tokenizer has no template."""
+    required_template: Callable[[Mapping[str, int]], str] | None = None
+    """Given the tokenizer's special tokens, the default template even where the tokenizer has one."""
+
+
+def checked_heads(heads: int, width: int, possible: list[int]) -> int:
+    if heads not in possible:
+        problem = "does not divide" if width % heads else "gives heads of an odd size at"
+        raise InputError(
+            f"model.num_heads={heads} {problem} model.hidden_size={width}. "
+            f"Try model.num_heads={nearest(heads, possible)}."
+        )
+    return heads
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, 4096) + 1) if number % divisor == 0]
+
+
+def nearest(wanted: int, choices: list[int]) -> int:
+    return min(choices, key=lambda choice: abs(choice - wanted))

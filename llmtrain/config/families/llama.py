@@ -1,0 +1,82 @@
+"""LLaMA: the options of the transformer decoder, and LLaMA 2's chat template."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from llmtrain.config.families.base import BuiltinTemplate, Family, ModelConfig, checked_heads, divisors, nearest
+from llmtrain.config.values import BelowOne, Positive, PositiveReal
+from llmtrain.errors import InputError
+
+_TEMPLATE = r"""
+{%- for message in turns %}
+    {%- if message.role == 'assistant' %}
+        {{- ' ' + message.content + end_token }}
+    {%- else %}
+        {%- set opening = '<<SYS>>\n' + system + '\n<</SYS>>\n\n' if system and loop.first else '' %}
+        {{- start_token + '[INST] ' + opening + message.content + ' [/INST]' }}
+    {%- endif %}
+{%- endfor %}
+"""
+
+
+@dataclass
+class DecoderConfig(ModelConfig):
+    TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
+    FUSES_KEY_AND_VALUE: ClassVar[bool] = False
+
+    family: str = "llama"
+    tie_embeddings: bool = False
+    """Use the embedding as the output head."""
+    norm_eps: PositiveReal = 1e-5
+    """Epsilon of the RMS norms."""
+    rope_theta: PositiveReal = 10000.0
+    """Base of the rotary position encoding."""
+    context_length: Positive = 4096
+    """The context that the model is meant for; recorded for other tools, and no limit here."""
+    qkv_bias: bool = False
+    """Biases on the query, key and value projections."""
+    gate_up_bias: bool = False
+    """Biases on the feed-forward layer's two input projections."""
+    attention_output_bias: bool = False
+    """A bias on attention's output projection."""
+    down_bias: bool = False
+    """A bias on the feed-forward layer's output projection."""
+    init_std: PositiveReal = 0.02
+    """Deviation of the initial weights; projections into the residual stream get it over sqrt(2 * layers)."""
+    attention_dropout: BelowOne | None = None
+    """Dropout on attention weights; unset is none, or that of `init_from`."""
+    hidden_dropout: BelowOne | None = None
+    """Dropout on each branch before it joins the residual stream; unset is none, or that of `init_from`."""
+
+    def untied(self) -> Self:
+        return replace(self, tie_embeddings=False)
+
+    def rotary(self, length: int) -> tuple[float, float]:
+        """For a sequence of that length: the rotary base, and a factor on the cosines and sines."""
+        return self.rope_theta, 1.0
+
+    def completed(self) -> Self:
+        width = self.hidden_size
+        if width % 2:
+            raise InputError(f"model.hidden_size={width} is odd, but rotary positions need pairs. Try {width + 1}.")
+        # Rotary positions turn pairs of channels, so a head's size is even.
+        possible = divisors(width // 2)
+        usual_size = 32 if width <= 128 else 64 if width < 2048 else 128
+        in_groups = [heads for heads in possible if heads % (self.num_kv_heads or 1) == 0]
+        heads = checked_heads(self.num_heads or nearest(width // usual_size, in_groups or possible), width, possible)
+        kv_heads = self.num_kv_heads or heads
+        if heads % kv_heads:
+            raise InputError(
+                f"model.num_kv_heads={kv_heads} does not divide model.num_heads={heads}. "
+                f"Try model.num_kv_heads={nearest(kv_heads, divisors(heads))}."
+            )
+        feed_forward = self.intermediate_size or -(-8 * width // (3 * 32)) * 32
+        return replace(self, num_heads=heads, num_kv_heads=kv_heads, intermediate_size=feed_forward)
+
+
+FAMILY = Family(
+    DecoderConfig,
+    model="llmtrain.models.decoder.model:Decoder",
+    published_format="llmtrain.models.decoder.llama:LlamaFormat",
+    chat_templates={"llama2": BuiltinTemplate(_TEMPLATE, always_has_start_token=True)},
+)

@@ -38,7 +38,7 @@ class DamagedError(InputError):
 
 
 class RemovedError(InputError):
-    """A checkpoint was there when the reading began, and is no more."""
+    """A checkpoint was removed while it was being read."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class FileRecord:
             return None if file_checksum(path) == self.xxh3_128 else f"{path} does not match its checksum"
         except FileNotFoundError:
             return f"{path} is missing"
-        except OSError as error:  # The file may well be whole, so this is no reason to fall back to an older one.
+        except OSError as error:  # The file may be intact, so this is no reason to fall back to an older one.
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
@@ -93,7 +93,7 @@ class Checkpoint:
 
     @staticmethod
     def read(folder: Path) -> "Checkpoint | None":
-        """None where there is no `.success`: such a checkpoint does not exist."""
+        """Return None if there is no `.success` file, since the save never completed."""
         if (marker := marker_in(folder)) is None:
             return None
         try:
@@ -107,7 +107,7 @@ class Checkpoint:
         except InputError as error:
             raise DamagedError(str(error).rstrip(".")) from None
         version, own = content.get("format_version"), content.pop("xxh3_128", None)
-        # A later format may be checksummed otherwise. It is none if only the version's digit is damaged.
+        # A later format may use another checksum. But if an earlier version number matches, the file is damaged.
         is_later = isinstance(version, int) and version > FORMAT_VERSION
         known = range(1, FORMAT_VERSION + 1)
         if is_later and all(own != own_checksum(content | {"format_version": number}) for number in known):
@@ -136,7 +136,7 @@ class Checkpoint:
 
     @property
     def optimizer_files(self) -> dict[Path, OptimizerRecord]:
-        """They lie beside the folder. When it was moved aside, they got the same `_bak_` mark."""
+        """The `.opt` files beside the folder. If that was moved aside, they have the same `_bak_` suffix."""
         folder = self.folder.resolve() if self.folder.is_symlink() or self.folder.name in ("", "..") else self.folder
         mark = found.group() if (found := _BACKUP.search(folder.name)) else ""
         records = self.manifest.optimizer_files.items()
@@ -147,7 +147,7 @@ class Checkpoint:
         return bool(self.optimizer_files) and all(path.is_file() for path in self.optimizer_files)
 
     def damage_among(self, records: Mapping[Path, FileRecord]) -> str | None:
-        """What is wrong with the first of these files of its own that fails its check."""
+        """Verify these files of the checkpoint, and describe the first problem."""
         of_optimizer = not records.keys().isdisjoint(self.optimizer_files)
         with self.being_read(of_optimizer=of_optimizer):
             damage = next(filter(None, (record.problem_with(path) for path, record in records.items())), None)
@@ -156,7 +156,7 @@ class Checkpoint:
         return damage
 
     def confirm_presence(self, *, of_optimizer: bool = False) -> None:
-        """A live run may remove it at any moment. It takes the manifest first, unless it takes only the optimizer."""
+        """Raise `RemovedError` if a live run has removed the checkpoint, or its optimizer state."""
         if marker_in(self.folder) is None:
             what, key = str(self.folder), "keep"
         elif of_optimizer and not self.has_optimizer:
@@ -170,7 +170,7 @@ class Checkpoint:
 
     @contextmanager
     def being_read(self, *, of_optimizer: bool = False) -> Iterator[None]:
-        """Blames a failure of the block on the checkpoint's removal, if that is what happened."""
+        """If the block fails because the checkpoint was removed, raise `RemovedError` instead."""
         try:
             yield
         except (InputError, OSError):
@@ -197,6 +197,6 @@ def step_of(path: Path) -> int | None:
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:
-    """Whole or not, the highest step first. File times play no part."""
+    """List the checkpoint folders, complete or not, with the highest step first."""
     folders = [path for path in run_dir.glob("job_*_ckpt_*") if FOLDER.fullmatch(path.name) and path.is_dir()]
     return sorted(folders, key=lambda folder: (step_of(folder), folder.name), reverse=True)

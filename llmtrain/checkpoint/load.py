@@ -35,7 +35,7 @@ def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
 
 
 def find_damage(checkpoint: Checkpoint, world: World, *, in_optimizer: bool = False) -> str | None:
-    """What is wrong with the model's files, or the optimizer's. Collective: each file is read by one rank."""
+    """Collective. Verify the model's or the optimizer's files, each on one rank, and describe the first problem."""
     records = checkpoint.optimizer_files if in_optimizer else checkpoint.model_files
     mine = world.assign({path: record.size for path, record in records.items()})[world.rank]
     with world.fail_together():

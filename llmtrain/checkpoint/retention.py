@@ -1,4 +1,4 @@
-"""Which checkpoints stay, and how the others are removed or moved aside. Only the first rank calls these."""
+"""Which checkpoints stay, and how the others are removed or moved aside. Only rank 0 calls these."""
 
 import shutil
 from collections import defaultdict, deque
@@ -16,16 +16,16 @@ TIMED_SAVES_KEPT = 2
 
 
 class Retention:
-    """A run's checkpoints. The folder is listed once, so that a save takes no longer as they pile up."""
+    """Tracks a run's checkpoints. The folder is listed only once, so that saves do not slow down as they pile up."""
 
     def __init__(self, run_dir: Path, config: CheckpointConfig, steps_done: int, milestones: Collection[int]) -> None:
         self._config, self._milestones = config, set(milestones)
-        # Each has the oldest first. `_optimizers` leaves out the milestones, and `_resumable` has them.
+        # Each queue has the oldest first. `_resumable` includes the milestones, and `_optimizers` does not.
         self._timed: deque[Checkpoint] = deque()
         self._by_steps: deque[Checkpoint] = deque()
         self._optimizers: deque[Checkpoint] = deque()
         self._resumable: deque[Checkpoint] = deque()
-        self._ahead = {step: paths for step, paths in _paths_by_step(run_dir).items() if step > steps_done}
+        self._leftovers = {step: paths for step, paths in _paths_by_step(run_dir).items() if step > steps_done}
         """What an earlier attempt left at steps that this one has yet to reach."""
         for folder in reversed(checkpoint_folders(run_dir)):
             with suppress(DamagedError):
@@ -33,12 +33,12 @@ class Retention:
                     self.add(checkpoint)
 
     def make_way_for(self, new: Checkpoint) -> None:
-        """A later step can only be the end of a shorter run that this one extends, and would pass for its newest."""
+        """Move aside old files of this step, and any later checkpoint, which would be mistaken for the newest."""
         in_the_way = {path for path in (new.folder, *new.optimizer_files) if path.exists()}
-        _move_aside(in_the_way.union(self._ahead.pop(new.step, ())))
-        for step in [step for step in self._ahead if step > new.step]:
-            if any(path.is_dir() for path in self._ahead[step]):
-                _move_aside(self._ahead.pop(step))
+        _move_aside(in_the_way.union(self._leftovers.pop(new.step, ())))
+        for step in [step for step in self._leftovers if step > new.step]:
+            if any(path.is_dir() for path in self._leftovers[step]):
+                _move_aside(self._leftovers.pop(step))
 
     def add(self, checkpoint: Checkpoint) -> None:
         reason = checkpoint.manifest.reason
@@ -48,9 +48,9 @@ class Retention:
             (self._timed if reason.is_unplanned else self._by_steps).append(checkpoint)
             self._optimizers.extend([checkpoint] * can_resume)
 
-    def apply(self, doubtful_from: int | None = None) -> None:
-        """Milestones stay, and so does the newest checkpoint that can resume: of all, and before a doubtful step."""
-        needed = [self._newest_resumable(None), self._newest_resumable(doubtful_from)]
+    def apply(self, suspect_from: int | None = None) -> None:
+        """Remove old checkpoints. The newest resumable one stays, and so does the newest before `suspect_from`."""
+        needed = [self._newest_resumable(None), self._newest_resumable(suspect_from)]
         removed = _take_oldest(self._timed, TIMED_SAVES_KEPT, needed)
         removed += _take_oldest(self._by_steps, self._config.keep or len(self._by_steps), needed)
         for checkpoint in removed:
@@ -59,7 +59,7 @@ class Retention:
             self._remove_optimizer(checkpoint, and_model=False)
 
     def _newest_resumable(self, before: int | None) -> Checkpoint | None:
-        """The disk has the last word, since the user may have moved one away."""
+        """This checks the disk, since the user may have moved a checkpoint away."""
         earlier = (one for one in reversed(self._resumable) if before is None or one.step < before)
         return next((one for one in earlier if one.has_optimizer and marker_in(one.folder)), None)
 
@@ -67,7 +67,7 @@ class Retention:
         for checkpoints in (self._optimizers, self._resumable):
             with suppress(ValueError):
                 checkpoints.remove(checkpoint)
-        if marker_in(checkpoint.folder) is None:  # The user has moved it, and its `.opt` files are theirs too.
+        if marker_in(checkpoint.folder) is None:  # The user has moved it, and may still want its `.opt` files.
             return
         if and_model:  # The manifest goes first: a kill after this leaves a partial save, which the next start clears.
             checkpoint.file(".success").unlink()
@@ -78,7 +78,7 @@ class Retention:
 
 
 def _take_oldest(checkpoints: deque[Checkpoint], keep: int, needed: list[Checkpoint | None]) -> list[Checkpoint]:
-    """Take out all but the newest `keep` and those that are needed."""
+    """Remove from the queue, and return, all but the newest `keep` and those that are needed."""
     oldest = [checkpoints.popleft() for _ in range(len(checkpoints) - keep)]
     checkpoints.extendleft(one for one in reversed(oldest) if one in needed)
     return [one for one in oldest if one not in needed]
@@ -87,8 +87,8 @@ def _take_oldest(checkpoints: deque[Checkpoint], keep: int, needed: list[Checkpo
 def clear_partial_saves(run_dir: Path) -> None:
     """Remove what a killed save or removal left behind.
 
-    Both keep the folder for as long as any `.opt` file is theirs. One without a folder belongs to a checkpoint that
-    the user has moved, and stays.
+    A save creates its folder before its `.opt` files, and a removal deletes it after them. So an `.opt` file without a
+    folder belongs to a checkpoint that the user has moved, and it stays.
     """
     for paths in _paths_by_step(run_dir).values():
         folders = [path for path in paths if path.is_dir()]
@@ -123,7 +123,7 @@ def _paths_by_step(run_dir: Path) -> dict[int, list[Path]]:
 
 
 def _move_aside(paths: Iterable[Path]) -> None:
-    """Of one step. The folder goes first: after a kill, a folder without its `.opt` files would bar the resume."""
+    """Rename one step's files. The folder goes first, since one without its `.opt` files would block a resume."""
     mark = None
     for path in sorted((path for path in paths if path.exists()), key=lambda path: (path.is_file(), path)):
         suffix = ".opt" * path.is_file()
@@ -138,13 +138,13 @@ def _move_aside(paths: Iterable[Path]) -> None:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Other trainers name their checkpoints as we do."""
+    """Whether llmtrain wrote the folder. Other trainers use the same names."""
     with suppress(InputError):
         return "format_version" in read_json_object(folder / "config.json")
     return not any(folder.iterdir())
 
 
 def _remove_folder(folder: Path) -> None:
-    """Under a temporary name, so that what a kill leaves of it is known to be ours."""
+    """Rename the folder first, so that after a kill its remains are recognised as ours."""
     shutil.rmtree(temporary_name(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(temporary_name(folder)), ignore_errors=True)

@@ -38,7 +38,7 @@ from llmtrain.storage.tensor_files import TorchFileWriter
 from llmtrain.tokenizers import Tokenizer, stored_files, vocabulary_listing
 
 
-def describing_files(
+def static_files(
     model: ModelConfig,
     tokenizer: Tokenizer | None,
     adapters: Adapters | None,
@@ -67,7 +67,7 @@ class CheckpointWriter:
     world: World
     tensors: NamedState
     weight_names: list[str]
-    describing_files: dict[str, bytes]
+    static_files: dict[str, bytes]
     before_publishing: Callable[[], None]
     """Called on the first rank."""
     retention: Retention | None
@@ -77,17 +77,17 @@ class CheckpointWriter:
     def folder(self, step: int) -> Path:
         return Path(self.run.dir, folder_name(self.run.job_id, step))
 
-    def begin(self, loop: TrainState, reason: Reason, *, with_optimizer: bool, copies: bool) -> Callable[[], None]:
+    def begin(self, loop: TrainState, reason: Reason, *, with_optimizer: bool, snapshot: bool) -> Callable[[], None]:
         """Collective, and so is the function that it returns, which writes the checkpoint.
 
-        With `copies`, the state is copied to host memory now, and any thread may call the function while training goes
-        on. Without, the function reads the state as it writes, and holds only a tensor or two at a time.
+        With `snapshot`, the state is copied to host memory now, and any thread may call the function later.
+        Without, the function reads the state as it writes, and holds only a tensor or two at a time.
         """
         weights: Weights = self._weights()
         slots: Slots | None = self._optimizer_slots() if with_optimizer else None
-        if copies:
+        if snapshot:
             weights, slots = self._copied(weights), None if slots is None else self._copied(slots)
-        world = self.world.for_another_thread() if copies else self.world
+        world = self.world.for_background_thread() if snapshot else self.world
         return partial(self._write, loop, reason, weights, slots, self.tensors.count_updates(), world)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -143,7 +143,7 @@ class CheckpointWriter:
                     manifest = Manifest(self.run.name, loop.step, reason, files, optimizer_files)
                     _publish(Checkpoint(folder, manifest), self.retention)
         except Failure:
-            # Give the room back: it may be what the user needs in order to mend things.
+            # Give the room back: it may be what the user needs in order to recover.
             with suppress(OSError):
                 temporary_name(optimizer_file).unlink()
             shutil.rmtree(temporary_name(folder), ignore_errors=True)
@@ -167,7 +167,7 @@ class CheckpointWriter:
         stem = f"{self.run.name}-{loop.step}"
         state = {"format_version": FORMAT_VERSION} | to_plain(loop)
         torch.save(state, pickled := io.BytesIO())
-        small = self.describing_files | {f"{stem}.data": pickled.getvalue(), f"{stem}.data.json": json_bytes(state)}
+        small = self.static_files | {f"{stem}.data": pickled.getvalue(), f"{stem}.data.json": json_bytes(state)}
         for name, content in small.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_synced(folder / name, content)

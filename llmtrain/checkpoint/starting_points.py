@@ -23,7 +23,7 @@ def has_starting_points(run_dir: Path) -> bool:
 
 
 def locate_base(base: BaseReference, near: Path) -> str:
-    """Where to read a base. `near` is a checkpoint of the run that depends on it, which may have moved."""
+    """Find a base model. `near` is a checkpoint of the run that depends on it; that run's folder may have moved."""
     if base.kept is None:
         return base.name
     inside_a_run = Path(*Path(base.kept).parts[-3:])
@@ -31,8 +31,8 @@ def locate_base(base: BaseReference, near: Path) -> str:
     return next((str(place) for place in places if place.is_dir()), base.name)
 
 
-def keep_in(run_dir: Path, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
-    """The folder appears whole or not at all. Across file systems, the files are copied."""
+def link_starting_point(run_dir: Path, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+    """Link a checkpoint into `run_dir` atomically. Across file systems, its files are copied."""
     kept = Checkpoint(kept_folder(run_dir, checkpoint.weights_checksum), checkpoint.manifest)
     scratch, is_new = temporary_name(kept.folder), not kept.folder.is_dir()
     sources = [*checkpoint.model_files, checkpoint.file(".success")] if is_new else []

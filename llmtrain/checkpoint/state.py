@@ -1,4 +1,4 @@
-"""What a checkpoint holds: named tensors, and the loop's little state."""
+"""What a checkpoint holds: named tensors, and the state of the train loop."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -42,7 +42,7 @@ class BaseReference:
     """An absolute path, or a hub name."""
     fingerprint: str
     kept: str | None = None
-    """A folder that holds these very weights, whatever becomes of `name`."""
+    """A folder that holds exactly these weights, even if `name` changes later."""
 
 
 @dataclass(frozen=True)
@@ -58,22 +58,22 @@ class TrainState:
     device: str
     """The kind of device for which `auto` settings were chosen."""
     tokenizer: str | None
-    """Its fingerprint."""
+    """The tokenizer's fingerprint."""
     init_from: str | None
-    """As an absolute path, where it is one."""
+    """`model.init_from`, as an absolute path or a hub name."""
     origin: dict[str, str] | None
     """The path and weights' checksum of the checkpoint that `checkpoint.resume=PATH` started this run from."""
     loss_scale: dict[str, float] | None
     skipped: list[Span] = field(default_factory=list)
-    """The batches that were passed over so far."""
+    """The batches that have been skipped so far."""
     divergence: dict[str, Any] | None = None
-    """The detector's state."""
+    """The state of the divergence detector."""
     is_worse: bool = False
     """Whether the probe found this model worse than it has been, which a noisy training loss can hide."""
     run_state: dict[str, Any] = field(default_factory=dict)
     """A copy of `run_state.json`."""
     warmup_steps: int | None = None
-    """The length that the warm-up had, also if it was given as a share of the run."""
+    """The length of the warm-up in steps, even if it was given as a ratio."""
     first_save: int = 0
     """The step of the run's first checkpoint."""
     format_version: int = FORMAT_VERSION

@@ -19,12 +19,12 @@ Section = TypeVar("Section")
 
 
 def to_plain(config: Any) -> dict[str, Any]:
-    """A dataclass as what JSON and YAML can hold."""
+    """Convert a dataclass to the dictionaries and lists that JSON and YAML can hold."""
     return json.loads(json.dumps(asdict(config)))
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dictionaries as one, with dotted keys."""
+    """Merge nested dictionaries into one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
@@ -53,14 +53,14 @@ def parse_config(tree: dict[str, Any]) -> Config:
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's resolved config, with the keys that format 1 lacks set to what that run did."""
+    """Add the keys that a config stored in format 1 lacks, with the values that describe what that run did."""
     data = stored["data"]
     missing = {"start_token": data["template"] == "llama2", "template_date": None, "seed": stored["run"]["seed"]}
     return stored | {"data": missing | data, "eval": {"seq_len": data["seq_len"]} | stored["eval"]}
 
 
 def parse_model_config(section: dict[str, Any]) -> ModelConfig:
-    """An architecture read from a file."""
+    """Parse an architecture that was read from a file, and fill in its derived sizes."""
     kind = family_named(section.get("family")).config
     names = {field.name for field in fields(kind)}
     return _parse(kind, "model", {key: value for key, value in section.items() if key in names}).completed()
@@ -106,7 +106,7 @@ def check_data(data: DataConfig) -> None:
         if data.template_date:
             date.fromisoformat(data.template_date)
     except ValueError:
-        raise InputError(f"data.template_date={data.template_date} is no date. Write it as 2025-01-31.") from None
+        raise InputError(f"data.template_date={data.template_date} is not a date. Write it as 2025-01-31.") from None
     if data.format != "sft" and (data.fields or data.ignore_fields):
         key = "data.fields" if data.fields else "data.ignore_fields"
         raise InputError(f"{key} applies to fine-tuning records. Add data=sft, or name the text with data.text_field.")
@@ -114,7 +114,7 @@ def check_data(data: DataConfig) -> None:
 
 def _unknown_key(key: str, known: dict[str, Any]) -> InputError:
     keys = list(flatten(known))
-    # `lr=...` or `train.lr=...` is a right name in the wrong place.
+    # `lr=...` or `train.lr=...` is a valid name in the wrong section.
     misplaced = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = did_you_mean(key, misplaced) or (f" Did you mean {misplaced[0]}?" if misplaced else "")
     hint = hint or did_you_mean(key, [*keys, *known, "experiment", "debug"])

@@ -1,6 +1,6 @@
-"""The kinds of value that keys take."""
+"""The types of config values, with their ranges."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
@@ -22,7 +22,8 @@ def one_of(*choices: str) -> AfterValidator:
 
 
 _NUMBER = BeforeValidator(_not_bool)
-OneOrMany = BeforeValidator(_as_list)
+Item = TypeVar("Item")
+OneOrMany = Annotated[list[Item], BeforeValidator(_as_list)]
 
 Positive = Annotated[int, Field(ge=1), _NUMBER]
 Count = Annotated[int, Field(ge=0), _NUMBER]
@@ -52,7 +53,7 @@ FIELD_NAMES = {
 
 
 def _by_part(chosen: dict[str, str]) -> dict[str, str]:
-    """A part may also go by one of its usual names, as in `data.fields.output`."""
+    """Key `data.fields` by the parts of `FIELD_NAMES`. Users may write a usual name instead: `output` for `answer`."""
     by_part: dict[str, str] = {}
     for key, name in chosen.items():
         if not (parts := [part for part, usual in FIELD_NAMES.items() if key == part or key in usual]):

@@ -1,4 +1,4 @@
-"""One rank's part of each step's batch, as tensors, read ahead of the step that needs it."""
+"""Loading this rank's micro-batches as tensors, a few steps ahead of training."""
 
 import time
 from collections import Counter
@@ -14,21 +14,22 @@ import torch
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
+from llmtrain.distributed.mesh import Axis
 from llmtrain.errors import InputError
-from llmtrain.system.rank_info import RankInfo
+from llmtrain.system.formatting import counted
 
 _STEPS_AHEAD = 2
 
-Chosen = Sequence[tuple[Samples, int]]
+SampleList = Sequence[tuple[Samples, int]]
 
 
 class Batch(NamedTuple):
     tokens: torch.Tensor
-    """[rows, seq_len + 1]: the inputs, and one place on, the targets."""
+    """[batch, seq_len + 1]: the inputs, which shifted by one are the targets."""
     weights: torch.Tensor
-    """[rows, seq_len]: each target's weight in the loss; 0 on padding."""
+    """[batch, seq_len]: each target's weight in the loss; 0 on padding."""
     segments: torch.Tensor | None = None
-    """[rows, seq_len]: each input's document, where they must not see each other."""
+    """[batch, seq_len]: the number of each input's document, if documents must not attend to each other."""
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(None if tensor is None else tensor.to(device, non_blocking=True) for tensor in self)
@@ -40,10 +41,10 @@ class Collator:
     vocab_size: int
     masked: bool
     pads: bool = True
-    """To `seq_len`, so that every pass has one shape; else only to the longest sample."""
+    """Pad to `seq_len`, so that all micro-batches have one shape, instead of to the longest sample."""
     pinned: bool = False
 
-    def batch(self, chosen: Chosen, rows: int) -> Batch:
+    def batch(self, chosen: SampleList, rows: int) -> Batch:
         read = [samples.read(number, self.vocab_size, masked=self.masked) for samples, number in chosen]
         length = self.seq_len if self.pads else max(len(sample.weights) for sample in read)
         tokens, weights = np.zeros((rows, length + 1), np.int64), np.zeros((rows, length), np.float32)
@@ -70,6 +71,10 @@ class BatchLayout:
         steps = -(-per_rank // max_micro_batch_size)
         return BatchLayout(global_batch_size, data_parallel_size, steps, micro_batch_size=-(-per_rank // steps))
 
+    def __str__(self) -> str:
+        ranks, steps = counted(self.data_parallel_size, "rank"), counted(self.accumulation_steps, "accumulation step")
+        return f"{ranks} x {steps} x micro-batch {self.micro_batch_size}"
+
     @property
     def padding(self) -> int:
         """The sequences of weight zero that fill the last micro-batches."""
@@ -77,43 +82,44 @@ class BatchLayout:
 
 
 class Batches:
-    def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, place: RankInfo) -> None:
-        self._corpus, self._order, self._layout, self._collator, self._place = corpus, order, layout, collator, place
+    """The data loader. It sees only this rank's place along the data-parallel axis."""
+
+    def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, axis: Axis) -> None:
+        self._corpus, self._order, self._layout, self._collator, self._axis = corpus, order, layout, collator, axis
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="llmtrain-data")
-        self._ahead: dict[int, Future[list[Batch]]] = {}
-        self._waited = 0.0
+        self._prefetched: dict[int, Future[list[Batch]]] = {}
+        self._wait_seconds = 0.0
+        self.has_validation = bool(corpus.validation)
+        self.is_validated_by_source = corpus.is_validated_by_source
 
     def training(self, step: int) -> list[Batch]:
-        """This rank's micro-batches of `step`."""
+        """Return this rank's micro-batches of `step`, and start to read the next steps."""
         current = self._request(step)
-        self._ahead = {later: self._request(later) for later in range(step + 1, step + 1 + _STEPS_AHEAD)}
-        return self._awaited(current).result()
+        self._prefetched = {later: self._request(later) for later in range(step + 1, step + 1 + _STEPS_AHEAD)}
+        return self._wait_for(current).result()
 
-    def failure(self, step: int) -> BaseException | None:
-        """What will go wrong when `step` is read, so that the steps before it can be saved first."""
-        return self._awaited(self._request(step)).exception()
+    def is_unreadable(self, step: int) -> bool:
+        """Whether reading `step` will fail. The loop asks a step ahead, so that it can save first."""
+        return self._wait_for(self._request(step)).exception() is not None
 
-    def take_waited_seconds(self) -> float:
-        """How long training has waited for its data since the last call."""
-        waited, self._waited = self._waited, 0.0
-        return waited
+    def pop_wait_seconds(self) -> float:
+        """Return how long training has waited for data since the last call."""
+        seconds, self._wait_seconds = self._wait_seconds, 0.0
+        return seconds
 
     def validation(self, max_tokens: int) -> Iterator[tuple[str, Iterator[Batch]]]:
-        """Each source's name and this rank's part of its samples, spread evenly if there are more than `max_tokens`."""
+        """Yield each source's name and this rank's micro-batches. Above `max_tokens`, samples are evenly spaced."""
         sources = self._corpus.validation
         total = sum(map(len, sources))
         wanted = min(total, max(max_tokens // self._collator.seq_len, 1)) if max_tokens else total
         for samples in sources:
             count = max(len(samples) * wanted // total, 1)
-            chosen = [(samples, index * len(samples) // count) for index in range(count)]
-            layout = BatchLayout.of(count, self._place.world_size, self._layout.micro_batch_size)
-            yield samples.stream.name, self._collate(chosen[self._place.rank :: self._place.world_size], layout)
+            yield samples.stream.name, self._split([(samples, index * len(samples) // count) for index in range(count)])
 
     def probe(self, count: int) -> list[Batch]:
-        """This rank's part of `count` training samples: the sources by their weights, each evenly covered."""
-        shares = self._order.phases[-1].shares
-        blend = Order(0, [Phase(1, count, shares)])
-        counts = Counter(blend.sample(1, row)[0] for row in range(count))
+        """Return this rank's part of `count` evenly spaced training samples, with the sources blended by weight."""
+        blend = Order(0, [Phase(1, count, self._order.phases[-1].shares)])
+        counts = Counter(blend.sample(1, position)[0] for position in range(count))
         chosen = []
         for source, number in sorted(counts.items()):
             samples = self._corpus.training[source]
@@ -121,28 +127,33 @@ class Batches:
                 with suppress(InputError):  # A bad id is reported when training reaches it.
                     samples.read(place, self._collator.vocab_size)
                     chosen.append((samples, place))
-        layout = BatchLayout.of(max(len(chosen), 1), self._place.world_size, self._layout.micro_batch_size)
-        return list(self._collate(chosen[self._place.rank :: self._place.world_size], layout))
+        return list(self._split(chosen))
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _awaited(self, reading: Future[list[Batch]]) -> Future[list[Batch]]:
+    def _wait_for(self, reading: Future[list[Batch]]) -> Future[list[Batch]]:
         start = time.perf_counter()
         reading.exception()
-        self._waited += time.perf_counter() - start
+        self._wait_seconds += time.perf_counter() - start
         return reading
 
     def _request(self, step: int) -> Future[list[Batch]]:
-        if step not in self._ahead:
-            self._ahead[step] = self._reader.submit(self._read_step, step)
-        return self._ahead[step]
+        if step not in self._prefetched:
+            self._prefetched[step] = self._reader.submit(self._read_step, step)
+        return self._prefetched[step]
 
     def _read_step(self, step: int) -> list[Batch]:
-        rows = range(self._place.rank, self._layout.global_batch_size, self._place.world_size)
-        drawn = (self._order.sample(step, row) for row in rows)
-        return list(self._collate([(self._corpus.training[source], number) for source, number in drawn], self._layout))
+        positions = range(self._axis.rank, self._layout.global_batch_size, self._axis.size)
+        mine = (self._order.sample(step, position) for position in positions)
+        return list(self._collate([(self._corpus.training[source], number) for source, number in mine], self._layout))
 
-    def _collate(self, mine: Chosen, layout: BatchLayout) -> Iterator[Batch]:
-        for first in range(0, layout.accumulation_steps * layout.micro_batch_size, layout.micro_batch_size):
-            yield self._collator.batch(mine[first : first + layout.micro_batch_size], layout.micro_batch_size)
+    def _split(self, chosen: SampleList) -> Iterator[Batch]:
+        """Yield this rank's micro-batches of a list of samples that every rank has."""
+        layout = BatchLayout.of(max(len(chosen), 1), self._axis.size, self._layout.micro_batch_size)
+        return self._collate(chosen[self._axis.rank :: self._axis.size], layout)
+
+    def _collate(self, mine: SampleList, layout: BatchLayout) -> Iterator[Batch]:
+        size = layout.micro_batch_size
+        for first in range(0, layout.accumulation_steps * size, size):
+            yield self._collator.batch(mine[first : first + size], size)

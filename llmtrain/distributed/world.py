@@ -1,7 +1,6 @@
-"""This process among the others, and the few collectives that any module may use. Alone, each is a no-op."""
+"""All the ranks of a job, and the collectives over them. In a single process, each collective is a no-op."""
 
 import atexit
-import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,14 +18,15 @@ from llmtrain.distributed.groups import let_threads_finish, start_group
 from llmtrain.distributed.rendezvous import meet
 from llmtrain.distributed.tree import Channel
 from llmtrain.errors import Failure, failure_with, first_line
+from llmtrain.system import cpu
 from llmtrain.system.process import require_open_files
 from llmtrain.system.rank_info import RankInfo
 
 Item = TypeVar("Item")
 
 _DEVICE_TIMEOUT = timedelta(minutes=30)
-# gloo connects every pair of ranks, in our group and in DeepSpeed's copy of it; torch's store adds a socket a rank.
-_SOCKETS_A_CPU_RANK = 3
+# gloo connects every pair of ranks, in our group and in DeepSpeed's copy of it; torch's store adds one per rank.
+_SOCKETS_PER_CPU_RANK = 3
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class World:
     info: RankInfo
     device: torch.device
     _channel: Channel | None = None
-    """For decisions on the host, which then never wait for the GPU's queue."""
-    _second_channel: Channel | None = None
+    """Carries the collectives on Python objects. They run on the host, and so never wait for the GPU."""
+    _background_channel: Channel | None = None
 
     @property
     def rank(self) -> int:
@@ -49,12 +49,12 @@ class World:
     def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def for_another_thread(self) -> "World":
-        """Its decisions on the host may run beside the main thread's."""
-        return replace(self, _channel=self._second_channel)
+    def for_background_thread(self) -> "World":
+        """A copy whose collectives on Python objects may run at the same time as the main thread's."""
+        return replace(self, _channel=self._background_channel)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Add up a tensor on the device, in place, without waiting for it."""
+        """Sum a tensor over all ranks, in place and without a device sync."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -67,18 +67,18 @@ class World:
         self.any(False)
 
     def all_gather(self, item: Item) -> list[Item]:
-        """Every rank's small object, in rank order."""
+        """Collect a small Python object from every rank, in rank order."""
         return self._channel.gather(item) if self._channel else [item]
 
     def run_on_rank0(self, action: Callable[[], Item]) -> Item:
-        """Run `action` on the first rank alone. All get its result, or its failure."""
+        """Run `action` on rank 0 only. Every rank gets its result, or raises its `Failure`."""
         with self.fail_together():
             result: Any = action() if self.is_rank0 else None
         return self._channel.broadcast(result) if self._channel else result
 
     @contextmanager
     def fail_together(self) -> Iterator[None]:
-        """A `Failure` of the block on any rank is raised on all. The block must hold no collective of its own."""
+        """If the block raises a `Failure` on any rank, raise it on all. The block must not contain a collective."""
         mine = None
         try:
             yield
@@ -88,7 +88,7 @@ class World:
             mine = failure.status, str(failure)
         if self._channel and (first := self._channel.first(mine)):
             rank, (status, message) = first
-            raise _agreed(failure_with(status, f"On rank {rank}: {message}" if rank else message))
+            raise _raised_on_all_ranks(failure_with(status, f"On rank {rank}: {message}" if rank else message))
 
     def broadcast_tensors(
         self,
@@ -96,7 +96,7 @@ class World:
         make: Callable[[Item], torch.Tensor],
         shape: Callable[[Item], Sequence[int]],
     ) -> Iterator[tuple[Item, torch.Tensor]]:
-        """Give every rank each item's fp32 tensor. Rank `r` makes those of `owned[r]`; all make one at a time."""
+        """Yield every item with its fp32 tensor. Rank `r` makes the tensors of `owned[r]`, one at a time."""
         for turn in zip_longest(*owned):
             mine = None if turn[self.rank] is None else make(turn[self.rank])
             for owner, item in enumerate(turn):
@@ -111,7 +111,7 @@ class World:
                 yield item, tensor
 
     def assign(self, sizes: dict[Item, int]) -> list[list[Item]]:
-        """Items by rank, largest first, so that each rank gets about the same total and each turn similar sizes."""
+        """Assign items to ranks, the largest first, so that each rank gets about the same total size."""
         owned: list[list[Item]] = [[] for _ in range(self.size)]
         totals = [0] * self.size
         for item in sorted(sizes, key=lambda item: -sizes[item]):
@@ -123,24 +123,24 @@ class World:
 
 @cache
 def init_world() -> World:
-    """Meet the other ranks and start this one's device, once a process."""
+    """Connect to the other ranks and initialise this rank's device. Later calls return the same `World`."""
     atexit.register(let_threads_finish)
-    if (place := RankInfo.from_environment()).world_size == 1:
-        return World(place, _start_device(place, is_srun_task=False))
+    if (info := RankInfo.from_environment()).world_size == 1:
+        return World(info, _start_device(info, is_srun_task=False))
     meeting = meet()
-    place, tree = meeting.place, meeting.tree
-    world = World(place, torch.device("cpu"), tree.main, tree.background)
+    info, tree = meeting.place, meeting.tree
+    world = World(info, torch.device("cpu"), tree.main, tree.background)
     with world.fail_together():
-        device = _start_device(place, is_srun_task=meeting.is_srun_task)
+        device = _start_device(info, is_srun_task=meeting.is_srun_task)
     on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
     if on_cpu and on_gpu:
-        raise _agreed(mixed_devices(on_cpu[1], on_gpu[1]))
+        raise _raised_on_all_ranks(mixed_devices(on_cpu[1], on_gpu[1]))
     if on_cpu:
         with world.fail_together():
-            require_open_files(_SOCKETS_A_CPU_RANK * place.world_size, place.world_size)
+            require_open_files(_SOCKETS_PER_CPU_RANK * info.world_size, info.world_size)
     if not dist.is_initialized():
         try:
-            start_group(device, meeting.store, place.rank, place.world_size, _DEVICE_TIMEOUT)
+            start_group(device, meeting.store, info.rank, info.world_size, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
                 f"Node {socket.gethostname()} could not connect to the other ranks: {first_line(error)}. "
@@ -150,25 +150,24 @@ def init_world() -> World:
 
 
 def ensure_process_group(world: World) -> None:
-    """For libraries that want a process group even in a single process. This one needs no port."""
+    """Create a process group in a single process too, for engines that need one. It opens no port."""
     if not dist.is_initialized():
         try:
             start_group(world.device, dist.HashStore(), 0, 1, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
-                f"DeepSpeed needs a network interface even on one device: {first_line(error)}. "
-                "Bring the loopback interface up, name one in GLOO_SOCKET_IFNAME, or set zero=none."
+                f"This engine needs a network interface even on one device: {first_line(error)}. "
+                "Bring the loopback interface up, or name one in GLOO_SOCKET_IFNAME."
             ) from None
 
 
-def _start_device(place: RankInfo, *, is_srun_task: bool) -> torch.device:
-    device = start_device(place, is_srun_task=is_srun_task)
+def _start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
+    device = start_device(info, is_srun_task=is_srun_task)
     if device.type == "cpu":
-        # torch's flight recorder keeps a note of each collective. Left among the activations, they fragment the heap.
-        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+        cpu.disable_flight_recorder()
     return device
 
 
-def _agreed(failure: Failure) -> Failure:
+def _raised_on_all_ranks(failure: Failure) -> Failure:
     failure.is_agreed = True
     return failure

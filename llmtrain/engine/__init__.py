@@ -1,16 +1,49 @@
-"""Running the model and the optimizer: one small protocol, with plain PyTorch or DeepSpeed behind it."""
+"""Engines run the model and the optimizer on the devices. Start with `base.py`, which defines `Backend` and `Engine`.
 
-from llmtrain.config.schema import Config
-from llmtrain.data.batches import BatchLayout
-from llmtrain.distributed.world import World
-from llmtrain.engine.base import Engine
-from llmtrain.engine.deepspeed.engine import Stage0Engine, ZeroEngine
-from llmtrain.engine.replicated import ReplicatedEngine
-from llmtrain.models.base import LanguageModel
+`replicated.py` is plain PyTorch with DistributedDataParallel, and `deepspeed/` has the ZeRO stages. To add an engine,
+subclass `Backend` and `Engine`, and return the backend from `select_backend` below.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from llmtrain.config.schema import Config, ZeroConfig
+from llmtrain.engine.base import Backend
+from llmtrain.engine.deepspeed.backend import DeepSpeedBackend
+from llmtrain.engine.replicated import ReplicatedBackend
+
+# Stage 0 is left out, since it saves nothing over plain PyTorch.
+_ZERO_OPTIONS = {
+    "none": ZeroConfig(),
+    "stage1": ZeroConfig(1),
+    "stage2": ZeroConfig(2),
+    "stage3": ZeroConfig(3),
+    "stage2_offload": ZeroConfig(2, offload_optimizer=True),
+    "stage3_offload": ZeroConfig(3, offload_optimizer=True, offload_parameters=True),
+}
 
 
-def build_engine(model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> Engine:
-    """Takes a model on the meta device and a config with no `auto` left. The weights are unset until written."""
-    if config.zero.stage is None:
-        return ReplicatedEngine(model, config, world)
-    return (ZeroEngine if config.zero.stage else Stage0Engine)(model, config, layout, world)
+def select_backend(config: Config, device: torch.device, world_size: int) -> Backend:
+    backend = ReplicatedBackend if config.zero.stage is None else DeepSpeedBackend
+    return backend(config, device, world_size)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The same run with another backend, which the override `group=option` selects."""
+
+    group: str
+    option: str
+    config: Config
+    offloads: bool
+
+
+def alternatives(config: Config) -> list[Alternative]:
+    """What to try when a run does not fit in memory, from the fastest to the slowest."""
+    found = []
+    for option, zero in _ZERO_OPTIONS.items():
+        # The user's own DeepSpeed settings stay, since they change what a stage needs.
+        zero = replace(zero, deepspeed=config.zero.deepspeed if zero.stage else {})
+        found.append(Alternative("zero", option, replace(config, zero=zero), zero.offload_optimizer))
+    return found

@@ -1,21 +1,84 @@
-"""What the loop asks of a back end."""
+"""The two interfaces of an engine: `Backend` describes it before a run starts, and `Engine` trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from llmtrain.config.schema import Config
-from llmtrain.data.batches import Batch
+from llmtrain.data.batches import Batch, BatchLayout
+from llmtrain.distributed.mesh import Mesh
 from llmtrain.distributed.world import World
+from llmtrain.engine.memory import MemoryEstimate, library_bytes
 from llmtrain.models.base import LanguageModel
+from llmtrain.models.options import RunOptions
 from llmtrain.optim import optimizer
 from llmtrain.system.hardware import DTYPES
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """The gradients that one rank sends to be reduced in a step."""
+
+    bytes: int
+    precision: str = "fp32"
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """Answers every question that depends on the engine. Only `build_engine` allocates or communicates."""
+
+    config: Config
+    device: torch.device
+    world_size: int
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @property
+    def shards_weights(self) -> bool:
+        return False
+
+    @property
+    def benefits_from_compiling(self) -> bool:
+        return True
+
+    @property
+    def run_options(self) -> RunOptions:
+        return RunOptions.of(self.config, self.device)
+
+    def mesh(self, rank: int = 0) -> Mesh:
+        return Mesh(replicate=self.world_size, rank=rank)
+
+    def batch_layout(self, max_micro_batch_size: int) -> BatchLayout:
+        return BatchLayout.of(self.config.train.global_batch_size, self.mesh().data_parallel.size, max_micro_batch_size)
+
+    def check(self, model: LanguageModel, layout: BatchLayout) -> None:  # noqa: B027
+        """Raise `InputError` if the engine cannot train this model with these settings."""
+
+    @abstractmethod
+    def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
+        """Estimate the peak memory of one rank, without `library_bytes`."""
+
+    def library_bytes(self) -> int:
+        """The memory that a rank uses before it has a model."""
+        return library_bytes(self.config, self.device)
+
+    def gradient_traffic(self, model: LanguageModel, layout: BatchLayout) -> Traffic:
+        trained = sum(spec.size for spec in model.specs.values() if spec.trains)
+        return Traffic(4 * trained if self.world_size > 1 else 0)
+
+    @abstractmethod
+    def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> "Engine":
+        """Allocate a model that is on the meta device. Its weights are undefined until they are written."""
+
+
 class LossModule(nn.Module):
-    """A module whose forward pass is the loss, which is what DistributedDataParallel and DeepSpeed wrap."""
+    """A module whose forward pass returns the loss. This is what engines wrap."""
 
     def __init__(self, model: LanguageModel, autocast: torch.dtype) -> None:
         super().__init__()
@@ -28,7 +91,7 @@ class LossModule(nn.Module):
 
 
 class Engine(ABC):
-    """Also a `checkpoint.state.NamedState`. Every method is collective."""
+    """Owns the model and the optimizer, and implements `checkpoint.state.NamedState`. Every method is collective."""
 
     _module: nn.Module
     _optimizer: torch.optim.Optimizer
@@ -40,28 +103,39 @@ class Engine(ABC):
         self._grad_clip = config.train.grad_clip
         self._optimizer_config = config.optimizer
 
-    @abstractmethod
-    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
-        """Make the gradient of `scale` times the step's loss. Returns this rank's weighted sum of token losses."""
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float) -> Tensor:
+        """Accumulate the gradient of the global batch, and return its loss per token. The loss stays on the device."""
+        batches = [batch.to(self._world.device) for batch in micro_batches]
+        # One divisor for the whole step, so that the split over ranks and micro-batches cannot change the gradient.
+        total_weight = self._world.all_reduce(torch.stack([batch.weights.sum() for batch in batches]).sum())
+        return self._world.all_reduce(self._accumulate(batches, total_weight, loss_scale)) / total_weight
 
     @abstractmethod
-    def update(self, rate: float, scale: float) -> Tensor:
-        """Unscale, clip and apply the gradient, unless it is not finite. Returns its norm before clipping."""
+    def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
+        """Compute the gradient of `loss_scale * loss sum / total_weight`. Return this rank's part of the loss sum."""
+
+    @abstractmethod
+    def update(self, lr: float, loss_scale: float) -> Tensor:
+        """Unscale, clip and apply the gradient, unless it is not finite. Return its norm before clipping."""
+
+    def evaluate(self, micro_batches: Iterable[Batch], *, with_dropout: bool = False) -> tuple[float, float]:
+        """Return the loss sum and the weight sum over all ranks. This runs eagerly, to avoid a second compilation."""
+        totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
+        self._module.eval()
+        self._model.train(with_dropout)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for on_host in micro_batches:
+                batch = on_host.to(self._world.device)
+                totals += torch.stack([self._module(*batch), batch.weights.sum()])
+        self._module.train()
+        loss, weight = self._world.all_reduce(totals).tolist()
+        return loss, weight
 
     @abstractmethod
     def read(self, name: str, slot: str) -> Tensor: ...
 
     @abstractmethod
     def write(self, name: str, slot: str, value: Tensor) -> None: ...
-
-    def weighted_loss(self, batch: Batch, *, with_dropout: bool = False) -> Tensor:
-        """For validation: no gradient, and no second compilation."""
-        self._module.eval()
-        self._model.train(with_dropout)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            loss = self._module(*batch)
-        self._module.train()
-        return loss
 
     def optimizer_slots(self, name: str) -> tuple[str, ...]:
         return optimizer.state_slots(self.specs[name], self._optimizer_config)
@@ -73,8 +147,4 @@ class Engine(ABC):
         optimizer.set_updates(self._optimizer, updates)
 
     def close(self) -> None:  # noqa: B027
-        """Let go of whatever would keep the model alive into the next job of a sweep."""
-
-    def _loss_factor(self, total_weight: Tensor, scale: float) -> Tensor:
-        """One divisor for the whole step, so no split can change the gradient. Back ends average over ranks."""
-        return scale * self._world.size / total_weight
+        """Release whatever would keep the model alive into the next job of a sweep."""

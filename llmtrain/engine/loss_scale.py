@@ -1,4 +1,4 @@
-"""fp16's loss scale. It is ours under every back end, so that it moves with a checkpoint."""
+"""The dynamic loss scale for fp16. All engines use this one, so that a checkpoint can move between them."""
 
 import math
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ class LossScale:
     def state(self) -> dict[str, float] | None:
         return {"value": self.value, "good_steps": self.good_steps} if self.enabled else None
 
-    def wants_retry(self, loss: Tensor, grad_norm: Tensor) -> bool:
-        """Adjust the scale to an attempt's outcome, and say whether to repeat the step.
+    def should_retry(self, loss: Tensor, grad_norm: Tensor) -> bool:
+        """Adjust the scale after an attempt at a step, and return whether to repeat the step.
 
-        Where a gradient overflows depends on the layout, so skipping the batch, as is usual, would change the curve.
+        Other trainers skip the batch. But overflows depend on the parallel layout, so that would change the loss curve.
         """
         if not self.enabled:
             return False
@@ -41,6 +41,6 @@ class LossScale:
             self._before_retries = self._before_retries or self.value
             self.value, self.good_steps = self.value / 2, 0
             return True
-        # No scale helps this batch, so the next ones should not pay for it.
+        # No scale makes this batch's gradient finite, so restore the scale for the next batches.
         self.value, self._before_retries = self._before_retries or self.value, 0.0
         return False

@@ -9,11 +9,41 @@ from torch.nn.parallel import DistributedDataParallel
 
 from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.schema import Config
-from llmtrain.data.batches import Batch
+from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.distributed.world import World
-from llmtrain.engine.base import Engine, LossModule
+from llmtrain.engine.base import Backend, Engine, LossModule
+from llmtrain.engine.memory import MemoryEstimate, activation_bytes
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
+
+
+class ReplicatedBackend(Backend):
+    @property
+    def description(self) -> str:
+        return "plain PyTorch"
+
+    def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
+        step = replicated_memory(self, model, layout)
+        # DistributedDataParallel rebuilds its buckets once, and holds them twice while it does.
+        return step.with_overhead(model, self.device, at_start=2 * step.gradients if self.world_size > 1 else 0)
+
+    def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> Engine:
+        return ReplicatedEngine(model, self.config, world)
+
+
+def replicated_memory(backend: Backend, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
+    specs, options, config = model.specs.values(), backend.run_options, backend.config
+    trained, frozen = (
+        sum(spec.size for spec in specs if spec.trains),
+        sum(spec.size for spec in specs if not spec.trains),
+    )
+    autocast_copy = 2 * trained if options.dtype != torch.float32 and options.checkpoint_every != 1 else 0
+    return MemoryEstimate(
+        weights=4 * trained + options.dtype.itemsize * frozen + autocast_copy,
+        gradients=4 * trained,
+        optimizer=optimizer.state_bytes(specs, config.optimizer),
+        activations=activation_bytes(model, options, layout.micro_batch_size, residual_itemsize=4),
+    )
 
 
 class ReplicatedEngine(Engine):
@@ -30,51 +60,48 @@ class ReplicatedEngine(Engine):
         groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
         self._optimizer = optimizer.build_optimizer(groups, config.optimizer, world)
         for group in self._optimizer.param_groups:
-            self._optimizer.state.update({master: optimizer.fresh_state(master, group) for master in group["params"]})
+            self._optimizer.state.update({master: optimizer.initial_state(master, group) for master in group["params"]})
         self._module = self._wrap(LossModule(model, self._dtype))
 
     def _wrap(self, module: LossModule) -> nn.Module:
         if self._world.size == 1:
             return module
         wrapped = DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
-        # DDP regroups its buckets after its first pass, which changes the order of its sums. Spend that pass
-        # here, or the first step after a resume would round differently from the same step of an unbroken run.
+        # DDP rebuilds its buckets after its first backward pass, which changes the order of its sums. Do that
+        # now, or the first step after a resume would round differently from the same step of an unbroken run.
         tokens = torch.zeros(1, 3, dtype=torch.int64, device=self._world.device)
         wrapped(tokens, torch.zeros(1, 2, device=self._world.device)).backward()
         wrapped.zero_grad(set_to_none=False)
         return wrapped
 
-    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
-        factor, total = self._loss_factor(total_weight, scale), torch.zeros_like(total_weight)
+    def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
+        factor = loss_scale * self._world.size / total_weight  # DDP averages over the ranks, and we want their sum.
+        module, total = self._module, torch.zeros_like(total_weight)
+        no_sync = module.no_sync if isinstance(module, DistributedDataParallel) else nullcontext
         for number, batch in enumerate(batches, start=1):
-            module = self._module
-            with (
-                module.no_sync()
-                if isinstance(module, DistributedDataParallel) and number < len(batches)
-                else nullcontext()
-            ):
+            with no_sync() if number < len(batches) else nullcontext():
                 loss = module(*batch)
                 (loss * factor).backward()
             total += loss.detach()
         return total
 
-    def update(self, rate: float, scale: float) -> Tensor:
-        norm = self._prepare_step(rate, scale)
+    def update(self, lr: float, loss_scale: float) -> Tensor:
+        norm = self._prepare_step(lr, loss_scale)
         self._optimizer.step()
-        # DDP's gradients are views of its buckets; dropped, they would be allocated a second time.
+        # DDP's gradients are views of its buckets. If they were dropped, they would be allocated a second time.
         self._optimizer.zero_grad(set_to_none=self._world.size == 1)
         return norm
 
-    def _prepare_step(self, rate: float, scale: float) -> Tensor:
-        """The fused kernel unscales, clips and skips as it updates, with no wait for the device."""
+    def _prepare_step(self, lr: float, loss_scale: float) -> Tensor:
+        """Tell the fused optimizer how to unscale, clip or skip, which avoids a device sync. Return the norm."""
         for parameter in self._trained:
-            if parameter.grad is None:  # As under ZeRO, an unused parameter still decays.
+            if parameter.grad is None:  # As in the other engines, an unused parameter still gets weight decay.
                 parameter.grad = torch.zeros_like(parameter)
-        norm = gradient_norm([parameter.grad for parameter in self._trained if parameter.grad is not None]) / scale
+        norm = gradient_norm([parameter.grad for parameter in self._trained if parameter.grad is not None]) / loss_scale
         excess = ((norm + 1e-6) / self._grad_clip).clamp(min=1.0) if self._grad_clip else torch.ones_like(norm)
-        self._optimizer.grad_scale = excess * scale  # type: ignore[attr-defined]
+        self._optimizer.grad_scale = excess * loss_scale  # type: ignore[attr-defined]
         self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        optimizer.set_lr(self._optimizer, rate)
+        optimizer.set_lr(self._optimizer, lr)
         return norm
 
     def read(self, name: str, slot: str) -> Tensor:
@@ -91,5 +118,5 @@ class ReplicatedEngine(Engine):
 def gradient_norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].is_cuda:
         return nn.utils.get_total_norm(gradients)
-    # The CPU's norm adds up a whole tensor in one fp32 sum, which drifts by 1e-3 on a large one; rows are short.
+    # On a CPU, torch adds up a whole tensor in one fp32 sum, which is off by 1e-3 for a large one. Sum by rows.
     return torch.cat([gradient.norm(dim=-1).flatten() for gradient in gradients]).double().norm().float()

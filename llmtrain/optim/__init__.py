@@ -1,1 +1,5 @@
-"""Optimizers, their parameter groups, and learning-rate schedules."""
+"""AdamW and Muon, their parameter groups (`optimizer.py`), and the learning-rate schedules (`schedules.py`).
+
+To add a schedule, add its curve to `schedules.py`, its name to `ScheduleName` in config/schema.py, and a file of that
+name to conf/scheduler/.
+"""

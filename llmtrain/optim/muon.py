@@ -1,4 +1,4 @@
-"""Muon: momentum, orthogonalised matrix by matrix. Each matrix is orthogonalised by one rank."""
+"""The Muon optimizer, which orthogonalises each matrix's momentum. The ranks divide the matrices among them."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _ADAMW_UPDATE_SIZE = 0.2  # The root mean square of a typical AdamW update.
 
 @dataclass(frozen=True)
 class Piece:
-    """The part of a matrix that this rank holds: all of it, or under ZeRO some or none."""
+    """The part of a matrix that this rank holds: all of it, or a shard, which may be empty."""
 
     shape: tuple[int, ...]
     in_matrix: int
@@ -52,7 +52,7 @@ class Muon(torch.optim.AdamW):
         self._momentum, self._world = config.momentum, world
         self._dtype = torch.bfloat16 if is_fast(torch.bfloat16, world.device) else torch.float32
         self.partitions: dict[Tensor, list[Piece]] = {}
-        """Under ZeRO, the matrices behind each flat master, in the same order on every rank."""
+        """If the engine shards into flat buffers: the matrices in each, in the same order on every rank."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -80,9 +80,9 @@ class Muon(torch.optim.AdamW):
             master.mul_(1 - group["lr"] * group["weight_decay"] * applies)
 
         for master, piece, update in self._orthogonal_updates(masters):
-            rate = group["lr"] * _ADAMW_UPDATE_SIZE * math.sqrt(max(piece.shape))
+            lr = group["lr"] * _ADAMW_UPDATE_SIZE * math.sqrt(max(piece.shape))
             mine = piece.of(update, piece.in_matrix).to(master)
-            piece.of(master, piece.in_master).addcmul_(mine, applies, value=-rate)
+            piece.of(master, piece.in_master).addcmul_(mine, applies, value=-lr)
 
     def _orthogonal_updates(self, masters: list[Tensor]) -> Iterator[tuple[Tensor, Piece, Tensor]]:
         """Collective. In each turn every rank is sent one matrix, works on it, and sends the result to all."""

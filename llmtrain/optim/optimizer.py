@@ -1,7 +1,7 @@
 """The optimizer, with the parameter groups that the model's family asks for, and its state."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,13 +15,17 @@ from llmtrain.optim.parameters import ParameterSpec
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def is_orthogonal(spec: ParameterSpec, config: OptimizerConfig) -> bool:
+def uses_muon(spec: ParameterSpec, config: OptimizerConfig) -> bool:
     return config.name == "muon" and spec.is_hidden_matrix
 
 
 def state_slots(spec: ParameterSpec, config: OptimizerConfig) -> tuple[str, ...]:
-    """The tensors of the parameter's own shape that the optimizer keeps."""
-    return (MOMENTUM,) if is_orthogonal(spec, config) else _MOMENTS
+    """The names of the optimizer's state tensors for a parameter. Each has the parameter's shape."""
+    return (MOMENTUM,) if uses_muon(spec, config) else _MOMENTS
+
+
+def state_bytes(specs: Iterable[ParameterSpec], config: OptimizerConfig) -> int:
+    return sum(4 * spec.size * len(state_slots(spec, config)) for spec in specs if spec.trains)
 
 
 def parameter_groups(
@@ -30,7 +34,7 @@ def parameter_groups(
     members = defaultdict(list)
     for name, spec in specs.items():
         if spec.trains:
-            members[spec.decays, spec.lr_multiplier, is_orthogonal(spec, config)].append(parameters[name])
+            members[spec.decays, spec.lr_multiplier, uses_muon(spec, config)].append(parameters[name])
     return [
         {
             "params": group,
@@ -42,37 +46,37 @@ def parameter_groups(
     ]
 
 
-def split_group(group: dict[str, Any], most: int) -> list[dict[str, Any]]:
-    """Groups with the same settings and about `most` elements each."""
+def split_group(group: dict[str, Any], max_elements: int) -> list[dict[str, Any]]:
+    """Split a group into groups with the same settings and about `max_elements` each."""
     parts: list[list[nn.Parameter]] = [[]]
     for parameter in group["params"]:
-        if sum(member.numel() for member in parts[-1]) >= most:
+        if sum(member.numel() for member in parts[-1]) >= max_elements:
             parts.append([])
         parts[-1].append(parameter)
     return [group | {"params": part} for part in parts]
 
 
 def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer:
-    """The rate is set before each step, by `set_rate`."""
+    """The learning rate starts at 0. Call `set_lr` before each step."""
     if config.name == "muon":
         return Muon(groups, config, world)
     return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
 
 
-def set_lr(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_multiplier"]
+        group["lr"] = lr * group["lr_multiplier"]
 
 
-def fresh_state(master: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
-    """What the first step would make. Made at once, it can be loaded into, and memory runs out early."""
+def initial_state(master: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    """Create the state that the first step would, so that a checkpoint can be loaded into it."""
     if group["orthogonal"]:
         return {MOMENTUM: torch.zeros_like(master)}
     return {"step": torch.zeros((), device=master.device)} | {key: torch.zeros_like(master) for key in _MOMENTS}
 
 
 def count_updates(optimizer: torch.optim.Optimizer) -> int:
-    """Adam's updates so far. Skipped steps are not among them."""
+    """Adam's step count, which leaves out skipped steps."""
     return next((int(state["step"]) for state in optimizer.state.values() if "step" in state), 0)
 
 

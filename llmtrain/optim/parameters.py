@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    """A parameter as it is when whole. Under ZeRO-3 the parameter itself looks empty."""
+    """Describes a whole parameter. On a rank, the parameter itself may be only a shard."""
 
     shape: tuple[int, ...]
     decays: bool
     lr_multiplier: float = 1.0
     trains: bool = True
     is_hidden_matrix: bool = False
-    """A layer's own matrix: not an embedding or the head."""
+    """True for the weight matrices inside the blocks, and false for the embedding and the head."""
 
     @property
     def size(self) -> int:

@@ -14,7 +14,7 @@ def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-# How much of the way from `min_lr` to the peak is left, as the decay's progress goes from 0 to 1.
+# Each curve maps the decay's progress, from 0 to 1, to a factor: 1 gives the peak learning rate, and 0 `min_lr`.
 _DECAYS: dict[str, Callable[[float, SchedulerConfig], float]] = {
     "cosine": lambda progress, _: _cosine(progress),
     "linear": lambda progress, _: 1 - progress,
@@ -30,16 +30,16 @@ class Schedule:
         self._config, self.peak, self.steps = config, peak, steps
         is_unset = config.warmup_steps is None and config.warmup_ratio is None
         ratio = _DEFAULT_WARMUP_RATIO if is_unset else config.warmup_ratio or 0.0
-        configured = 0 if config.name == "constant" else config.warmup_steps or _share(ratio, steps)
+        configured = 0 if config.name == "constant" else config.warmup_steps or _steps_for_ratio(ratio, steps)
         self.warmup = configured if warmup is None else warmup
 
-        decay = config.decay_steps or _share(config.decay_ratio, steps)
+        decay = config.decay_steps or _steps_for_ratio(config.decay_ratio, steps)
         self._decays = not config.name.startswith("constant")
         self.decay_start, self._decay_end = self.warmup, decay or steps
         if config.name == "wsd":
             self.decay_start, self._decay_end = max(steps - decay, self.warmup), steps
         if self._decays and config.min_lr > peak:
-            raise InputError(f"scheduler.min_lr={config.min_lr} is above optimizer.lr={peak}. Lower the first.")
+            raise InputError(f"scheduler.min_lr={config.min_lr} is above optimizer.lr={peak}. Lower scheduler.min_lr.")
         if self._decays and self._decay_end < min(self.warmup, steps):
             raise InputError(
                 f"The decay ends at step {self._decay_end}, inside the warm-up of {self.warmup} steps. "
@@ -64,5 +64,5 @@ class Schedule:
         return config.min_lr + (self.peak - config.min_lr) * _DECAYS[config.name](progress, config)
 
 
-def _share(ratio: float, steps: int) -> int:
+def _steps_for_ratio(ratio: float, steps: int) -> int:
     return math.ceil(round(ratio * steps, 6))

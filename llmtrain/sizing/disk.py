@@ -9,7 +9,7 @@ from llmtrain.checkpoint.retention import TIMED_SAVES_KEPT
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
-from llmtrain.optim.optimizer import state_slots
+from llmtrain.optim.optimizer import state_bytes
 from llmtrain.storage.files import listing, size_if_there
 from llmtrain.system.formatting import format_bytes
 from llmtrain.system.log import logger
@@ -25,11 +25,15 @@ class CheckpointSize:
         specs, leaves_out_base = model.specs.values(), config.lora.rank and config.model.init_from
         return CheckpointSize(
             sum(4 * spec.size for spec in specs if spec.trains or not leaves_out_base),
-            sum(4 * spec.size * len(state_slots(spec, config.optimizer)) for spec in specs if spec.trains),
+            state_bytes(specs, config.optimizer),
         )
 
-    def most_on_disk(self, config: Config, steps: int) -> int:
-        """What retention keeps, and one more while it is being written."""
+    def snapshot_bytes(self, world_size: int, ranks: int) -> int:
+        """The host memory that a background save takes on rank 0 and the next `ranks - 1` ranks together."""
+        return self.model + self.optimizer * ranks // world_size
+
+    def peak_on_disk(self, config: Config, steps: int) -> int:
+        """The size of the checkpoints that retention keeps, and of one more that is being written."""
         keep = config.checkpoint
         by_steps = (steps - 1) // keep.every if keep.every else 0
         timed = TIMED_SAVES_KEPT + 1 if keep.every_minutes else 0
@@ -39,19 +43,19 @@ class CheckpointSize:
         return (models + milestones) * self.model + (optimizers + milestones) * self.optimizer
 
 
-def existing_folder(path: Path) -> Path:
+def nearest_existing_folder(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
 
 
 def room_for_checkpoints(run_dir: Path) -> int:
-    """What is free, and what the run's checkpoints already take."""
+    """The free space, plus the space that the run's checkpoints already take."""
     own = [path for path in run_dir.glob("*") if step_of(path) is not None]
     taken = sum(size_if_there(file) for path in own for file in ([path] if path.is_file() else listing(path, "*.pt")))
-    return shutil.disk_usage(existing_folder(run_dir)).free + taken
+    return shutil.disk_usage(nearest_existing_folder(run_dir)).free + taken
 
 
-def shortage(size: CheckpointSize, config: Config, steps: int) -> str | None:
-    needed, room = size.most_on_disk(config, steps), room_for_checkpoints(Path(config.run.dir))
+def describe_shortage(size: CheckpointSize, config: Config, steps: int) -> str | None:
+    needed, room = size.peak_on_disk(config, steps), room_for_checkpoints(Path(config.run.dir))
     if needed <= room:
         return None
     return (
@@ -69,5 +73,5 @@ def check_room(size: CheckpointSize, config: Config, steps: int) -> None:
             f"One checkpoint takes {format_bytes(first)}, and run.dir={config.run.dir} has room for "
             f"{format_bytes(room)}. Make room, or choose a run.dir on a larger disk."
         )
-    if problem := shortage(size, config, steps):
+    if problem := describe_shortage(size, config, steps):
         logger.warning(problem)

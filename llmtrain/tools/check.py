@@ -29,7 +29,7 @@ from llmtrain.training.resolve.run import NothingToDo, ResolvedRun, resolve
 from llmtrain.training.stopping import StopSignals
 
 _STEPS = 4
-_TOLERANCE_WITH_RACING_KERNELS = 1e-2
+_NONDETERMINISTIC_TOLERANCE = 1e-2
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Table:
 
     @contextmanager
     def row(self, title: str) -> Iterator[None]:
-        """The block sets `detail`, or fails."""
+        """Record one check. The block either sets `detail` or raises a `Failure`."""
         try:
             yield
         except Interrupted:
@@ -51,29 +51,27 @@ class _Table:
 
 
 def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
-    """Where the run has checkpoints, the rehearsal goes on from them as the run would. They are only read."""
+    """If the run has checkpoints, the check resumes from them as the run would. It only reads them."""
     table = _Table()
     with table.row("Set-up"):
-        setup = resolve(job, world)
-        if isinstance(setup, NothingToDo):
-            logger.info(
-                f"The run has no step left to do after step {setup.saved.state.step}, so its start is rehearsed."
-            )
+        run = resolve(job, world)
+        if isinstance(run, NothingToDo):
+            logger.info(f"The run ended at step {run.newest.state.step}, so its first steps are checked.")
             job = replace(job, config=replace(job.config, checkpoint=replace(job.config.checkpoint, resume="never")))
-            setup = resolve(job, world)
-        assert isinstance(setup, ResolvedRun)
-        summary.announce(job, setup, world)
+            run = resolve(job, world)
+        assert isinstance(run, ResolvedRun)
+        summary.announce(job, run, world)
         table.detail = "the config, the data and the estimate of memory"
 
-    config, done = setup.config, setup.steps_done
-    last = min(done + _STEPS, setup.timeline.steps)
+    config, done = run.config, run.start.step
+    last = min(done + _STEPS, run.timeline.steps)
     middle = (done + last + 1) // 2
-    size = disk.CheckpointSize.of(setup.model, config)
-    start = str(setup.start.checkpoint.folder) if setup.start else "auto"
+    size = disk.CheckpointSize.of(run.spec.model, config)
+    start = str(run.start.resumed.checkpoint.folder) if run.start.resumed else "auto"
 
-    def rehearsal(folder: Path, resume: str) -> tuple[TrainResult, list[dict]]:
-        gc.collect()  # The model of the rehearsal before.
-        # The set-up has already accepted the data.
+    def train_in(folder: Path, resume: str) -> tuple[TrainResult, list[dict]]:
+        gc.collect()  # Free the previous run's model.
+        # `resolve` has already accepted the data, hence `new_data`.
         saving = CheckpointConfig(every_minutes=0, milestones=[middle], resume=resume, new_data=True)
         scratch_config = replace(
             job.config,
@@ -93,40 +91,40 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
 
     with _scratch_folder(Path(config.run.dir), world) as scratch:
         with table.row("Steps"):
-            whole, lines = rehearsal(scratch / "whole", start)
+            unbroken, lines = train_in(scratch / "unbroken", start)
             _require(all(line["grad_norm"] is not None for line in lines), "A step had no finite gradient.", world)
             table.detail = (
                 f"{counted(len(lines), 'step')}, loss {lines[0]['loss']:.4f} to {lines[-1]['loss']:.4f}, "
                 f"{lines[-1]['tokens_per_s']:,.0f} tokens/s, {format_bytes(lines[-1]['memory_bytes'])} at the peak"
             )
         with table.row("Save"):
-            save = world.run_on_rank0(lambda: read_events(scratch / "whole", "save")[0])
-            weights = world.run_on_rank0(lambda: _weights_checksum(whole.checkpoint, remove=middle < last))
+            save = world.run_on_rank0(lambda: read_events(scratch / "unbroken", "save")[0])
+            weights = world.run_on_rank0(lambda: _weights_checksum(unbroken.checkpoint, remove=middle < last))
             table.detail = (
                 f"{format_bytes(size.model + size.optimizer)} in {save['seconds']:.1f} s, "
                 f"of which training waits {save['held_seconds']:.1f} s"
             )
         if middle < last:
             with table.row("Resume"):
-                saved_half_way = scratch / "whole" / folder_name(config.run.job_id, middle)
-                resumed, later = rehearsal(scratch / "resumed", str(saved_half_way))
+                saved_half_way = scratch / "unbroken" / folder_name(config.run.job_id, middle)
+                resumed, later = train_in(scratch / "resumed", str(saved_half_way))
                 table.detail = f"from step {middle}, with its checksums verified"
             with table.row("Compare"):
                 is_same = weights == world.run_on_rank0(lambda: _weights_checksum(resumed.checkpoint, remove=False))
                 pairs = zip(lines[middle - done :], later, strict=True)
                 gap = max(math.inf if b["loss"] is None else abs(a["loss"] - b["loss"]) for a, b in pairs)
-                may_race = world.device.type == "cuda" and not config.train.deterministic
-                is_close = may_race and gap < _TOLERANCE_WITH_RACING_KERNELS
+                may_differ = world.device.type == "cuda" and not config.train.deterministic
+                is_close = may_differ and gap < _NONDETERMINISTIC_TOLERANCE
                 _require(is_same or is_close, f"The resumed run has other weights; its loss is {gap:.1e} away.", world)
                 table.detail = "the same weights, bit for bit" if is_same else f"the loss is within {gap:.1e}"
     with table.row("Disk"):
         with world.fail_together():
-            if problem := disk.shortage(size, config, setup.timeline.steps):
+            if problem := disk.describe_shortage(size, config, run.timeline.steps):
                 raise InputError(problem)
-        most, room = size.most_on_disk(config, setup.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
+        most, room = size.peak_on_disk(config, run.timeline.steps), disk.room_for_checkpoints(Path(config.run.dir))
         table.detail = f"the checkpoints take up to {format_bytes(most)} of {format_bytes(room)}"
     logger.info("\n".join(["", *table.rows]))
-    return whole
+    return unbroken
 
 
 def _require(holds: bool, problem: str, world: World) -> None:
@@ -138,7 +136,7 @@ def _require(holds: bool, problem: str, world: World) -> None:
 def _weights_checksum(folder: Path, *, remove: bool) -> str:
     checkpoint = Checkpoint.read(folder)
     assert checkpoint is not None
-    if remove:  # The disk need then hold only two checkpoints.
+    if remove:  # Then the disk needs room for only two checkpoints.
         shutil.rmtree(folder)
         for path in checkpoint.optimizer_files:
             path.unlink()
@@ -147,11 +145,11 @@ def _weights_checksum(folder: Path, *, remove: bool) -> str:
 
 @contextmanager
 def _scratch_folder(run_dir: Path, world: World) -> Iterator[Path]:
-    """Beside `run_dir`, unless that is a disk of its own."""
+    """Create a temporary folder beside `run_dir`, or inside it if it is a mount point."""
 
     def make() -> str:
         with writing_to(run_dir):
-            home = disk.existing_folder(run_dir.resolve())
+            home = disk.nearest_existing_folder(run_dir.resolve())
             if not home.is_mount() and home == run_dir.resolve():
                 home = home.parent if os.access(home.parent, os.W_OK) else home
             return tempfile.mkdtemp(prefix=".llmtrain-check-", dir=home)

@@ -4,13 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from llmtrain.config.compose import Job
-from llmtrain.data.batches import BatchLayout
+from llmtrain.config.schema import Config
 from llmtrain.data.corpus import CorpusFiles
 from llmtrain.data.order import Order, Phase
-from llmtrain.engine.deepspeed.settings import check_settings, reduction_type
+from llmtrain.engine import Alternative, alternatives
 from llmtrain.errors import InputError
 from llmtrain.inference.locating import base_of_adapter
+from llmtrain.models.base import LanguageModel
 from llmtrain.models.base_files import CONFIG
 from llmtrain.models.merging import ADAPTER_CONFIG
 from llmtrain.models.published import published_architecture
@@ -25,78 +28,86 @@ from llmtrain.training.resolve.model import ModelResolver
 from llmtrain.training.timeline import Timeline
 
 
-def plan(job: Job, devices: Cluster) -> dict[str, Any]:
-    """The data is opened only where the vocabulary or the length depends on it, so it need not be on this machine."""
-    blueprint = _without_downloading(job)
-    config = blueprint.job.config
-    try:
-        files = CorpusFiles.find(config.data)
-    except InputError:
-        if config.train.epochs or not (config.model.vocab_size or config.model.init_from or config.data.tokenizer):
-            raise
-        files = CorpusFiles([], [])
-    is_needed = config.train.epochs or not (config.model.vocab_size or config.model.init_from)
-    tokenizer = blueprint.tokenizer(files) if is_needed else None
-    config, model, _, corpus = blueprint.draft(files, tokenizer, devices.kind)
+def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
+    """Return the figures that `plan --json` prints."""
+    config, model, timeline = _resolve_without_data(job, cluster.device)
+    layout = auto.batch_layout(model, config, cluster)
+    config = auto.with_execution_settings(config, model, layout, cluster, timeline.total_tokens, saved=None)
+    backend = cluster.backend(config)
+    backend.check(model, layout)
 
-    shares = tuple(corpus().shares) if config.train.epochs else ()
-    timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
-    timeline.check_warmup()
-    tokens, flops_per_token = timeline.tokens_through(timeline.steps), model.flops_per_token(config.data.seq_len)
-    layout = auto.batch_layout(model, config, devices)
-    compiles = auto.wants_compiling(config, None, flops_per_token * tokens / devices.count, devices.kind)
-    config = replace(config, train=replace(config.train, compile=compiles))
-    check_settings(config, layout, devices.kind)
-    specs, size = model.specs.values(), CheckpointSize.of(model, config)
-    need = memory.estimate(model, config, layout, devices.kind)
-    saves_on_the_way = 0 < config.checkpoint.every < timeline.steps or config.checkpoint.milestones
-    copy = memory.snapshot_bytes(size, devices.count, 1) if memory.may_save_in_background(config, devices.kind) else 0
-    has_room_for_copy = need.on(devices.kind) + 2 * copy <= devices.memory.available
-    copy_on_device = copy if devices.kind.type == "cpu" and saves_on_the_way and has_room_for_copy else 0
-    libraries = memory.library_bytes(config, devices.kind)
-
-    def stage(name: str) -> dict[str, Any]:
-        staged = memory.with_stage(config, memory.STAGES[name])
-        rows = memory.largest_micro_batch(model, staged, devices)
-        one_row = BatchLayout.of(layout.global_batch_size, devices.count, 1)
-        least = libraries + memory.estimate(model, staged, one_row, devices.kind).on(devices.kind)
-        return {"zero": name, "peak_bytes_at_one_row": least, "largest_micro_batch_size": rows}
-
+    specs, flops_per_token = model.specs.values(), model.flops_per_token(config.data.seq_len)
+    size, traffic = CheckpointSize.of(model, config), backend.gradient_traffic(model, layout)
+    need, libraries = backend.estimate_memory(model, layout), backend.library_bytes()
+    snapshot = size.snapshot_bytes(cluster.size, 1) if config.checkpoint.background else 0
+    saves_mid_run = 0 < config.checkpoint.every < timeline.steps or config.checkpoint.milestones
+    snapshot_on_device = snapshot if cluster.device.type == "cpu" and saves_mid_run else 0
     return {
         "parameters": sum(spec.size for spec in specs),
         "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
         "steps": timeline.steps,
-        "tokens": tokens,
+        "tokens": timeline.total_tokens,
         "flops_per_token": flops_per_token,
-        "flops": flops_per_token * tokens,
-        "checkpoint_bytes": vars(size) | {"most_on_disk": size.most_on_disk(config, timeline.steps)},
-        "device": devices.kind.type,
-        "devices": devices.count,
+        "flops": flops_per_token * timeline.total_tokens,
+        "checkpoint_bytes": vars(size) | {"most_on_disk": size.peak_on_disk(config, timeline.steps)},
+        "device": cluster.device.type,
+        "devices": cluster.size,
         "precision": config.train.precision,
         "micro_batch_size": layout.micro_batch_size,
         "passes": layout.accumulation_steps,
-        "reduction_type": reduction_type(config),
-        "reduced_bytes_per_step": memory.reduced_bytes(model, config, layout),
+        "layout": str(layout),
+        "reduction_type": traffic.precision,
+        "reduced_bytes_per_step": traffic.bytes,
+        "traffic_remark": traffic.remark,
         "bytes_per_device": vars(need) | {"libraries": libraries},
-        "background_save_bytes": copy,
-        "peak_bytes_per_device": libraries + need.on(devices.kind) + copy_on_device,
-        "available_bytes_per_device": devices.memory.available + libraries,
-        "fits": memory.fits(model, config, layout, devices),
-        "stages": list(map(stage, memory.STAGES)),
-        "suggestion": memory.cheapest_overrides(model, config, devices),
-        "advice": memory.advice(model, config, devices),
+        "background_save_bytes": snapshot,
+        "peak_bytes_per_device": libraries + need.total_on(cluster.device) + snapshot_on_device,
+        "available_bytes_per_device": cluster.memory.available + libraries,
+        "fits": memory.fits(model, config, layout, cluster),
+        "stages": [_describe(other, model, cluster, libraries) for other in alternatives(config)],
+        "suggestion": memory.cheapest_overrides(model, config, cluster),
+        "advice": memory.advice(model, config, cluster),
     }
 
 
+def _describe(other: Alternative, model: LanguageModel, cluster: Cluster, libraries: int) -> dict[str, Any]:
+    backend = cluster.backend(other.config)
+    smallest = backend.estimate_memory(model, backend.batch_layout(1)).total_on(cluster.device)
+    return {
+        other.group: other.option,
+        "override": f"{other.group}={other.option}",
+        "peak_bytes_at_one_row": libraries + smallest,
+        "largest_micro_batch_size": memory.largest_micro_batch(model, other.config, cluster),
+    }
+
+
+def _resolve_without_data(job: Job, device: torch.device) -> tuple[Config, LanguageModel, Timeline]:
+    """The data is opened only if the vocabulary or the length depends on it, so it need not be on this machine."""
+    resolver = _without_downloading(job)
+    config = resolver.job.config
+    needs_tokenizer = config.train.epochs or not (config.model.vocab_size or config.model.init_from)
+    try:
+        files = CorpusFiles.find(config.data)
+    except InputError:
+        if config.train.epochs or (needs_tokenizer and not config.data.tokenizer):
+            raise
+        files = CorpusFiles([], [])
+    config, spec, open_corpus = resolver.resolve(files, resolver.tokenizer(files) if needs_tokenizer else None, device)
+    shares = tuple(open_corpus().shares) if config.train.epochs else ()
+    timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
+    timeline.check_warmup()
+    return config, spec.model, timeline
+
+
 def _folder_with_config(name: str) -> Path:
-    """An adapter has the architecture of its base."""
+    """Find the folder with the model's `config.json`. For an adapter, that is its base's."""
     folder = Path(name) if Path(name).is_dir() else hub.locate(name, [*HUB_FILES, ADAPTER_CONFIG], "model")
     is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / CONFIG).is_file()
     return _folder_with_config(base_of_adapter(folder)) if is_adapter else folder
 
 
 def _without_downloading(job: Job) -> ModelResolver:
-    """Of a model on the hub, only the small files are fetched. Without the hub, a recipe's preset stands in for it."""
+    """Fetch only the small files of a model on the hub. If the hub is unreachable, use the recipe's preset."""
     config, name = job.config, job.config.model.init_from
     if not name or not hub.is_name(name) or Path(name).exists():
         return ModelResolver.of_new_run(job)

@@ -1,10 +1,11 @@
-"""A run's saves: in the background or not, how long they take, and when older checkpoints may go."""
+"""Runs a job's saves, in the background or not, and decides when older checkpoints may be removed."""
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,152 +13,136 @@ from llmtrain.checkpoint.layout import Reason
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.checkpoint.save import CheckpointWriter
 from llmtrain.checkpoint.state import TrainState
-from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
 from llmtrain.monitor.events import log_event, read_events
-from llmtrain.sizing.disk import CheckpointSize
-from llmtrain.sizing.memory import may_save_in_background, snapshot_bytes
-from llmtrain.system.hardware import host_memory
 from llmtrain.system.log import logger
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.watchdog import Watchdog
-from llmtrain.training.resolve.run import ResolvedRun
+from llmtrain.training.resume.start import Start
 
-_SLOW_DISK_BYTES_A_SECOND = 1e8
+_SLOW_DISK_BYTES_PER_SECOND = 1e8
 
 
 class CheckpointManager:
     def __init__(
         self,
-        setup: ResolvedRun,
-        world: World,
-        saver: CheckpointWriter,
+        writer: CheckpointWriter,
+        start: Start,
         detector: DivergenceDetector,
         watchdog: Watchdog,
+        *,
+        checkpoint_bytes: int,
+        in_background: bool,
     ) -> None:
-        config = setup.config
-        self._config, self._world, self._saver, self._detector = config, world, saver, detector
-        self._size = CheckpointSize.of(setup.model, config)
-        self._run_dir, self._watchdog = Path(config.run.dir), watchdog
-        self._job: Future[None] = Future()
-        self._job.set_result(None)
-        self._in_background: bool | None = None
-        start = setup.start
-        self._unproven = start.state.step if start and not start.state.is_worse else None
-        """The newest save's step, while older checkpoints wait to see that the run is healthy after it.
-
-        They may still be waiting from before a resume.
-        """
-        self._held = 0.0
-        self.first_step = start.state.first_save if start and setup.history.is_own(start.checkpoint) else None
-        """Of the run's first checkpoint."""
-        earlier = read_events(self._run_dir, "save") if world.is_rank0 else []
-        self._seconds = [event["seconds"] for event in earlier if event["optimizer"]]
+        self._writer, self._detector, self._watchdog = writer, detector, watchdog
+        self._checkpoint_bytes, self._in_background = checkpoint_bytes, in_background
+        self._run_dir, self._is_rank0 = Path(writer.run.dir), writer.world.is_rank0
+        self._first_save = start.first_save
+        self._unverified_step = start.state.step if start.state and not start.state.is_worse else None
+        """The step of the newest save, until the run has proved healthy after it. Older checkpoints stay until then."""
+        self._pending: Future[None] = Future()
+        self._pending.set_result(None)
+        self._blocked_seconds = 0.0
+        earlier_saves = read_events(self._run_dir, "save") if self._is_rank0 else []
+        self._durations = [event["seconds"] for event in earlier_saves if event["optimizer"]]
 
     @property
     def expected_seconds(self) -> float:
-        """Of a save. Only the first rank knows; the others say 0."""
-        guess = (self._size.model + self._size.optimizer) / _SLOW_DISK_BYTES_A_SECOND
-        return max(self._seconds[-5:], default=guess) if self._world.is_rank0 else 0.0
+        """How long a save is expected to take. Only rank 0 knows, and the others return 0."""
+        guess = self._checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND
+        return max(self._durations[-5:], default=guess) if self._is_rank0 else 0.0
 
     @property
     def has_failed(self) -> bool:
-        """`wait` says why."""
-        return self._job.done() and self._job.exception() is not None
+        """Whether a background save has failed. `wait` then raises its error."""
+        return self._pending.done() and self._pending.exception() is not None
 
-    def take_held_seconds(self) -> float:
-        """How long saves have held training up since the last call."""
-        held, self._held = self._held, 0.0
-        return held
+    def pop_blocked_seconds(self) -> float:
+        """Return how long saves have blocked training since the last call."""
+        seconds, self._blocked_seconds = self._blocked_seconds, 0.0
+        return seconds
 
     def save(self, state: TrainState, reason: Reason, *, with_optimizer: bool, is_last: bool) -> Path:
-        """Collective. Returns the checkpoint's folder. The last save has nothing to run beside, so it is streamed."""
-        asked_at = time.perf_counter()
-        self.wait()
-        self._let_older_go()
-        start = time.perf_counter()
-        in_background = not is_last and self._fits_in_background()
+        """Collective. Save a checkpoint and return its folder. The last save never runs in the background."""
+        requested_at = time.perf_counter()
+        self._first_save = state.step if self._first_save is None else self._first_save
+        with self._watchdog.allowing_slow_work(self.expected_seconds):
+            self.wait()
+            self._prune()
+            in_background = self._in_background and not is_last
+            self._write(replace(state, first_save=self._first_save), reason, with_optimizer, in_background)
+            self._unverified_step = None if state.is_worse else state.step
+            if is_last:  # No later step can verify it. After an unplanned stop, the checkpoint before it stays too.
+                self._prune(suspect_from=state.step if reason.is_unplanned else None)
+                self.wait()
+        self._blocked_seconds += time.perf_counter() - requested_at
+        return self._writer.folder(state.step)
+
+    def prune_if_healthy(self) -> None:
+        if self._unverified_step and self._detector.has_had_time_to_detect(self._unverified_step):
+            self._prune()
+
+    def wait(self) -> None:
+        """Wait for the work in the background. If a save has failed, raise its error on every rank."""
+        self._pending.result()
+
+    def _write(self, state: TrainState, reason: Reason, with_optimizer: bool, in_background: bool) -> None:
+        started_at = time.perf_counter()
         if not in_background:
             self.wait()
-        write = self._saver.begin(state, reason, with_optimizer=with_optimizer, copies=in_background)
-        copied_at = time.perf_counter()
+        write = self._writer.begin(state, reason, with_optimizer=with_optimizer, snapshot=in_background)
+        snapshot_seconds = time.perf_counter() - started_at
 
-        def finish() -> None:
+        def write_and_log() -> None:
             write()
-            if self._world.is_rank0:
-                seconds = time.perf_counter() - start
-                self._seconds += [seconds] * with_optimizer
-                held = copied_at - start if in_background else seconds
-                details = {"reason": reason, "optimizer": with_optimizer, "seconds": seconds, "held_seconds": held}
-                with suppress(Failure):  # The checkpoint stands, and a full disk will soon be heard of.
+            if self._is_rank0:
+                seconds = time.perf_counter() - started_at
+                if with_optimizer:
+                    self._durations.append(seconds)
+                blocked = snapshot_seconds if in_background else seconds
+                details = {"reason": reason, "optimizer": with_optimizer, "seconds": seconds, "held_seconds": blocked}
+                with suppress(Failure):  # The checkpoint is complete, and the next write will report a full disk.
                     log_event(self._run_dir, "save", state.step, **details)
 
         if in_background:
-            self._then(finish)
+            self._submit(write_and_log)
         else:
-            finish()
-        self._unproven, self.first_step = None if state.is_worse else state.step, state.first_save
-        if is_last:  # No later step vouches for it. An interruption, which nobody chose, keeps the one before too.
-            self._let_older_go(doubtful_from=state.step if reason.is_unplanned else None)
-            self.wait()
-        self._held += time.perf_counter() - asked_at
-        return self._saver.folder(state.step)
+            write_and_log()
 
-    def tend(self) -> None:
-        if self._unproven and self._detector.checked_through > self._unproven + self._config.divergence.patience:
-            self._let_older_go()
+    def _prune(self, suspect_from: int | None = None) -> None:
+        """Remove old checkpoints, but never in favour of one that may have diverged."""
+        if self._unverified_step and self._detector.is_healthy:
+            self._unverified_step = None
+            if retention := self._writer.retention:
+                spike = self._detector.ignored_spike_at
+                self._submit(partial(_apply_retention, retention, spike - 1 if spike else suspect_from))
 
-    def wait(self) -> None:
-        """Raises the failure of a save in the background, on every rank."""
-        self._job.result()
+    def _submit(self, action: Callable[[], None]) -> None:
+        """Run `action` after the pending work. The thread is a daemon, so that a second Ctrl-C need not wait for it."""
+        previous, self._pending = self._pending, Future()
 
-    def _let_older_go(self, doubtful_from: int | None = None) -> None:
-        """A state that may have diverged never displaces a good checkpoint."""
-        if self._unproven and self._detector.is_calm:
-            self._unproven = None
-            if retention := self._saver.retention:
-                spike = self._detector.unmended_since
-                self._then(partial(self._apply_retention, retention, spike - 1 if spike else doubtful_from))
-
-    def _apply_retention(self, retention: Retention, doubtful_from: int | None) -> None:
-        try:
-            retention.apply(doubtful_from)
-        except OSError as error:
-            logger.warning(f"Could not remove the old {error.filename}: {first_line(error)}.")
-
-    def _fits_in_background(self) -> bool:
-        """Settled once, since the copy's memory is kept."""
-        if self._in_background is None:
-            wanted, place = self._config.checkpoint.background, self._world.info
-            on_this_node = snapshot_bytes(self._size, place.world_size, place.local_size)
-            if place.rank != place.local_rank:  # Only the first rank copies the weights, and it is on another node.
-                on_this_node -= self._size.model
-            is_tight = wanted == "auto" and 2 * on_this_node > host_memory().available
-            is_allowed = may_save_in_background(self._config, self._world.device)
-            self._in_background = is_allowed and not self._world.any(is_tight)[0]
-            if is_allowed and not self._in_background:
-                logger.warning("Host memory has no room for a copy of the checkpoint, so training waits for each save.")
-        return self._in_background
-
-    def _then(self, action: Callable[[], None]) -> None:
-        """After the job before. The thread is a daemon, so that a second Ctrl-C need not wait for it."""
-        before, self._job = self._job, Future()
-
-        def work(job: Future[None]) -> None:
+        def work(future: Future[None]) -> None:
             try:
-                before.result()
+                previous.result()
                 action()
-                job.set_result(None)
-            except Exception as error:  # It is raised again in the main thread.
-                job.set_exception(error)
+                future.set_result(None)
+            except Exception as error:  # `wait` raises it again in the main thread.
+                future.set_exception(error)
 
-        threading.Thread(target=work, args=[self._job], name="llmtrain-save", daemon=True).start()
+        threading.Thread(target=work, args=[self._pending], name="llmtrain-save", daemon=True).start()
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A save under way is let finish, and its failure is not lost behind another."""
+        """Let a save in progress finish, and report its failure even if another error is being raised."""
         with self._watchdog.allowing_slow_work(self.expected_seconds):
-            if not isinstance(error, KeyboardInterrupt) and self._job.exception() not in (None, error):
-                logger.warning(str(self._job.exception()))
+            if not isinstance(error, KeyboardInterrupt) and self._pending.exception() not in (None, error):
+                logger.warning(self._pending.exception())
+
+
+def _apply_retention(retention: Retention, suspect_from: int | None) -> None:
+    try:
+        retention.apply(suspect_from)
+    except OSError as error:
+        logger.warning(f"Could not remove the old {error.filename}: {first_line(error)}.")

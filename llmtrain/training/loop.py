@@ -1,90 +1,155 @@
-"""The one train loop."""
+"""The train loop. It is the same for every model family, data format and engine."""
 
 import itertools
 import math
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from llmtrain.checkpoint.layout import Reason
+from llmtrain.checkpoint.state import TrainState
+from llmtrain.config.schema import Config
+from llmtrain.data.batches import Batches
+from llmtrain.distributed.world import World
+from llmtrain.engine.base import Engine
+from llmtrain.engine.loss_scale import LossScale
+from llmtrain.monitor.monitor import Monitor, StepMetrics
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
+from llmtrain.system.hardware import peak_memory
 from llmtrain.system.log import logger
-from llmtrain.training.run import Run
-from llmtrain.training.seeds import seed_step
+from llmtrain.training.checkpoints import CheckpointManager
+from llmtrain.training.recovery.divergence import DivergenceDetector
+from llmtrain.training.recovery.probe import Probe
+from llmtrain.training.recovery.watchdog import Watchdog
+from llmtrain.training.seeds import seed_dropout
+from llmtrain.training.stopping import Requests, StopConditions
+from llmtrain.training.timeline import Timeline
 
 
-def train(run: Run) -> TrainResult:
-    """Train from the checkpoint that was loaded to the last step, or until asked to stop. May raise `Diverged`."""
-    timeline = run.setup.timeline
-    probe_if_due(run, run.setup.steps_done)
-    for step in itertools.count(run.setup.steps_done + 1):
-        with profiling(step, timeline.config, run.world):
-            loss, grad_norm = train_step(run, step)
-        run.detector.note(step, loss, grad_norm)
+@dataclass
+class Trainer:
+    config: Config
+    world: World
+    engine: Engine
+    loss_scale: LossScale
+    batches: Batches
+    timeline: Timeline
+    monitor: Monitor
+    checkpoints: CheckpointManager
+    detector: DivergenceDetector
+    probe: Probe
+    stop_conditions: StopConditions
+    watchdog: Watchdog
 
-        asked = run.agree_on_requests(step)
-        is_last = timeline.stops_at(step) or asked.ends_the_run
-        reason = timeline.reason_to_save(step) or asked.reason_to_save
-        if timeline.logs_at(step) or timeline.evaluates_at(step) or reason or run.detector.must_read(step):
-            log_and_judge(run)
-        if timeline.evaluates_at(step) and run.setup.corpus.validation:
-            run.monitor.record_validation(step, *evaluate(run))
-        if reason:
-            checkpoint = run.save(step, loss.item(), reason, is_last=is_last)
-        if is_last:
-            break
+    def train(self, initial: TrainState) -> TrainResult:
+        """Train from `initial` to the last step, or until asked to stop. May raise `Diverged`."""
+        timeline = self.timeline
+        self._probe_if_due(initial.step)
+        for step in itertools.count(initial.step + 1):
+            with profiling(step, self.config, self.world):
+                loss, grad_norm = self.train_step(step)
+            self.detector.buffer(step, loss, grad_norm)
+            requests = self._agree_on_requests(step)
+            is_last = timeline.stops_at(step) or requests.ends_the_run
+            save_reason = timeline.reason_to_save(step) or requests.reason_to_save
+            if timeline.logs_at(step) or timeline.evaluates_at(step) or save_reason or self.detector.must_flush(step):
+                self._log_and_check_divergence()
+            if timeline.evaluates_at(step) and self.batches.has_validation:
+                self.validate(step)
+            if save_reason:
+                checkpoint = self.save(self._state_after(step, loss.item(), initial), save_reason, is_last=is_last)
+            if is_last:
+                break
+        if requests.has_stop_file:
+            self.stop_conditions.remove_stop_file()
+        elif requests.has_bad_data:
+            logger.info(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
+            with self.world.fail_together():
+                self.batches.training(step + 1)  # This raises the error.
+        is_interrupted = not (timeline.stops_at(step) or requests.has_stop_file)
+        return TrainResult(step, loss.item(), checkpoint, step == timeline.steps, is_interrupted)
 
-    if asked.has_stop_file:
-        run.interruptions.remove_stop_file()
-    elif asked.has_bad_data:
-        logger.info(f"Saved step {step} in {checkpoint}, since the next step's data is bad.")
-        run.raise_bad_data(step + 1)
-    is_interrupted = not (timeline.stops_at(step) or asked.has_stop_file)
-    return TrainResult(step, loss.item(), checkpoint, step == timeline.steps, is_interrupted)
+    def train_step(self, step: int) -> tuple[Tensor, Tensor]:
+        """Make one update from the global batch of `step`. The loss and gradient norm stay on the device."""
+        micro_batches = self.batches.training(step)
+        while True:
+            seed_dropout(self.config.run.seed, step, self.world)
+            loss = self.engine.forward_backward(micro_batches, self.loss_scale.value)
+            grad_norm = self.engine.update(self.timeline.learning_rate(step), self.loss_scale.value)
+            if not self.loss_scale.should_retry(loss, grad_norm):
+                return loss, grad_norm
+
+    def validate(self, step: int) -> None:
+        """Log the loss per token of the validation samples, overall and for each source."""
+        sources = dict(self.batches.validation(self.config.eval.max_tokens))
+        sums = [self.engine.evaluate(self.watchdog.tracking(batches)) for batches in sources.values()]
+        overall = _per_token(sum(loss for loss, _ in sums), sum(weight for _, weight in sums))
+        by_source = {name: _per_token(*totals) for name, totals in zip(sources, sums, strict=True)}
+        self.monitor.record_validation(step, overall, by_source if self.batches.is_validated_by_source else {})
+
+    def save(self, state: TrainState, reason: Reason, *, is_last: bool) -> Path:
+        with_optimizer = self.timeline.saves_optimizer(state.step)
+        folder = self.checkpoints.save(state, reason, with_optimizer=with_optimizer, is_last=is_last)
+        self.stop_conditions.restart_save_timer()
+        return folder
+
+    def _agree_on_requests(self, step: int) -> Requests:
+        """The ranks decide together, since one that saves or stops alone would hang the others."""
+        has_bad_data = not self.timeline.stops_at(step) and self.batches.is_unreadable(step + 1)
+        mine = self.stop_conditions.poll(self.checkpoints.expected_seconds, has_bad_data=has_bad_data)
+        save_has_failed, *agreed = self.world.any(self.checkpoints.has_failed, *mine)
+        self.watchdog.step_finished()
+        if save_has_failed:
+            self.checkpoints.wait()
+        return Requests(*agreed)
+
+    def _log_and_check_divergence(self) -> None:
+        """Copy the buffered losses to the host, then log them and check for divergence."""
+        steps = self.detector.flush()
+        latest = steps[-1][0]
+        self.monitor.note_tokens(self.timeline.tokens_through(latest))
+        for step, loss, grad_norm in steps:
+            if is_skipped := not math.isfinite(grad_norm):
+                logger.warning(f"Step {step} was skipped: its gradient is not finite.")
+            if is_skipped or self.timeline.logs_at(step):
+                self._log_step(step, loss, grad_norm)
+            self.detector.check_step(step, loss, grad_norm)
+        self._probe_if_due(latest)
+        self.checkpoints.prune_if_healthy()
+
+    def _log_step(self, step: int, loss: float, grad_norm: float) -> None:
+        metrics = StepMetrics(
+            loss=loss,
+            lr=self.timeline.learning_rate(step),
+            grad_norm=grad_norm,
+            tokens=self.timeline.tokens_through(step),
+            loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
+            memory_bytes=peak_memory(self.world.device),
+            data_wait_s=self.batches.pop_wait_seconds(),
+            save_s=self.checkpoints.pop_blocked_seconds(),
+        )
+        self.monitor.record_step(step, metrics)
+
+    def _probe_if_due(self, step: int) -> None:
+        is_final = step == self.timeline.steps
+        if self.detector.wants_probe(step) or (is_final and self.detector.uses_probes):
+            self.detector.check_probe(step, self.probe.loss_after(step), is_final=is_final)
+
+    def _state_after(self, step: int, loss: float, initial: TrainState) -> TrainState:
+        order = self.timeline.order
+        return replace(
+            initial,
+            step=step,
+            tokens=self.timeline.tokens_through(step),
+            loss=loss if math.isfinite(loss) else None,
+            loss_scale=self.loss_scale.state(),
+            skipped=[span for span in order.skipped if span[0] <= order.batch_of(step)],
+            divergence=self.detector.state(),
+            is_worse=self.detector.uses_probes and self.detector.is_worse(step, self.probe.loss_after(step)),
+        )
 
 
-def train_step(run: Run, step: int) -> tuple[Tensor, Tensor]:
-    """Make one update from the global batch of `step`. The loss and gradient norm stay on the device."""
-    batches = [batch.to(run.world.device) for batch in run.batches.training(step)]
-    total_weight = run.world.all_reduce(torch.stack([batch.weights.sum() for batch in batches]).sum())
-    while True:
-        seed_step(run.setup.config.run.seed, step, run.world)
-        scale = run.loss_scale.value
-        loss = run.world.all_reduce(run.engine.backward(batches, total_weight, scale)) / total_weight
-        grad_norm = run.engine.update(run.setup.timeline.learning_rate(step), scale)
-        if not run.loss_scale.wants_retry(loss, grad_norm):
-            return loss, grad_norm
-
-
-def log_and_judge(run: Run) -> None:
-    """The one wait for the device, for all the steps since the last."""
-    steps = run.detector.read()
-    run.monitor.note_tokens(run.setup.timeline.tokens_through(steps[-1][0]))
-    for step, loss, grad_norm in steps:
-        if is_skipped := not math.isfinite(grad_norm):
-            logger.warning(f"Step {step} was skipped: its gradient is not finite.")
-        if is_skipped or run.setup.timeline.logs_at(step):
-            run.log_step(step, loss, grad_norm)
-        run.detector.judge(step, loss, grad_norm)
-    probe_if_due(run, steps[-1][0])
-    run.saves.tend()
-
-
-def probe_if_due(run: Run, step: int) -> None:
-    is_final = step == run.setup.timeline.steps
-    if run.detector.wants_probe(step) or (is_final and run.detector.uses_probes):
-        run.detector.judge_probe(step, run.probe.loss_after(step), is_final=is_final)
-
-
-def evaluate(run: Run) -> tuple[float, dict[str, float]]:
-    """The loss per token of the validation samples, and of each source's."""
-    sources = dict(run.batches.validation(run.setup.config.eval.max_tokens))
-    totals = torch.zeros(len(sources), 2, dtype=torch.float64, device=run.world.device)
-    for total, batches in zip(totals, sources.values(), strict=True):
-        for on_host in batches:
-            batch = on_host.to(run.world.device)
-            total += torch.stack([run.engine.weighted_loss(batch), batch.weights.sum()])
-            run.watchdog.note_progress()
-    losses, weights = run.world.all_reduce(totals).unbind(1)
-    by_source = dict(zip(sources, (losses / weights).tolist(), strict=True))
-    return (losses.sum() / weights.sum()).item(), by_source if run.setup.corpus.is_validated_by_source else {}
+def _per_token(loss_sum: float, weight_sum: float) -> float:
+    return loss_sum / weight_sum if weight_sum else math.nan

@@ -1,4 +1,4 @@
-"""What a run records of its surroundings at each start, so that it can be repeated."""
+"""The code, packages, hardware and data that a run records at each start, so that it can be repeated."""
 
 import json
 import os
@@ -26,19 +26,20 @@ _COMPARED = ("code", "packages", "hardware", "data")
 _MOST_DIFFERENCES_SHOWN = 20
 
 
-def start_record(job: Job, setup: ResolvedRun, world: World) -> dict[str, Any]:
+def start_record(job: Job, run: ResolvedRun, world: World) -> dict[str, Any]:
     """The details of a `start` event."""
-    device, corpus = world.device, setup.corpus
+    device, corpus, order = world.device, run.corpus, run.timeline.order
+    tokenizer, base = run.spec.tokenizer, run.start.base
     return {
-        "run_id": setup.history.run_id,
+        "run_id": run.start.history.run_id,
         "repeats": job.repeats["run_id"] if job.repeats else None,
-        "steps": setup.timeline.steps,
+        "steps": run.timeline.steps,
         "command": ["llmtrain", *job.arguments],
         "cwd": str(Path.cwd()),
-        "config": to_plain(setup.config),
-        "origin": setup.origin,
-        "phases": [to_plain(phase) for phase in setup.timeline.order.phases],
-        "skipped": setup.timeline.order.skipped,
+        "config": to_plain(run.config),
+        "origin": run.start.origin,
+        "phases": [to_plain(phase) for phase in order.phases],
+        "skipped": order.skipped,
         "code": _code(),
         "packages": _packages(),
         "hardware": {
@@ -49,8 +50,8 @@ def start_record(job: Job, setup: ResolvedRun, world: World) -> dict[str, Any]:
         "data": {
             "training": [share.fingerprint for share in corpus.shares],
             "validation": [samples.stream.fingerprint for samples in corpus.validation],
-            "tokenizer": setup.tokenizer.fingerprint if setup.tokenizer else None,
-            "init_from": setup.base.quick_fingerprint() if setup.base else None,
+            "tokenizer": tokenizer.fingerprint if tokenizer else None,
+            "init_from": base.weights.quick_fingerprint() if base else None,
         },
     }
 
@@ -64,13 +65,14 @@ def warn_of_differences(recorded: dict[str, Any], record: dict[str, Any]) -> Non
         logger.info("The code, packages, hardware and data are those of the record.")
         return
     rows = [f"  {key}: was {then.get(key)}, now {now.get(key)}" for key in keys[:_MOST_DIFFERENCES_SHOWN]]
-    more = [f"  and {len(keys) - len(rows)} more"] * (len(keys) > len(rows))
-    logger.warning("\n".join(["This differs from the record, so the result may too:", *rows, *more]))
+    if len(keys) > len(rows):
+        rows.append(f"  and {len(keys) - len(rows)} more")
+    logger.warning("\n".join(["This differs from the record, so the result may too:", *rows]))
 
 
 @cache
 def _code() -> dict[str, str | None]:
-    """The checksum also tells of edits that no commit has."""
+    """The checksum also reveals uncommitted edits."""
     source = b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
     return {"version": llmtrain.__version__, "commit": _commit(), "checksum": checksum(source)}
 

@@ -1,178 +1,164 @@
-"""What the user is told before step 1, and after the last."""
+"""What the user is told before the first step, and after the last."""
 
 import torch
 
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
+from llmtrain.data.batches import BatchLayout
 from llmtrain.data.binidx.sidecar import listing_of
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.order import Phase
 from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
-from llmtrain.sizing import memory
-from llmtrain.system.formatting import counted, format_bytes
+from llmtrain.system.formatting import counted, format_bytes, table
 from llmtrain.system.hardware import device_name
 from llmtrain.system.log import logger
 from llmtrain.system.process import shared_memory_bytes
+from llmtrain.training.resolve.model import ModelSpec
 from llmtrain.training.resolve.run import NothingToDo, ResolvedRun
 from llmtrain.training.resume import changes
-from llmtrain.training.timeline import has_decayed_too_early
+from llmtrain.training.resume.start import Start
+from llmtrain.training.timeline import Timeline, has_decayed_too_early
 
+Rows = list[tuple[str, str]]
 _MANY_EPOCHS = 4
-_SHARED_MEMORY_A_RANK = 1 << 27
+_SHARED_MEMORY_PER_RANK = 1 << 27
 
 
-def announce(job: Job, setup: ResolvedRun, world: World) -> None:
-    config, timeline, layout, schedule = setup.config, setup.timeline, setup.layout, setup.timeline.schedule
-    model, train = config.model, config.train
+def announce(job: Job, run: ResolvedRun, world: World) -> None:
+    config, scheduler = run.config, run.config.scheduler
     if job.is_trial and config.data.path is None:
-        logger.info(
-            "This is a trial: a few steps on the embedded corpus. For the real run, give data.path and no +debug."
-        )
-    parameters = sum(spec.size for spec in setup.model.specs.values())
-    need = memory.estimate(setup.model, config, layout, world.device).on(world.device)
-    tokens = timeline.tokens_through(timeline.steps)
-    tokenizer = config.data.tokenizer or (
-        f"{setup.tokenizer.kind}, {setup.tokenizer.vocab_size:,} tokens" if setup.tokenizer else "none"
-    )
-    rows = [
-        ("Run", f"{config.run.name}, in {config.run.dir}"),
-        (
-            "Model",
-            f"{model.family}, {parameters:,} parameters: {model.num_layers} layers of width {model.hidden_size}, "
-            f"vocabulary {model.vocab_size:,}" + (f", from {model.init_from}" if model.init_from else ""),
-        ),
-        *_lora_rows(setup),
-        *_data_rows(setup),
-        ("Tokenizer", tokenizer + (f", chat template {config.data.template}" if config.data.format == "sft" else "")),
-        ("Length", f"{counted(timeline.steps, 'step')}, {tokens:,} tokens, set by {timeline.limit}"),
-        (
-            "Batch",
-            f"{layout.global_batch_size} sequences of {config.data.seq_len} tokens: {counted(layout.data_parallel_size, 'rank')} x "
-            f"{counted(layout.accumulation_steps, 'pass')} x {counted(layout.micro_batch_size, 'row')}",
-        ),
-        (
-            "Rate",
-            f"{config.optimizer.name} at {schedule.peak:g}, {config.scheduler.name}, "
-            f"{counted(schedule.warmup, 'warm-up step')}",
-        ),
-        (
-            "Device",
-            f"{device_name(world.device)}, {train.precision}, {'compiled' if train.compile else 'not compiled'}, "
-            f"{'plain PyTorch' if config.zero.stage is None else f'ZeRO stage {config.zero.stage}'}, "
-            f"about {format_bytes(need)} a rank",
-        ),
-    ]
-    logger.info("\n".join(f"{title:<10} {text}" for title, text in rows))
-    _announce_resume(setup)
+        logger.info("This is a trial on the embedded corpus. For the real run, give data.path and no +debug.")
+    rows = [("Run", f"{config.run.name}, in {config.run.dir}"), *_model_rows(run.spec, config)]
+    logger.info(table([*rows, *_data_rows(run.corpus, run.timeline, config), *_training_rows(run)]))
+    _announce_resume(run.start, config)
+    _announce_order(run.start, run.timeline, config)
     if config.checkpoint.resume == "never" and not job.is_check:
-        logger.info("checkpoint.resume=never starts afresh every time: leave it out to go on after an interruption.")
-    if config.scheduler.name == "constant" and (config.scheduler.warmup_steps or config.scheduler.warmup_ratio):
-        logger.warning(
-            "scheduler=constant has no warm-up, so its length is not used. scheduler=constant_with_warmup has one."
+        logger.info("checkpoint.resume=never starts afresh every time. Leave it out to resume after an interruption.")
+    if scheduler.name == "constant" and (scheduler.warmup_steps or scheduler.warmup_ratio):
+        logger.warning("scheduler=constant ignores the warm-up settings. Use scheduler=constant_with_warmup.")
+    _warn_of_waste(run.layout, world)
+
+
+def _model_rows(spec: ModelSpec, config: Config) -> Rows:
+    model, parameters = config.model, spec.model.specs.values()
+    total, trainable = sum(one.size for one in parameters), sum(one.size for one in parameters if one.trains)
+    shape = f"{model.num_layers} layers of width {model.hidden_size}, vocabulary {model.vocab_size:,}"
+    base = f", from {model.init_from}" if model.init_from else ""
+    rows = [("Model", f"{model.family}, {total:,} parameters: {shape}{base}")]
+    if lora := spec.adapters:
+        rows.append(
+            ("LoRA", f"rank {lora.rank}, alpha {lora.alpha:g}: {trainable:,} trainable parameters of {total:,}")
         )
-    _warn_of_waste(setup, world)
+        if not model.init_from:
+            logger.warning("LoRA without model.init_from adapts random weights, and each checkpoint holds them all.")
+    tokenizer = f"{spec.tokenizer.kind}, {spec.tokenizer.vocab_size:,} tokens" if spec.tokenizer else "none"
+    template = f", chat template {config.data.template}" if config.data.format == "sft" else ""
+    return [*rows, ("Tokenizer", f"{config.data.tokenizer or tokenizer}{template}")]
 
 
-def _lora_rows(setup: ResolvedRun) -> list[tuple[str, str]]:
-    if not (adapters := setup.adapters):
-        return []
-    if not setup.config.model.init_from:
-        logger.warning("LoRA without model.init_from adapts random weights, and each checkpoint holds them all.")
-    specs = setup.model.specs.values()
-    trained, whole = sum(spec.size for spec in specs if spec.trains), sum(spec.size for spec in specs)
-    return [("LoRA", f"rank {adapters.rank}, alpha {adapters.alpha:g}: {trained:,} trainable parameters of {whole:,}")]
-
-
-def _data_rows(setup: ResolvedRun) -> list[tuple[str, str]]:
-    timeline, seq_len = setup.timeline, setup.config.data.seq_len
-    drawn, shares = timeline.order.consumed_through(timeline.steps), setup.corpus.shares
-    rows = []
-    for share in shares:
-        epochs = drawn[share.identity] / share.samples
-        part = f", {share.weight:.1%} of the batches" if len(shares) > 1 else ""
+def _data_rows(corpus: Corpus, timeline: Timeline, config: Config) -> Rows:
+    rows, seq_len, consumed = [], config.data.seq_len, timeline.order.consumed_through(timeline.steps)
+    for share in corpus.shares:
+        epochs = consumed[share.identity] / share.samples
+        weight = f", {share.weight:.1%} of the batches" if len(corpus.shares) > 1 else ""
         if epochs > _MANY_EPOCHS:
-            logger.warning(
-                f"{share.name} is repeated {epochs:.3g} times. Expect overfitting: add data, or train on it less."
-            )
-        rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{part}, {epochs:.3g} epochs"))
-    rows += [("Revision", f"{name} at {commit}") for name, commit in setup.config.data.revisions.items()]
-    if ignored := setup.corpus.ignored_fields:
-        rows.append(("Ignored", listing_of(ignored)))
-    held_out = sum(map(len, setup.corpus.validation)) * seq_len
-    every = setup.config.eval.every
+            logger.warning(f"{share.name} is repeated {epochs:.3g} times. Expect overfitting: add data, or train less.")
+        rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{weight}, {epochs:.3g} epochs"))
+    rows += [("Revision", f"{name} at {commit}") for name, commit in config.data.revisions.items()]
+    if corpus.ignored_fields:
+        rows.append(("Ignored", listing_of(corpus.ignored_fields)))
+    held_out, every = sum(map(len, corpus.validation)) * seq_len, config.eval.every
+    validation = f"{held_out:,} tokens, every {counted(every, 'step')}" if held_out and every else "none"
+    return [*rows, ("Validation", validation)]
+
+
+def _training_rows(run: ResolvedRun) -> Rows:
+    config, timeline, device, backend = run.config, run.timeline, run.cluster.device, run.cluster.backend(run.config)
+    warmup = counted(timeline.schedule.warmup, "warm-up step")
+    mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
+    memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
+    saves = "in the background" if config.checkpoint.background else "while training waits"
     return [
-        *rows,
-        ("Validation", f"{held_out:,} tokens, every {counted(every, 'step')}" if held_out and every else "none"),
+        ("Length", f"{counted(timeline.steps, 'step')}, {timeline.total_tokens:,} tokens, set by {timeline.limit}"),
+        ("Batch", f"{config.train.global_batch_size} sequences of {config.data.seq_len} tokens: {run.layout}"),
+        ("Optimizer", f"{config.optimizer.name}, peak lr {config.optimizer.lr:g}, {config.scheduler.name}, {warmup}"),
+        ("Device", f"{device_name(device)}, {mode}, about {memory} per rank"),
+        ("Saves", saves),
     ]
 
 
-def _announce_resume(setup: ResolvedRun) -> None:
-    newest, start, done = setup.history.newest, setup.start, setup.steps_done
-    if start:
-        logger.info(f"Resuming from step {done}: {start.checkpoint.folder}")
-    if newest and newest.state.step > done and has_decayed_too_early(newest.state, setup.config):
-        logger.info(f"The run is now longer, so it resumes from step {done}, before its learning rate began to decay.")
-    elif newest and newest.state.step > done:
+def _announce_resume(start: Start, config: Config) -> None:
+    if start.resumed:
+        logger.info(f"Resuming from step {start.step}: {start.resumed.checkpoint.folder}")
+    if not (newest := start.history.newest_state):
+        return
+    if newest.step > start.step and has_decayed_too_early(newest, config):
+        logger.info(f"The run is now longer, so it resumes from step {start.step}, before its learning rate decayed.")
+    elif newest.step > start.step:
         logger.info(
-            f"Step {newest.state.step} has no usable optimizer state, so the run goes on from step {done} and redoes "
-            f"{counted(newest.state.step - done, 'step')}. checkpoint.final_optimizer=true keeps it at a run's end."
+            f"Step {newest.step} has no usable optimizer state, so the run resumes from step {start.step} and redoes "
+            f"{counted(newest.step - start.step, 'step')}. checkpoint.final_optimizer=true keeps it at a run's end."
         )
-    if newest and (changed := changes.announcements((start or newest).state, setup.config)):
+    if changed := changes.announcements(start.state or newest, config):
         logger.info(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
-        if setup.config.checkpoint.resume != "auto" and setup.origin and not setup.history.origin:
+        if config.checkpoint.resume != "auto" and start.origin and not start.history.origin:
             logger.warning(
-                f"The run has already started from checkpoint.resume={setup.config.checkpoint.resume}, so the change "
-                f"applies from step {done + 1}. To apply it from that checkpoint, fork it into a new run.dir."
+                f"The run has already started from checkpoint.resume={config.checkpoint.resume}, so the change "
+                f"applies from step {start.step + 1}. To apply it from that checkpoint, fork it into a new run.dir."
             )
-    if start and (reason := changes.reading_change(start.state, setup.config, setup.corpus.shares)):
-        logger.warning(f"{reason} With checkpoint.new_data=true, the run continues on the corrected tokens.")
-    if start and start.state.format_version == 1 and setup.timeline.scheduler_steps_through(done) != done:
-        logger.warning(
-            "The batch size has changed in this run, and its learning rate now follows the tokens, not the steps."
-        )
-    if start and len(setup.timeline.order.phases) > len(start.state.phases):
-        logger.info(f"A new phase starts at step {done + 1}; each source goes on where it was.")
-        earlier = {share.fingerprint for phase in start.state.phases for share in phase.shares}
-        for share in setup.timeline.order.phases[-1].shares:
-            if share.fingerprint in earlier and all(
-                share.identity != one.identity for p in start.state.phases for one in p.shares
-            ):
-                logger.warning(
-                    f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen."
-                )
-    if skipped := setup.timeline.order.skipped:
+    if (stop_at := config.train.stop_at) and stop_at <= start.step:
+        logger.warning(f"The run is already past train.stop_at={stop_at}, so that has no effect.")
+
+
+def _announce_order(start: Start, timeline: Timeline, config: Config) -> None:
+    phases, skipped = timeline.order.phases, timeline.order.skipped
+    if saved := start.state:
+        if reason := changes.reason_for_other_tokens(saved, config, list(phases[-1].shares)):
+            logger.warning(f"{reason} With checkpoint.new_data=true, the run continues on the corrected tokens.")
+        if saved.format_version == 1 and timeline.scheduler_steps_through(saved.step) != saved.step:
+            logger.warning("This run has changed its batch size. Its learning rate now follows tokens, not steps.")
+        if len(phases) > len(saved.phases):
+            logger.info(f"A new phase starts at step {saved.step + 1}; each source continues where it was.")
+            _warn_of_new_splits(saved.phases, phases[-1])
+    if skipped:
         logger.info(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
-    if (stop_at := setup.config.train.stop_at) and stop_at <= done:
-        logger.warning(f"train.stop_at={stop_at} is already behind this run, so it has no effect.")
 
 
-def _warn_of_waste(setup: ResolvedRun, world: World) -> None:
-    layout = setup.layout
+def _warn_of_new_splits(earlier_phases: list[Phase], new_phase: Phase) -> None:
+    earlier = [share for phase in earlier_phases for share in phase.shares]
+    for share in new_phase.shares:
+        has_same_tokens = any(share.fingerprint == one.fingerprint for one in earlier)
+        if has_same_tokens and all(share.identity != one.identity for one in earlier):
+            logger.warning(f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen.")
+
+
+def _warn_of_waste(layout: BatchLayout, world: World) -> None:
     if layout.padding:
-        whole = layout.global_batch_size + layout.padding
+        padded = layout.global_batch_size + layout.padding
         logger.warning(
-            f"train.global_batch_size={layout.global_batch_size} splits unevenly, so {layout.padding} of {whole} rows a step "
-            f"are padding. The result is the same, but a batch of {whole} would cost no more."
+            f"train.global_batch_size={layout.global_batch_size} splits unevenly, so {layout.padding} of {padded} "
+            f"sequences per step are padding. The result is the same, but a batch of {padded} would cost no more."
         )
-    if world.info.local_size > 1 and (shared := shared_memory_bytes()) < _SHARED_MEMORY_A_RANK * world.info.local_size:
+    local_ranks = world.info.local_size
+    if local_ranks > 1 and (shared := shared_memory_bytes()) < _SHARED_MEMORY_PER_RANK * local_ranks:
         logger.warning(
-            f"/dev/shm has only {format_bytes(shared)}, and NCCL ends with a bus error when that runs out. "
+            f"/dev/shm has only {format_bytes(shared)}, and NCCL fails with a bus error when that runs out. "
             "In Docker, add --shm-size=8g."
         )
-    if world.device.type == "cuda" and (idle := torch.cuda.device_count() - world.info.local_size) > 0:
-        logger.warning(
-            f"{counted(idle, 'visible GPU')} on this node will be idle. Start one rank a GPU, or set run.devices=auto."
-        )
+    if world.device.type == "cuda" and (idle := torch.cuda.device_count() - local_ranks) > 0:
+        logger.warning(f"This node has {counted(idle, 'idle GPU')}. Start one rank per GPU, or set run.devices=auto.")
 
 
 def announce_nothing_to_do(outcome: NothingToDo) -> None:
-    step, folder = outcome.saved.state.step, outcome.saved.checkpoint.folder
+    step, folder = outcome.newest.state.step, outcome.newest.checkpoint.folder
     if outcome.is_finished:
         logger.info(f"This run has already finished, at step {step}; nothing was changed. The model is in {folder}")
         logger.info(
-            "To go on, raise its length. To start again, choose another run.name or add checkpoint.resume=never."
+            "To continue, raise its length. To restart, choose another run.name or add checkpoint.resume=never."
         )
     else:
-        logger.info(f"This run already stands at train.stop_at={step}, in {folder}. Raise or remove that key to go on.")
+        logger.info(f"This run is already at train.stop_at={step}, in {folder}. Raise or remove that key to continue.")
     if outcome.changes:
         logger.warning(f"No step is left to apply these changes to: {'; '.join(outcome.changes)}")
 
@@ -181,9 +167,10 @@ def announce_result(result: TrainResult, config: Config) -> None:
     if result.finished:
         logger.info(f"Finished at step {result.step}. The model is in {result.checkpoint}")
         return
-    in_the_way = ["train.stop_at"] * (result.step == config.train.stop_at)
-    in_the_way += ["checkpoint.resume=never"] * (config.checkpoint.resume == "never")
-    without = f" without {' and '.join(in_the_way)}" if in_the_way else ""
+    to_remove = ["train.stop_at"] if result.step == config.train.stop_at else []
+    if config.checkpoint.resume == "never":
+        to_remove.append("checkpoint.resume=never")
+    without = f" without {' and '.join(to_remove)}" if to_remove else ""
     logger.info(
-        f"Stopped at step {result.step}, saved in {result.checkpoint}. To go on, run the same command{without}."
+        f"Stopped at step {result.step}, saved in {result.checkpoint}. To resume, run the same command{without}."
     )

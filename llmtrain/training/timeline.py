@@ -21,11 +21,11 @@ class Timeline:
     order: Order
     steps: int
     limit: str
-    """The key that ends the run."""
+    """The key that sets the run's length."""
     samples: int | None
-    """The length, if it is given as an amount of data. The schedule then follows the samples, not the steps."""
+    """The length in samples, if it was given in tokens or epochs. The schedule then follows samples, not steps."""
     finished_warmup: int | None = None
-    """The length of a warm-up that is over, if it must not grow with the run."""
+    """The length of a warm-up that has ended, which must not grow when the run is extended."""
 
     @staticmethod
     def of(config: Config, order: Order, finished_warmup: int | None = None) -> "Timeline":
@@ -47,7 +47,7 @@ class Timeline:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """With a length in samples, its steps are those of the run's first batch size."""
+        """If the length is in samples, the schedule counts steps of the run's first batch size."""
         steps = -(-self.samples // self.order.phases[0].batch_size) if self.samples else self.steps
         return Schedule(self.config.scheduler, self.config.optimizer.lr or 0.0, steps, self.finished_warmup)
 
@@ -58,7 +58,7 @@ class Timeline:
         return self.schedule(self.scheduler_steps_through(step - 1) + 1)
 
     def relative_lr(self, step: int) -> float:
-        """The learning rate as a share of the peak. Before step 1, the model is at rest."""
+        """The learning rate as a fraction of the peak; 0 before step 1."""
         return self.learning_rate(step) / self.schedule.peak if step and self.schedule.peak else 0.0
 
     def check_warmup(self) -> None:
@@ -71,12 +71,16 @@ class Timeline:
 
     @cached_property
     def milestones(self) -> set[int]:
-        """WSD adds the step at which its decay starts, since a longer run continues from there."""
+        """The steps whose checkpoints always stay. WSD adds the start of its decay, where an extended run resumes."""
         steps = set(self.config.checkpoint.milestones)
         if self.config.scheduler.name == "wsd":
             start, first_batch = self.schedule.decay_start, self.order.phases[0].batch_size
             steps.add(self.order.steps_for_samples(start * first_batch) if self.samples else start)
         return steps
+
+    @property
+    def total_tokens(self) -> int:
+        return self.tokens_through(self.steps)
 
     def tokens_through(self, step: int) -> int:
         return self.order.samples_through(step) * self.config.data.seq_len
@@ -116,7 +120,7 @@ def has_decayed_too_early(saved: TrainState, config: Config) -> bool:
 
 
 def finished_warmup(saved: TrainState, config: Config) -> int | None:
-    """WSD's warm-up, once it is over, does not grow with the run: the learning rate would drop back into it."""
+    """The length of WSD's warm-up, if it has ended. If it grew with an extended run, the learning rate would drop."""
     before, now = saved.config["scheduler"], config.scheduler
     is_same = (before["warmup_steps"], before["warmup_ratio"]) == (now.warmup_steps, now.warmup_ratio)
     if not (is_same and before["name"] == now.name == "wsd"):

@@ -157,9 +157,9 @@ def test_a_manifest_that_cannot_be_read_or_is_of_a_later_format_is_not_damage():
 
 
 def test_a_save_touches_no_more_files_as_checkpoints_pile_up(monkeypatch):
-    from llmtrain.training.run import Run
+    from llmtrain.training.loop import Trainer
 
-    accesses, by_step, real_save = [0], {}, Run.save
+    accesses, by_step, real_save = [0], {}, Trainer.save
 
     def counting(real):
         def access(*arguments, **options):
@@ -171,7 +171,7 @@ def test_a_save_touches_no_more_files_as_checkpoints_pile_up(monkeypatch):
     def save(run, step, *arguments, **options):
         by_step[step] = accesses[0]
         folder = real_save(run, step, *arguments, **options)
-        run.saves.wait()
+        run.checkpoints.wait()
         return folder
 
     def listing(real):
@@ -181,7 +181,7 @@ def test_a_save_touches_no_more_files_as_checkpoints_pile_up(monkeypatch):
 
         return scan
 
-    monkeypatch.setattr(Run, "save", save)
+    monkeypatch.setattr(Trainer, "save", save)
     for owner, name in ((Path, "open"), (Path, "stat")):
         monkeypatch.setattr(owner, name, counting(getattr(owner, name)))
     for name in ("scandir", "listdir"):

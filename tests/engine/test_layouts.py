@@ -97,6 +97,6 @@ def test_more_ranks_than_rows_or_validation_samples():
     settings = ["train.global_batch_size=1", "eval.max_tokens=1", "train.steps=3"]
     train("reference", *settings)
     result = train_on_ranks(2, [(zero, [*settings, f"zero={zero}"]) for zero in ("none", "stage3")])
-    assert "1 of 2 rows a step are padding" in result.stderr
+    assert "1 of 2 sequences per step are padding" in result.stderr
     assert_same_curve("none", "reference")
     assert_same_curve("stage3", "reference")

@@ -10,11 +10,14 @@ from llmtrain import InputError
 from llmtrain.cli import main
 from llmtrain.config.compose import Composer
 from llmtrain.data.batches import BatchLayout
+from llmtrain.engine import select_backend
 from llmtrain.models import build_model
 from llmtrain.sizing import memory
 from llmtrain.system import hardware
 from llmtrain.system.hardware import Memory
 from tests.helpers import train
+
+GPU = torch.device("cuda")
 
 
 @pytest.fixture
@@ -44,8 +47,8 @@ def test_advice_works_and_the_check_can_be_overridden(machine_with):
 def test_7b_recipe_fits_eight_80_gb_cards():
     config = Composer().jobs(["+experiment=llama2_7b", "data.path=corpus"])[0].config
     layout = BatchLayout.of(config.train.global_batch_size, 8, 1)
-    need = memory.estimate(build_model(config.model), config, layout, torch.device("cuda"))
-    assert need.on_device < 0.8 * 80e9
+    need = select_backend(config, GPU, 8).estimate_memory(build_model(config.model), layout)
+    assert need.total_on(GPU) < 0.8 * 80e9
 
 
 @pytest.mark.parametrize(("stage", "more_per_parameter"), [(1, 4 - 4 / 8), (2, -2 / 8), (3, 2 / 8)])
@@ -70,9 +73,7 @@ def test_plan_counts_the_fp32_reduction_and_follows_a_cheaper_choice(capsys, sta
 def test_stage2_keeps_its_fp32_sum_on_the_device_when_it_offloads():
     def gradients(zero):
         config = Composer().jobs(["model=llama2_7b", "train.precision=bf16", f"zero={zero}"])[0].config
-        return memory.estimate(
-            build_model(config.model), config, BatchLayout.of(2, 2, 1), torch.device("cuda")
-        ).gradients
+        return select_backend(config, GPU, 2).estimate_memory(build_model(config.model), BatchLayout.of(2, 2, 1)).gradients
 
     assert gradients("stage2_offload") == gradients("stage2") > 4 * 6.7e9 / 2 > gradients("stage3_offload")
 

@@ -12,7 +12,8 @@ from llmtrain.system.log import logger, progress_logger
 if TYPE_CHECKING:
     from llmtrain.sizing.memory import Cluster
 
-_USUAL_HOST_GB = 128
+_DEFAULT_HOST_GB = 128
+_GPUS_PER_NODE = 8
 
 
 def main(arguments: list[str]) -> int:
@@ -22,12 +23,12 @@ def main(arguments: list[str]) -> int:
         "llmtrain plan model=llama2_70b data.seq_len=4096 train.global_batch_size=1024 --devices 512 --gpu-memory 80",
     )
     parser.add_run_arguments()
-    parser.add_argument("--devices", type=positive, metavar="N", help="how many in all; by default run.devices")
+    parser.add_argument("--devices", type=positive, metavar="N", help="the total number; by default run.devices")
     parser.add_argument(
         "--gpu-memory", type=real, metavar="GB", help="plan for GPUs of this size, not for this machine"
     )
     parser.add_argument(
-        "--host-memory", type=real, metavar="GB", help=f"beside each such GPU; {_USUAL_HOST_GB} by default"
+        "--host-memory", type=real, metavar="GB", help=f"host memory per GPU; {_DEFAULT_HOST_GB} by default"
     )
     parser.add_argument("--json", action="store_true", help="print only a JSON object")
     options = parser.parse_intermixed_args(arguments)
@@ -37,34 +38,26 @@ def main(arguments: list[str]) -> int:
 
     from llmtrain.tools.plan import plan
 
-    figures = plan(job, _devices(options, job.config))
+    figures = plan(job, _cluster(options, job.config))
     print(json.dumps(figures) if options.json else _as_text(figures, is_trial=job.is_trial))
     return 0
 
 
-def _devices(options: argparse.Namespace, config: Config) -> "Cluster":
+def _cluster(options: argparse.Namespace, config: Config) -> "Cluster":
     import torch
 
+    from llmtrain.engine.memory import library_bytes
+    from llmtrain.sizing.memory import Cluster
     from llmtrain.system.hardware import Memory
-    from llmtrain.sizing.memory import Cluster, library_bytes
 
-    gpus, asked = torch.cuda.device_count(), config.run.devices
-    count = options.devices or (max(gpus, 1) if asked == "auto" else asked)
+    gpus, devices = torch.cuda.device_count(), config.run.devices
+    size = options.devices or (max(gpus, 1) if devices == "auto" else devices)
     if options.gpu_memory is None:
-        return Cluster.here(torch.device("cuda:0" if gpus else "cpu"), count, min(count, gpus or count))
-    kind = torch.device("cuda")
-    size, host = int(options.gpu_memory * 1e9), int((options.host_memory or _USUAL_HOST_GB) * 1e9)
-    return Cluster(kind, count, Memory(size, size - library_bytes(config, kind)), Memory(host, host))
-
-
-def _traffic(plan: dict[str, Any]) -> list[tuple[str, str]]:
-    if not (size := plan["reduced_bytes_per_step"]):
-        return []
-    rows = [("Traffic", f"each rank reduces {format_bytes(size)} of gradients a step, in {plan['reduction_type']}")]
-    if plan["reduction_type"] == "fp32" != plan["precision"]:
-        cheaper = f"zero.deepspeed.communication_data_type={plan['precision']}"
-        rows.append(("", f"That is twice the traffic of ZeRO with {cheaper}, whose sum is less exact."))
-    return rows
+        return Cluster.like_this_node(torch.device("cuda:0" if gpus else "cpu"), size, min(size, gpus or size))
+    device = torch.device("cuda")
+    gpu, host = int(options.gpu_memory * 1e9), int((options.host_memory or _DEFAULT_HOST_GB) * 1e9)
+    memory = Memory(gpu, gpu - library_bytes(config, device))
+    return Cluster(device, size, min(size, _GPUS_PER_NODE), memory, Memory(host, host))
 
 
 def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
@@ -72,30 +65,25 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
     parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in plan["bytes_per_device"].items() if size)
     peak, room = (format_bytes(plan[f"{key}_bytes_per_device"]) for key in ("peak", "available"))
     devices = counted(plan["devices"], "GPU" if plan["device"] == "cuda" else "CPU rank")
-    passes, micro_batch = counted(plan["passes"], "pass"), counted(plan["micro_batch_size"], "row")
-    trial = " (a trial: give data.path for the recipe's own length and batch)" * is_trial
+    trial = " (a trial: give data.path for the recipe's own length and batch)" if is_trial else ""
     rows = [
-        ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} train"),
+        ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} are trainable"),
         ("Length", f"{counted(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}"),
         ("Checkpoint", f"model {disk['model']}, optimizer {disk['optimizer']}; up to {disk['most_on_disk']} are kept"),
-        ("Layout", f"{devices} x {passes} x {micro_batch}, in {plan['precision']}"),
+        ("Layout", f"{devices} in {plan['precision']}: {plan['layout']}"),
         ("Memory", f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"),
         ("", parts),
-        *_traffic(plan),
     ]
-    stages = [
-        (
-            f"zero={stage['zero']}",
-            format_bytes(stage["peak_bytes_at_one_row"]),
-            str(stage["largest_micro_batch_size"] or "none fits"),
-        )
-        for stage in plan["stages"]
-    ]
+    if size := plan["reduced_bytes_per_step"]:
+        traffic = f"each rank reduces {format_bytes(size)} of gradients per step, in {plan['reduction_type']}"
+        rows.append(("Traffic", f"{traffic}. {plan['traffic_remark']}"))
+    stages = [("Setting", "Memory at micro-batch 1", "Largest micro-batch")]
+    for stage in plan["stages"]:
+        largest = str(stage["largest_micro_batch_size"] or "none fits")
+        stages.append((stage["override"], format_bytes(stage["peak_bytes_at_one_row"]), largest))
     advice = f"Cheapest that fits: {' '.join(plan['suggestion'])}" if plan["suggestion"] else plan["advice"]
     left_out = (
         "Left out: other processes, communication libraries' own buffers, and "
         f"{format_bytes(plan['background_save_bytes'])} of host memory that rank 0 takes for saves in the background."
     )
-    return "\n\n".join(
-        [table(rows), table([("Stage", "With one row", "Largest micro-batch"), *stages]), f"{advice}\n{left_out}"]
-    )
+    return "\n\n".join([table(rows), table(stages), f"{advice}\n{left_out}"])

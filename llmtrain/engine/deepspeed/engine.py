@@ -34,9 +34,9 @@ from llmtrain.system.log import logger
 
 
 class Stage0Engine(ReplicatedEngine):
-    """DeepSpeed averages the gradients, and the rest is the plain engine.
+    """DeepSpeed averages the gradients, and the rest is as in `ReplicatedEngine`.
 
-    Its own half-precision optimizer for this stage takes a hidden first step and cannot accumulate in fp32.
+    DeepSpeed's own half-precision optimizer for this stage takes a hidden first step and cannot accumulate in fp32.
     """
 
     def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> None:
@@ -44,16 +44,16 @@ class Stage0Engine(ReplicatedEngine):
         super().__init__(model, config, world)
 
     def _wrap(self, module: LossModule) -> nn.Module:
-        with _deepspeed_for(self._config, self._layout, self._world) as (deepspeed, settings):
+        with _starting_deepspeed(self._config, self._layout, self._world) as (deepspeed, settings):
             self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)[0]
         limit_allreduce(self._engine, bucket_size(self._config.model))
         return self._engine
 
-    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
-        return _accumulate(self._engine, batches, self._loss_factor(total_weight, scale))
+    def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
+        return _run_micro_batches(self._engine, batches, loss_scale * self._world.size / total_weight)
 
-    def update(self, rate: float, scale: float) -> Tensor:
-        norm = self._prepare_step(rate, scale)
+    def update(self, lr: float, loss_scale: float) -> Tensor:
+        norm = self._prepare_step(lr, loss_scale)
         self._engine.step()
         return norm
 
@@ -62,19 +62,19 @@ class Stage0Engine(ReplicatedEngine):
 
 
 class ZeroEngine(Engine):
-    """The model's parameters are in the compute precision; ZeRO holds the fp32 masters."""
+    """The model's parameters are in the compute precision; ZeRO holds the fp32 master weights."""
 
     def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> None:
         super().__init__(model, config, world)
-        with _deepspeed_for(config, layout, world) as (deepspeed, settings):
+        with _starting_deepspeed(config, layout, world) as (deepspeed, settings):
             for module in model.allocate_by_module(world.device, lambda _: self._dtype):
                 if config.zero.stage == 3:  # Partitioned at once, so no rank ever holds the whole model.
                     deepspeed.zero.Init(module=module, config_dict_or_path=settings)
             self._parameters = model.parameters_by_name()
             groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
             if config.zero.stage != 3:  # These stages copy a whole group at a time, at the start and at each update.
-                most = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
-                groups = [part for group in groups for part in optimizer.split_group(group, most)]
+                max_elements = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
+                groups = [part for group in groups for part in optimizer.split_group(group, max_elements)]
             offloads_adam = config.zero.offload_optimizer and config.optimizer.name == "adamw"
             cpu_adam = _cpu_adam(groups, config.optimizer, world) if offloads_adam else None
             self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, world)
@@ -85,14 +85,14 @@ class ZeroEngine(Engine):
         limit_allreduce(self._engine, bucket_size(config.model))
         if accumulates_in_fp32(config, layout) and reduction_type(config) == "fp32":
             divide_after_summing(self._engine, world.size)
-        self._state = ZeroState(self._engine, self._optimizer, world, counts_in_ints=cpu_adam is not None)
+        self._state = ZeroState(self._engine, self._optimizer, world, has_int_step=cpu_adam is not None)
 
-    def backward(self, batches: Sequence[Batch], total_weight: Tensor, scale: float) -> Tensor:
-        self._state.set_loss_scale(scale)  # DeepSpeed multiplies by it, and divides by it again.
-        return _accumulate(self._engine, batches, self._loss_factor(total_weight, 1.0))
+    def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
+        self._state.set_loss_scale(loss_scale)  # DeepSpeed multiplies by it, and divides by it again.
+        return _run_micro_batches(self._engine, batches, self._world.size / total_weight)
 
-    def update(self, rate: float, scale: float) -> Tensor:
-        optimizer.set_lr(self._optimizer, rate)
+    def update(self, lr: float, loss_scale: float) -> Tensor:
+        optimizer.set_lr(self._optimizer, lr)
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
         return torch.as_tensor(norm).to(self._world.device, torch.float32).reshape(())
@@ -107,11 +107,12 @@ class ZeroEngine(Engine):
         shut_down(self._engine)
 
 
-def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor:
+def _run_micro_batches(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor:
+    """DeepSpeed averages over the ranks, so `factor` must include their number to get the sum."""
     total = torch.zeros_like(factor)
     for number, batch in enumerate(batches):
         if number:
-            engine.step()  # Before the last pass it only counts. The last `step` is the update.
+            engine.step()  # This only counts a micro-batch. The `step` after the last one is the update.
         loss = engine(*batch)
         engine.backward(loss * factor, scale_wrt_gas=False)
         total += loss.detach()
@@ -119,8 +120,8 @@ def _accumulate(engine: Any, batches: Sequence[Batch], factor: Tensor) -> Tensor
 
 
 @contextmanager
-def _deepspeed_for(config: Config, layout: BatchLayout, world: World) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """With settings of the user's own, a failure to start is theirs to fix, so it comes without a traceback."""
+def _starting_deepspeed(config: Config, layout: BatchLayout, world: World) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield DeepSpeed and its settings. If the user has added settings, blame a failure to start on those."""
     reports = ("comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state")
     deepspeed = start_deepspeed(world, verbose=any(config.zero.deepspeed.get(report) for report in reports))
     try:
@@ -135,7 +136,7 @@ def _deepspeed_for(config: Config, layout: BatchLayout, world: World) -> Iterato
 
 def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer | None:
     """DeepSpeed's Adam for offloaded state, or None if some rank cannot compile it."""
-    logger.info("Loading DeepSpeedCPUAdam; its first use on a machine compiles it, for about a minute.")
+    logger.info("Loading DeepSpeedCPUAdam. Its first use on a machine compiles it, which takes about a minute.")
     # The build needs ninja, which is installed beside this Python but is on PATH only in an activated environment.
     if (scripts := str(Path(sys.executable).parent)) not in (path := os.environ.get("PATH", "")).split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([path, scripts])

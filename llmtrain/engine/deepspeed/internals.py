@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.distributed.world import World, ensure_process_group
 from llmtrain.optim.muon import Muon, Piece
-from llmtrain.optim.optimizer import fresh_state
+from llmtrain.optim.optimizer import initial_state
 
 _TORCH_LINEAR = F.linear
 # Ranks wait in a collective for as long as rank 0 writes. The heartbeat notices a dead peer, and the watchdog a hang.
@@ -26,22 +26,22 @@ GROUP_TIMEOUT = timedelta(days=30)
 
 
 def start_deepspeed(world: World, *, verbose: bool) -> Any:
-    """The `deepspeed` module, on our device and process group."""
+    """Import DeepSpeed, set it up for our device and process group, and return the module."""
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
-    # It logs each skipped step and its whole config. We say what matters ourselves.
+    # DeepSpeed logs its whole config and every skipped step. llmtrain reports what matters itself.
     logging.getLogger("DeepSpeed").setLevel(logging.INFO if verbose else logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # It would compile this op for a minute at the first start, though only its inference engine uses it.
+    # DeepSpeed would compile this op for a minute at first use, though only its inference engine uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    _import_its_muon_uncompiled()
-    if world.device.type == "cpu":  # It lists only CPUs with native fp16; torch runs it on any.
+    _import_muon_without_compiler()
+    if world.device.type == "cpu":  # DeepSpeed allows fp16 only where it is native, but torch emulates it.
         get_accelerator().is_fp16_supported = lambda: True
     ensure_process_group(world)
 
-    # It takes LOCAL_RANK for the index of the GPU, which it is not where srun shows each task only its own.
+    # DeepSpeed uses LOCAL_RANK as the GPU's index, which is wrong when srun shows each task only its own GPU.
     os.environ["LOCAL_RANK"] = str(world.info.local_rank if world.device.index is None else world.device.index)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     deepspeed.comm.comm.cdb.new_group = _new_group
@@ -49,15 +49,15 @@ def start_deepspeed(world: World, *, verbose: bool) -> Any:
 
 
 def _new_group(world: Iterable[int]) -> Any:
-    """DeepSpeed names no timeout, and torch then takes the back end's (NCCL: 10 minutes), not the default group's."""
+    """Create a group with our timeout. DeepSpeed passes none, so NCCL's default of 10 minutes would apply."""
     from deepspeed.comm.torch import _ensure_gloo_subgroup_split
 
     _ensure_gloo_subgroup_split()
     return torch.distributed.new_group(list(world), timeout=GROUP_TIMEOUT)
 
 
-def _import_its_muon_uncompiled() -> None:
-    """ZeRO imports it for a type check, and its decorators would load torch's whole compiler, which takes seconds."""
+def _import_muon_without_compiler() -> None:
+    """ZeRO imports DeepSpeed's Muon, whose decorators would spend seconds on loading torch's compiler."""
     from deepspeed.runtime import compiler
 
     real, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
@@ -68,7 +68,7 @@ def _import_its_muon_uncompiled() -> None:
 
 
 def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
-    """Compiles the op, if this machine has not yet."""
+    """Build DeepSpeedCPUAdam. The first call on a machine compiles it."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from torch.utils.cpp_extension import _get_build_directory
@@ -78,21 +78,21 @@ def build_cpu_adam(groups: list[dict[str, Any]], betas: tuple[float, float], eps
         (folder / "lock").unlink(missing_ok=True)  # A killed build leaves it behind, and torch then waits for ever.
         CPUAdamBuilder().load(verbose=False)
     optimizer = DeepSpeedCPUAdam(groups, lr=0.0, betas=betas, eps=eps)
-    optimizer.register_step_pre_hook(_forget_powers)
+    optimizer.register_step_pre_hook(_reset_beta_powers)
     return optimizer
 
 
-def _forget_powers(optimizer: Any, *_: object) -> None:
-    """The op multiplies beta^step up from step to step, but takes the power after a resume, which rounds otherwise.
+def _reset_beta_powers(optimizer: Any, *_: object) -> None:
+    """The op updates beta^step by multiplication, but after a resume by `pow`, which rounds differently.
 
-    An update of nothing, with other betas, makes it take the power every time.
+    A dummy update with other betas makes it use `pow` at every step.
     """
     scratch = [torch.zeros(1) for _ in range(4)]
     optimizer.ds_opt_adam.adam_update(optimizer.opt_id, 1, 0.0, 0.123, 0.123, 1.0, 0.0, True, *scratch)
 
 
 def limit_allreduce(engine: Any, elements: int) -> None:
-    """Stage 0, and stage 1 in bf16, have no setting for this, and would copy 2 GB of gradients into one message."""
+    """Limit the size of a message. Stage 0, and stage 1 in bf16, have no setting for it and would use 2 GB."""
     engine.allreduce_gradients = partial(engine.allreduce_gradients, elements)
 
 
@@ -117,19 +117,19 @@ def shut_down(engine: Any) -> None:
 class ZeroState:
     """The partitioned master weights and moments of ZeRO stages 1 to 3, as whole tensors."""
 
-    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, world: World, *, counts_in_ints: bool) -> None:
+    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, world: World, *, has_int_step: bool) -> None:
         self._zero, self._world = engine.optimizer, world
         self._is_stage3 = engine.zero_optimization_stage() == 3
         # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
         for flat, group, parameters in self._flat_masters(optimizer):
-            optimizer.state[flat] = fresh_state(flat, group) | ({"step": 0} if counts_in_ints else {})
+            optimizer.state[flat] = initial_state(flat, group) | ({"step": 0} if has_int_step else {})
             if isinstance(optimizer, Muon) and group["orthogonal"]:
                 optimizer.partitions[flat] = [self._piece_of(parameter) for parameter in parameters]
         if not self._is_stage3:
             self._zero._relink_hp_params_optimizer_state()
 
     def _flat_masters(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, dict[str, Any], list[Any]]]:
-        """Each with its group, and the parameters of which it holds this rank's part."""
+        """Each flat fp32 buffer, with its parameter group and the parameters that it holds a part of."""
         zero, groups = self._zero, optimizer.param_groups
         if self._is_stage3:
             flats = enumerate(zero.fp32_partitioned_groups_flat)

@@ -14,8 +14,8 @@ from llmtrain.errors import InputError, did_you_mean
 
 TESTED_RELEASE = "0.20.3"
 
-# What these settings control is ours, and each has a key of our own.
-_OURS = {
+# llmtrain controls these DeepSpeed settings. Each is listed with the key that the user should set instead.
+_CONTROLLED_BY = {
     "optimizer": "optimizer.*",
     "scheduler": "scheduler.*",
     "train_batch_size": "train.global_batch_size",
@@ -37,7 +37,7 @@ _OURS = {
     "zero_optimization.offload_param.device": "zero=",
     "zero_optimization.compute_grad_norm": "train.grad_clip",
 }
-# DeepSpeed ignores a section that it does not know, and its other sections change what is trained.
+# Users may set only these sections. DeepSpeed ignores unknown ones, and its other ones change what is trained.
 _SECTIONS = (
     *("zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor"),
     *("disable_allgather", "comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
@@ -52,7 +52,7 @@ _TYPES = {
 
 
 def bucket_size(model: ModelConfig) -> int:
-    """Elements in one message. DeepSpeed's default of 5e8 is gigabytes of buffers for any model."""
+    """The elements in one message. DeepSpeed's default of 5e8 would allocate gigabytes even for a tiny model."""
     return min(max(4 * model.hidden_size**2, 1 << 16), 200_000_000)
 
 
@@ -64,7 +64,7 @@ def reduction_type(config: Config) -> str:
 def accumulates_in_fp32(config: Config, layout: BatchLayout) -> bool:
     """Whether ZeRO keeps half-precision gradients in an fp32 buffer.
 
-    Without one it drops small micro-batches from their sum, and rounds the fp32 sum over ranks back to half precision.
+    Without one, it rounds the sums over micro-batches and over ranks to half precision.
     """
     if not config.zero.stage or config.train.precision == "fp32":
         return False
@@ -82,9 +82,9 @@ def _chosen_type(config: Config, key: str) -> str | None:
 
 
 def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
-    """Ours, with the user's `zero.deepspeed` merged in."""
+    """Build DeepSpeed's config, with the user's `zero.deepspeed` merged in."""
     zero, on_gpu, bucket = config.zero, device.type == "cuda", bucket_size(config.model)
-    # Stage 0 keeps fp32 weights under autocast and clips as the plain engine does.
+    # Stage 0 keeps fp32 weights under autocast and clips as `ReplicatedEngine` does.
     precision = config.train.precision if zero.stage else "fp32"
     required: dict[str, Any] = {
         "train_batch_size": layout.micro_batch_size * layout.accumulation_steps * layout.data_parallel_size,
@@ -96,7 +96,7 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
         "fp16.enabled": precision == "fp16",
         "fp16.loss_scale": 1.0,  # Static to DeepSpeed; `LossScale` sets it before each step.
         "zero_force_ds_cpu_optimizer": False,
-        "zero_allow_untested_optimizer": True,  # Our Muon. Its own clips the update rather than the gradient.
+        "zero_allow_untested_optimizer": True,  # For our Muon. DeepSpeed's clips the update, not the gradient.
         "zero_optimization.stage": zero.stage,
     }
     tunable: dict[str, Any] = {
@@ -117,20 +117,20 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
             required[f"zero_optimization.{key}.device"] = "cpu"
             tunable[f"zero_optimization.{key}.pin_memory"] = on_gpu
 
-    theirs = flatten(zero.deepspeed)
-    for key, value in theirs.items():
+    from_user = flatten(zero.deepspeed)
+    for key, value in from_user.items():
         _refuse_contradiction(key, value, required)
     types = {
         _REDUCTION: reduction_type(config),
         _ACCUMULATION: "fp32" if accumulates_in_fp32(config, layout) else _chosen_type(config, _ACCUMULATION),
     }
-    return _nested(tunable | theirs | types | required)
+    return _nested(tunable | from_user | types | required)
 
 
 def _refuse_contradiction(key: str, value: Any, required: dict[str, Any]) -> None:
     if key in required and value == required[key]:
         return
-    owner = next((ours for name, ours in _OURS.items() if key == name or key.startswith(f"{name}.")), None)
+    owner = next((ours for name, ours in _CONTROLLED_BY.items() if key == name or key.startswith(f"{name}.")), None)
     if key.startswith(("zero_optimization.offload_optimizer.", "zero_optimization.offload_param.")):
         owner = owner if f"{key.rpartition('.')[0]}.device" in required else "zero="
     if owner or any(ours == key or ours.startswith(f"{key}.") for ours in required):

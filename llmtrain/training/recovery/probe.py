@@ -1,35 +1,20 @@
-"""The loss on one fixed batch of training data, which tells a worse model from harder batches."""
-
-from dataclasses import dataclass, field
-
-import torch
+"""The loss on one fixed batch of training data. It tells a model that got worse from batches that are merely hard."""
 
 from llmtrain.data.batches import Batch
 from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
-from llmtrain.training.seeds import seed_step
+from llmtrain.training.seeds import seed_dropout
 
 
-@dataclass
 class Probe:
-    batches: list[Batch]
-    """This rank's micro-batches."""
-    engine: Engine
-    world: World
-    _latest: tuple[int, float] = field(default=(-1, 0.0), init=False)
+    def __init__(self, micro_batches: list[Batch], engine: Engine, world: World) -> None:
+        self._micro_batches, self._engine, self._world = micro_batches, engine, world
+        self._step, self._loss = -1, 0.0
 
     def loss_after(self, step: int) -> float:
-        """Collective. The detector and a save may both ask at one step."""
-        if self._latest[0] != step:
-            self._latest = step, self._measure()
-        return self._latest[1]
-
-    def _measure(self) -> float:
-        """Dropout is on, with the same masks each time, so that more dropout shows in the first probe."""
-        seed_step(0, 0, self.world)
-        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        for on_host in self.batches:
-            batch = on_host.to(self.world.device)
-            totals += torch.stack([self.engine.weighted_loss(batch, with_dropout=True), batch.weights.sum()])
-        loss, weight = self.world.all_reduce(totals).tolist()
-        return loss / weight if weight else 0.0
+        """Collective. The loss is cached, since the detector and a save may both ask for it at one step."""
+        if step != self._step:
+            seed_dropout(0, 0, self._world)  # The same masks each time, so that a change of dropout shows at once.
+            loss, weight = self._engine.evaluate(self._micro_batches, with_dropout=True)
+            self._step, self._loss = step, loss / weight if weight else 0.0
+        return self._loss

@@ -1,6 +1,7 @@
-"""Settling what the config leaves open: precision, micro-batch, compilation and the learning rate."""
+"""The rules behind `auto`, and behind the defaults that depend on the model and the devices."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,38 +11,40 @@ from llmtrain.data.batches import BatchLayout
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
-from llmtrain.sizing.memory import Cluster, estimate
+from llmtrain.sizing.disk import CheckpointSize
+from llmtrain.sizing.memory import Cluster
+from llmtrain.system import cpu
 from llmtrain.system.hardware import DTYPES, is_fast
 from llmtrain.system.log import logger
 
-# Past this many tokens a pass, a larger micro-batch costs memory and gains next to nothing.
-_TOKENS_A_PASS = {"cpu": 4096, "cuda": 32768}
-_MEMORY_TO_FILL = {"cpu": 0.5, "cuda": 0.8}
-# Work for one device that earns back the wait for the compiler: minutes on a GPU, half an hour on a CPU.
-_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 3e16}
-# In a narrower model the casts cost what the products gain, and a short run has little to gain for its rounding.
-_WIDTH_WORTH_BF16_ON_A_CPU, _TOKENS_WORTH_BF16_ON_A_CPU = 256, 1_000_000
+_MAX_MICRO_BATCH_TOKENS = {"cuda": 32768, "cpu": cpu.MAX_MICRO_BATCH_TOKENS}
+_MEMORY_TO_FILL = {"cuda": 0.8, "cpu": cpu.MEMORY_TO_FILL}
+_FLOPS_WORTH_COMPILING = {"cuda": 3e16, "cpu": cpu.FLOPS_WORTH_COMPILING}  # A few minutes of work on a GPU.
 
 
 def with_precision_and_lr(config: Config, saved: TrainState | None, device: torch.device) -> Config:
     precision = config.train.precision
     if precision == "auto":
-        precision = _kept(saved, "precision", device) or _fastest_precision(config, device)
+        precision = _earlier_choice(saved, "precision", device) or _fastest_precision(config, device)
     if not is_fast(DTYPES[precision], device):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
         logger.warning(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
-    rate = config.optimizer.lr
-    if rate is None and config.lora.rank:
-        rate = 3e-4
-    elif rate is None:
-        rate = float(f"{min(0.4 / config.model.hidden_size, 3e-3) / (10 if config.model.init_from else 1):.1e}")
+    tf32 = precision != "fp32" if config.train.tf32 == "auto" else config.train.tf32
+    lr = _default_lr(config) if config.optimizer.lr is None else config.optimizer.lr
     return replace(
         config,
-        model=config.model.for_run(rate, config.data.seq_len),
-        train=replace(config.train, precision=precision),
-        optimizer=replace(config.optimizer, lr=rate),
+        model=config.model.for_run(lr, config.data.seq_len),
+        train=replace(config.train, precision=precision, tf32=tf32),
+        optimizer=replace(config.optimizer, lr=lr),
     )
+
+
+def _default_lr(config: Config) -> float:
+    if config.lora.rank:
+        return 3e-4
+    from_scratch = min(0.4 / config.model.hidden_size, 3e-3)
+    return float(f"{from_scratch / 10 if config.model.init_from else from_scratch:.1e}")
 
 
 def _fastest_precision(config: Config, device: torch.device) -> Precision:
@@ -51,49 +54,75 @@ def _fastest_precision(config: Config, device: torch.device) -> Precision:
     train = config.train
     limits = train.tokens, (train.steps or 0) * train.global_batch_size * config.data.seq_len
     tokens = min(filter(None, limits), default=0)  # The length of an epoch is not known yet.
-    is_worth_it = config.model.hidden_size >= _WIDTH_WORTH_BF16_ON_A_CPU and tokens >= _TOKENS_WORTH_BF16_ON_A_CPU
-    return "bf16" if has_bf16 and is_worth_it else "fp32"
+    return "bf16" if has_bf16 and cpu.is_bf16_worthwhile(config.model.hidden_size, tokens) else "fp32"
 
 
-def _kept(saved: TrainState | None, key: str, device: torch.device) -> Precision | None:
+def _earlier_choice(saved: TrainState | None, key: str, device: torch.device) -> Any:
     """What `auto` chose when the run started, so that a resume on the same kind of device rounds the same way."""
     return saved.config["train"][key] if saved and saved.device == device.type else None
 
 
-def batch_layout(model: LanguageModel, config: Config, devices: Cluster) -> BatchLayout:
-    """Left open, the micro-batch follows the device's total memory, not what is free, so a resume picks the same."""
-    size, kind = config.train.global_batch_size, devices.kind
+def batch_layout(model: LanguageModel, config: Config, cluster: Cluster) -> BatchLayout:
+    """The default micro-batch size follows the total memory, not the free memory, so that a resume picks the same."""
+    backend, device = cluster.backend(config), cluster.device
     if config.train.micro_batch_size:
-        return BatchLayout.of(size, devices.count, config.train.micro_batch_size)
-    budget = _MEMORY_TO_FILL[kind.type] * devices.memory.total
-    layout = BatchLayout.of(size, devices.count, max(_TOKENS_A_PASS[kind.type] // config.data.seq_len, 1))
-    while layout.micro_batch_size > 1 and estimate(model, config, layout, kind).on(kind) > budget:
-        layout = BatchLayout.of(size, devices.count, layout.micro_batch_size // 2)
+        return backend.batch_layout(config.train.micro_batch_size)
+    budget = _MEMORY_TO_FILL[device.type] * cluster.memory.total
+    layout = backend.batch_layout(max(_MAX_MICRO_BATCH_TOKENS[device.type] // config.data.seq_len, 1))
+    while layout.micro_batch_size > 1 and backend.estimate_memory(model, layout).total_on(device) > budget:
+        layout = backend.batch_layout(layout.micro_batch_size // 2)
     return layout
 
 
-def wants_compiling(config: Config, saved: TrainState | None, flops: float, device: torch.device) -> bool:
-    """`flops` is one device's share of the whole run."""
-    if config.train.compile != "auto":
-        return bool(config.train.compile)
-    kept, is_long = _kept(saved, "compile", device), flops > _FLOPS_WORTH_COMPILING[device.type]
-    # ZeRO-3's hooks break the graph at every layer.
-    return bool(is_long if kept is None else kept) and config.zero.stage != 3
+def with_execution_settings(
+    config: Config, model: LanguageModel, layout: BatchLayout, cluster: Cluster, tokens: int, saved: TrainState | None
+) -> Config:
+    """Decide the micro-batch size, compilation and background saves of a run of `tokens` tokens."""
+    compile, background = config.train.compile, config.checkpoint.background
+    if compile == "auto":
+        flops_per_device = model.flops_per_token(config.data.seq_len) * tokens / cluster.size
+        if (compile := _earlier_choice(saved, "compile", cluster.device)) is None:
+            compile = flops_per_device > _FLOPS_WORTH_COMPILING[cluster.device.type]
+        compile = bool(compile) and cluster.backend(config).benefits_from_compiling
+    if background == "auto":
+        background = _has_room_for_snapshot(config, model, layout, cluster)
+    return replace(
+        config,
+        train=replace(config.train, micro_batch_size=layout.micro_batch_size, compile=compile),
+        checkpoint=replace(config.checkpoint, background=background),
+    )
 
 
-def can_compile(world: World) -> bool:
-    problem = next(filter(None, world.all_gather(_compiler_problem(world.device))), None)
-    if problem:
-        logger.warning(
-            f"torch.compile does not work here ({problem}), so the model runs uncompiled. It needs a C++ compiler."
-        )
-    return problem is None
+def _has_room_for_snapshot(config: Config, model: LanguageModel, layout: BatchLayout, cluster: Cluster) -> bool:
+    """A background save may take half of the host memory that training leaves free on rank 0's node."""
+    backend, on_cpu = cluster.backend(config), cluster.device.type == "cpu"
+    if on_cpu and backend.shards_weights:  # The snapshot would put the whole model on one device after all.
+        return False
+    need = backend.estimate_memory(model, layout)
+    free = cluster.host.available - (need.total_on(cluster.device) if on_cpu else need.offloaded)
+    snapshot = CheckpointSize.of(model, config).snapshot_bytes(cluster.size, cluster.ranks_per_node)
+    return 2 * snapshot <= free * cluster.ranks_per_node
 
 
-def _compiler_problem(device: torch.device) -> str | None:
+def confirmed_on_all_ranks(config: Config, as_typed: Config, world: World) -> Config:
+    """Collective. Turn off what some rank cannot do, and fill in what the launch has decided."""
+    compile = config.train.compile and _can_compile(world)
+    job_id, background = world.run_on_rank0(lambda: (as_typed.run.job_id, config.checkpoint.background))
+    return replace(
+        config,
+        run=replace(config.run, job_id=job_id, devices=world.info.local_size),
+        train=replace(config.train, compile=compile),
+        checkpoint=replace(config.checkpoint, background=background),
+    )
+
+
+def _can_compile(world: World) -> bool:
     torch.compiler.reset()  # The graphs of a sweep's earlier jobs would count towards the limit on recompiles.
+    problem = None
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=world.device))
     except Exception as error:  # Each part of the toolchain has error types of its own.
-        return first_line(error)
-    return None
+        problem = first_line(error)
+    if problem := next(filter(None, world.all_gather(problem)), None):
+        logger.warning(f"torch.compile fails here ({problem}), so the model runs uncompiled. It needs a C++ compiler.")
+    return problem is None

@@ -22,15 +22,15 @@ def resolve_text_format(
     base: InferenceDefaults | None,
     saved: dict[str, Any] | None,
 ) -> DataConfig:
-    """What is left open follows `saved`, the config of the checkpoint that is resumed, or else the base model."""
+    """Settings that are `auto` follow `saved`, the config of the resumed checkpoint, or else the base model."""
     earlier = InferenceDefaults.of_run(saved) if saved else base
     has_start_token = tokenizer is None or bool(tokenizer.start_ids())
     if data.start_token is True and not has_start_token:
         raise InputError("data.start_token=true, but the tokenizer puts no start token before a text. Leave it out.")
-    is_open = data.start_token == "auto"
-    if is_open:
+    is_auto = data.start_token == "auto"
+    if is_auto:
         data = replace(data, start_token=bool(earlier and earlier.start_token and has_start_token))
-    # Further pretraining keeps the template of a fine-tuned model too, unless the tokenizer may be another.
+    # Continued pretraining also keeps a fine-tuned model's template, unless the tokenizer may have changed.
     if earlier and data.template == "auto" and (data.format == "sft" or saved or not data.tokenizer):
         data = replace(data, template=earlier.template)
     if tokenizer is None or data.format != "sft":
@@ -46,6 +46,6 @@ def resolve_text_format(
                 "The tokenizer's chat template ends the last answer with no special token, so the model may not "
                 "learn to stop. data.template=plain ends each answer with the end token."
             )
-        if is_open and template.writes_start_token:
+        if is_auto and template.writes_start_token:
             data = replace(data, start_token=True)
     return data

@@ -28,21 +28,25 @@ class CheckpointInfo:
 
 @dataclass
 class History:
-    """Looking changes nothing on disk; `obsolete_steps` says what to move aside once the run really starts."""
+    """The checkpoints that a run can resume from. Building this changes nothing on disk.
+
+    A fork is a run that `checkpoint.resume=PATH` has started from another run's checkpoint.
+    """
 
     _world: World
     _config: Config
     _candidates: list[Checkpoint]
     """Newest first."""
     obsolete_steps: set[int] = field(default_factory=set)
+    """The checkpoints to move aside once the run really starts."""
     origin: dict[str, str] | None = None
-    """Set when this start is the one that takes the run from `checkpoint.resume=PATH`."""
+    """The checkpoint that `checkpoint.resume=PATH` names, if this job is the first to start from it."""
     newest: CheckpointInfo | None = None
-    """With or without optimizer state."""
+    """The newest intact checkpoint, with or without optimizer state."""
     run_id: str = ""
-    """The same for all starts in one `run.dir`."""
-    state: RunState = field(default_factory=RunState)
-    is_state_damaged: bool = False
+    """It stays the same across all resumes in one `run.dir`."""
+    run_state: RunState = field(default_factory=RunState)
+    is_run_state_damaged: bool = False
 
     @staticmethod
     def of(config: Config, world: World) -> "History":
@@ -52,11 +56,11 @@ class History:
             return History(world, config, [], run_id=new_id)
         own, damaged = world.run_on_rank0(lambda: checkpoints_in(run_dir))
         history = History(world, config, own, {step_of(folder) or 0 for folder in damaged})
-        history.newest = history._newest_whole(with_optimizer=False)
-        history.run_id, history.state, history.is_state_damaged = world.run_on_rank0(
-            lambda: _recorded(run_dir, history.newest, new_id)
+        history.newest = history._newest_intact(with_optimizer=False)
+        history.run_id, history.run_state, history.is_run_state_damaged = world.run_on_rank0(
+            lambda: _read_run_record(run_dir, history.newest, new_id)
         )
-        path, fork = Path(resume).expanduser().resolve(), history.state.fork
+        path, fork = Path(resume).expanduser().resolve(), history.run_state.fork
         is_same_start = resume == "auto" or (fork is not None and fork["path"] == str(path))
         if fork and (is_same_start or history.newest):
             history._add_origin_of_fork(fork)
@@ -71,18 +75,22 @@ class History:
             )
         return history
 
+    @property
+    def newest_state(self) -> TrainState | None:
+        return self.newest.state if self.newest else None
+
     def is_own(self, checkpoint: Checkpoint) -> bool:
-        """One that was moved aside belongs to another branch, so to resume from it is to fork."""
+        """Whether this run saved it. A checkpoint that was moved aside counts as another run's."""
         return self._is_in_run_dir(checkpoint) and step_of(checkpoint.folder) is not None
 
     def _is_in_run_dir(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.parent.resolve() == Path(self._config.run.dir).resolve()
 
     def resume_point(self) -> CheckpointInfo | None:
-        """The newest checkpoint that has optimizer state, all of it whole; None to start from step 0."""
-        if point := self._newest_whole(with_optimizer=True):
+        """Return the newest checkpoint with intact optimizer state, or None to start from step 0."""
+        if point := self._newest_intact(with_optimizer=True):
             return point
-        # A finished run has no optimizer state by design. An unfinished one has lost it, maybe only for now.
+        # A finished run has no optimizer state by design. An unfinished one has lost it, perhaps temporarily.
         newest = self.newest.checkpoint if self.newest else None
         is_unfinished = newest and newest.manifest.reason != Reason.FINAL and newest in self._candidates
         if newest and is_unfinished and not self._world.run_on_rank0(lambda: newest.has_optimizer):
@@ -91,11 +99,11 @@ class History:
                 "Put them back, or start again with checkpoint.resume=never, or start a new run.dir from "
                 "its weights with model.init_from."
             )
-        if self.state.fork:
-            raise self._origin_is_gone(self.state.fork)
+        if self.run_state.fork:
+            raise self._origin_is_gone(self.run_state.fork)
         return None
 
-    def _newest_whole(self, *, with_optimizer: bool) -> CheckpointInfo | None:
+    def _newest_intact(self, *, with_optimizer: bool) -> CheckpointInfo | None:
         for checkpoint in list(self._candidates):
             if with_optimizer and not self._world.run_on_rank0(lambda: checkpoint.has_optimizer):  # noqa: B023
                 continue
@@ -126,15 +134,17 @@ class History:
             )
 
     def _add_origin_of_fork(self, fork: dict[str, str]) -> None:
-        """Without a usable checkpoint of its own, a fork goes back to where it began, whatever the other run did."""
+        """Add the checkpoint that the fork began at, as a fallback for when it has no usable one of its own."""
         folders = kept_folder(Path(self._config.run.dir), fork["weights"]), Path(fork["folder"])
-        found = self._world.run_on_rank0(lambda: [one for folder in folders for one in _still_there(folder, fork)])
+        found = self._world.run_on_rank0(
+            lambda: [one for folder in folders for one in _checkpoint_if_unchanged(folder, fork)]
+        )
         began_at = found[0].step if found else -1
         self._candidates = [one for one in self._candidates if one.step > began_at] + found
         if self.newest and self.newest.checkpoint.step <= began_at:
             self.newest = None
         if not self.newest:
-            self.newest, self.origin = self._newest_whole(with_optimizer=False), fork
+            self.newest, self.origin = self._newest_intact(with_optimizer=False), fork
         if not self.newest:
             raise self._origin_is_gone(fork)
 
@@ -147,13 +157,13 @@ class History:
         )
 
     def _start_from(self, path: Path) -> None:
-        """A path counts once. After that the run's own checkpoints win, so a requeued job loses nothing."""
+        """Apply `checkpoint.resume=PATH`, but only once. Later, the run's own checkpoints win, so a requeue is safe."""
         run_dir = Path(self._config.run.dir).resolve()
-        origin = self.newest.state.origin if self.newest else None
+        origin = self.newest_state.origin if self.newest_state else None
         if self.newest and (path == run_dir or (origin and origin["path"] == str(path))):
             return
         named = self._world.run_on_rank0(partial(_resumable_at, path, self._config))
-        if self.newest and named.weights_checksum in (one["weights"] for one in (origin, self.state.fork) if one):
+        if self.newest and named.weights_checksum in (one["weights"] for one in (origin, self.run_state.fork) if one):
             self._candidates += [] if named in self._candidates else [named]
             return
         if self.newest and not self._is_in_run_dir(named):
@@ -165,16 +175,18 @@ class History:
         self.obsolete_steps |= {one.step for one in own if one.step >= named.step + self.is_own(named)}
         self.origin = {"path": str(path), "folder": str(named.folder), "weights": named.weights_checksum}
         if not self.is_own(named):
-            is_moved = self.state.fork and self.state.fork["weights"] == named.weights_checksum
-            self.state = replace(self.state if is_moved or self._is_in_run_dir(named) else RunState(), fork=self.origin)
-        elif any(one.step >= named.step and not self.is_own(one) for one in self._candidates):  # Back behind a fork.
-            self.state = replace(self.state, fork=RunState.from_plain(read_train_state(named).run_state).fork)
+            is_moved = self.run_state.fork and self.run_state.fork["weights"] == named.weights_checksum
+            self.run_state = replace(
+                self.run_state if is_moved or self._is_in_run_dir(named) else RunState(), fork=self.origin
+            )
+        elif any(one.step >= named.step and not self.is_own(one) for one in self._candidates):  # Before its fork.
+            self.run_state = replace(self.run_state, fork=RunState.from_plain(read_train_state(named).run_state).fork)
         self._candidates, self.newest = [named], None
-        self.newest = self._newest_whole(with_optimizer=False)
+        self.newest = self._newest_intact(with_optimizer=False)
 
 
-def _recorded(run_dir: Path, newest: CheckpointInfo | None, new_id: str) -> tuple[str, RunState, bool]:
-    """The run's id, its state, and whether the state's file is damaged."""
+def _read_run_record(run_dir: Path, newest: CheckpointInfo | None, new_id: str) -> tuple[str, RunState, bool]:
+    """Return the run's id, its `RunState`, and whether `run_state.json` is damaged."""
     events = read_events(run_dir)
     run_id = next((event["run_id"] for event in reversed(events) if event["event"] == "start"), new_id)
     in_checkpoint = RunState.from_plain(newest.state.run_state) if newest else RunState()
@@ -191,7 +203,7 @@ def _recorded(run_dir: Path, newest: CheckpointInfo | None, new_id: str) -> tupl
 
 
 def _resumable_at(path: Path, config: Config) -> Checkpoint:
-    """The checkpoint in `path`, or the newest one of the run there that can resume."""
+    """Return the checkpoint in `path` or, if that is a run's folder, its newest resumable one."""
     try:
         found = [named] if (named := Checkpoint.read(path)) else checkpoints_in(path)[0]
     except DamagedError as error:
@@ -204,11 +216,11 @@ def _resumable_at(path: Path, config: Config) -> Checkpoint:
             return checkpoint
     raise InputError(
         f"checkpoint.resume={path} has weights but no optimizer state (.opt files) to resume from. Name a checkpoint "
-        f"that has, or start a new optimizer with model.init_from={path}."
+        f"that has it, or start a new optimizer with model.init_from={path}."
     )
 
 
-def _still_there(folder: Path, origin: dict[str, str]) -> list[Checkpoint]:
+def _checkpoint_if_unchanged(folder: Path, origin: dict[str, str]) -> list[Checkpoint]:
     try:
         checkpoint = Checkpoint.read(folder)
     except DamagedError:

@@ -17,7 +17,7 @@ from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.compose import Composer
 from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.distributed.world import init_world
-from llmtrain.engine import build_engine
+from llmtrain.engine import select_backend
 from llmtrain.engine.deepspeed import engine as deepspeed_engine
 from llmtrain.models import build_model
 from llmtrain.models.lora import add_adapters
@@ -37,8 +37,8 @@ SETTINGS = [
     *("train.precision=bf16", "train.grad_clip=0", "optimizer.betas=[0.5,0.5]", "optimizer.weight_decay=0"),
     *("train.micro_batch_size=1", f"train.global_batch_size={RANKS}"),
 ]
-SMALL_BUCKETS, TWO_PASSES = f"{OPTION}.reduce_bucket_size=5000", f"train.global_batch_size={2 * RANKS}"
-VARIANTS = [[], [TWO_PASSES], ["train.precision=fp16"], ["train.precision=fp16", TWO_PASSES], ["lora.rank=2"]]
+SMALL_BUCKETS, ACCUMULATED = f"{OPTION}.reduce_bucket_size=5000", f"train.global_batch_size={2 * RANKS}"
+VARIANTS = [[], [ACCUMULATED], ["train.precision=fp16"], ["train.precision=fp16", ACCUMULATED], ["lora.rank=2"]]
 EXACT = [
     *([f"zero={name}", *variant] + [SMALL_BUCKETS] * (name != "none") for name, variant in product(ZERO, VARIANTS)),
     *([f"zero=stage{stage}", f"{OPTION}.reduce_scatter=false"] for stage in (2, 3)),
@@ -64,7 +64,7 @@ def errors_of_one_step(overrides, world):
     layout, model = BatchLayout.of(config.train.global_batch_size, RANKS, 1), build_model(config.model)
     if config.lora.rank:
         add_adapters(model, config.lora)
-    with closing(build_engine(model, config, layout, world)) as engine:
+    with closing(select_backend(config, world.device, RANKS).build_engine(model, layout, world)) as engine:
         trained = {name: tuple(spec.shape) for name, spec in engine.specs.items() if spec.trains}
         for name, spec in engine.specs.items():
             engine.write(name, WEIGHT, torch.zeros(spec.shape))
@@ -72,7 +72,7 @@ def errors_of_one_step(overrides, world):
             gradients = map(partial(planted, name, shape, world.rank), count())
             model.parameters_by_name()[name].register_hook(lambda real, fake=gradients: next(fake).to(real.dtype))
         batch = Batch(torch.zeros(1, 5, dtype=torch.int64), torch.ones(1, 4))
-        engine.backward([batch] * layout.accumulation_steps, torch.ones(()), 1.0)
+        engine.forward_backward([batch] * layout.accumulation_steps, 1.0)
         assert engine.update(1.0, 1.0).isfinite(), overrides
 
         errors = []

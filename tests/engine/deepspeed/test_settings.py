@@ -79,9 +79,9 @@ def test_stage3_never_holds_more_than_one_modules_parameters_while_it_is_built(m
 def test_loss_scale_grows_is_saved_and_survives_a_batch_that_no_scale_helps():
     finite, infinite = torch.tensor(1.0), torch.tensor(float("inf"))
     scale = LossScale.for_precision("fp16", {"value": 8.0, "good_steps": 1999})
-    assert not scale.wants_retry(finite, finite)
+    assert not scale.should_retry(finite, finite)
     assert scale.state() == {"value": 16.0, "good_steps": 0}
-    assert [scale.wants_retry(finite, infinite) for _ in range(5)] == [True] * 4 + [False]
+    assert [scale.should_retry(finite, infinite) for _ in range(5)] == [True] * 4 + [False]
     assert scale.value == 16.0
 
 

@@ -187,7 +187,7 @@ def test_a_long_noisy_healthy_curve_never_diverges(noise):
     chance, detector = random.Random(0), DivergenceDetector(DivergenceConfig(), None, 8, 257, lambda step: 1.0)
     for step in range(1, 20_000):
         outlier = 3.0 * (chance.random() < 0.02)
-        detector.judge(step, 2 + 8 / math.sqrt(step) + noise * chance.lognormvariate(0, 0.6) + outlier, 1.0)
+        detector.check_step(step, 2 + 8 / math.sqrt(step) + noise * chance.lognormvariate(0, 0.6) + outlier, 1.0)
         assert detector.state()["strikes"] < DivergenceConfig.patience
 
 

@@ -205,8 +205,8 @@ def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_eac
         "import os, time\n"
         "if 'RANK' in os.environ:\n"  # The ranks' clocks are out of phase: only rank 1 counts a tick in each step.
         "    from llmtrain.training.recovery.watchdog import Watchdog\n"
-        "    note, counted = Watchdog.note_step, 0.5 * int(os.environ['RANK'])\n"
-        "    Watchdog.note_step = lambda self: setattr(self, '_waited', counted) or note(self)\n"
+        "    note, counted = Watchdog.step_finished, 0.5 * int(os.environ['RANK'])\n"
+        "    Watchdog.step_finished = lambda self: setattr(self, '_waited', counted) or note(self)\n"
         "if os.environ.get('RANK') == '1':\n"
         "    from llmtrain.checkpoint import save\n"
         "    from llmtrain.training import loop\n"

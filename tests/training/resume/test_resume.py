@@ -169,7 +169,7 @@ def test_with_no_whole_checkpoint_left_the_run_says_so_and_is_redone(capsys):
     train("run", "train.stop_at=4")
     next(Path("run").glob("*.opt")).write_bytes(b"cut")
     train("run")
-    assert "goes on from step 0" in capsys.readouterr().out
+    assert "resumes from step 0" in capsys.readouterr().out
     assert list(Path("run").glob("job_0_ckpt_4_bak_*"))
     assert_identical_runs("run", "whole")
 

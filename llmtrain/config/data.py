@@ -1,0 +1,85 @@
+"""The keys of the `data` section."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from llmtrain.config.families import CHAT_TEMPLATES
+from llmtrain.config.on_resume import ChangesLoss, Fixed, Free, SelectsData
+from llmtrain.config.values import BelowOne, Count, FieldNames, OneOrMany, Positive, Real, Text, one_of
+
+Template = Annotated[str, one_of("auto", "tokenizer", *CHAT_TEMPLATES, "plain")]
+
+
+@dataclass
+class DataConfig:
+    format: SelectsData[Literal["auto", "binidx", "jsonl", "sft", "hf"]] = "auto"
+    """How `path` is read; set by `data=`. `jsonl` covers text and Parquet too, and `auto` looks at the files."""
+    path: SelectsData[Text | list[Text] | None] = None
+    """A file, binidx prefix, glob or folder, or a list of them to blend; by default the embedded corpus."""
+    weights: SelectsData[OneOrMany[Real] | None] = None
+    """Each source's share of the tokens; by default in proportion to their sizes."""
+    tokenizer: SelectsData[Text | None] = None
+    """`bytes`, `rwkv_world`, a hub name, a folder or a file; by default the tokenizer of `init_from` or the data."""
+    eod_token: SelectsData[Text | None] = None
+    """The token that ends a document, for a tokenizer that does not say."""
+    split_pattern: SelectsData[Text | None] = None
+    """For a `.tiktoken` file: the regular expression that splits a text before merging, or the name of a known one."""
+    start_token: SelectsData[Literal["auto"] | bool] = "auto"
+    """Put the tokenizer's start token before each document; `auto` does if `init_from` was trained with it."""
+    seq_len: Fixed[Positive] = 128
+    """The sequence length, in tokens."""
+    seed: Fixed[Count | None] = None
+    """Seeds the order of samples; by default `run.seed`, but never the order that `init_from` was trained in."""
+    text_field: SelectsData[Text | None] = None
+    """The JSON field that holds the text; unset finds `text` or `content`."""
+    encoding: SelectsData[Text | None] = None
+    """Encoding of text files that have no byte order mark; by default UTF-8."""
+    text_split: SelectsData[Literal["none", "paragraphs", "lines"]] = "none"
+    """What makes a document in a plain text file: all of it, the lines between blank ones, or each line."""
+    dtype: SelectsData[Text | None] = None
+    """The integer type of a flat `.bin` file of token ids, such as `uint16`."""
+    skip_bad: SelectsData[bool] = False
+    """Skip broken records, and report them."""
+    special_tokens: SelectsData[bool] = False
+    """Encode a special token that occurs in a text as that token, instead of as plain text."""
+    subset: SelectsData[Text | None] = None
+    """`hf`: the dataset's configuration."""
+    split: SelectsData[Text] = "train"
+    """`hf`: the split to train on."""
+    val_split: SelectsData[Text | None] = None
+    """`hf`: a split to validate on; with it, nothing is held out of the training data."""
+    revisions: SelectsData[dict[str, Text]] = field(default_factory=dict)
+    """The revision of each hub dataset, by its name. A run pins those that are missing when it starts."""
+    workers: Free[Count] = 0
+    """The number of processes that tokenise; 0 starts one per core."""
+    tokenize_limit_gb: Free[Real] = 5.0
+    """With several ranks, refuse to tokenise more text than this while they wait; 0 is no limit."""
+    cache_dir: Free[Text | None] = None
+    """Where tokenised text is kept; by default `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
+    mask_documents: ChangesLoss[bool] = False
+    """Tokens attend only to their own document or example; on for `data=sft`."""
+    template: SelectsData[Template] = "auto"
+    """`sft`: the chat template. `auto` is the one that the family requires, else the tokenizer's, else a built-in."""
+    template_date: SelectsData[Text | None] = None
+    """`sft`: the date, as 2025-01-31, for a chat template that prints one; by default the day that the run started."""
+    fields: SelectsData[FieldNames] = field(default_factory=dict)
+    """`sft`: your own names for the fields of a record, as in `data.fields.prompt=Frage`."""
+    ignore_fields: SelectsData[OneOrMany[Text]] = field(default_factory=list)
+    """`sft`: fields to leave out, which would otherwise be read or refused."""
+    loss_mask: ChangesLoss[bool] = True
+    """`sft`: compute the loss only on the answers; false trains on every token."""
+    pack: ChangesLoss[bool] = True
+    """`sft`: pack several examples into a sequence; false gives each its own."""
+    val_path: SelectsData[Text | list[Text] | None] = None
+    """Validation data, given like `path`; with it, nothing is held out of the training data."""
+    val_fraction: SelectsData[BelowOne | None] = None
+    """Share of each source to hold out for validation; by default 1%, up to 4,194,304 tokens or 1,000 examples."""
+
+    @property
+    def needs_segments(self) -> bool:
+        return self.mask_documents and (self.pack or self.format != "sft")
+
+
+def listed(paths: str | list[str] | None) -> list[str]:
+    """`data.path` or `data.val_path` as a list of sources."""
+    return [paths] if isinstance(paths, str) else paths or []

@@ -1,0 +1,42 @@
+"""The ranks of a job, arranged as a grid with one named axis for each kind of parallelism."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+AXES = ("replicate", "shard")
+"""From the outermost to the innermost. Ranks that are neighbours along an inner axis are on the same node."""
+
+
+class Axis(NamedTuple):
+    """This rank's place along one or more axes."""
+
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Mesh:
+    replicate: int = 1
+    """Data parallelism in which each rank keeps its own copy of the training state."""
+    shard: int = 1
+    """Data parallelism in which the ranks divide the training state among them."""
+    rank: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(getattr(self, name) for name in AXES)
+
+    @property
+    def data_parallel(self) -> Axis:
+        """The axes along which ranks read different sequences."""
+        return self.axis("replicate", "shard")
+
+    def axis(self, *names: str) -> Axis:
+        """This rank's place along the named axes, flattened into one."""
+        rank, size, outer = 0, 1, self.rank
+        for name in reversed(AXES):
+            outer, coordinate = divmod(outer, getattr(self, name))
+            if name in names:
+                rank, size = rank + coordinate * size, size * getattr(self, name)
+        return Axis(rank, size)

@@ -1,5 +1,5 @@
-# Every key, with its default and description, is in llmtrain/config/schema.py and in `llmtrain --help`.
-# `experiment` and `debug` stay out of this list, or `+experiment=NAME` would be a second value for them.
+# Every key, with its default and description, is in docs/configuration.md and in `llmtrain --help`.
+# `experiment` and `debug` are not in this list, because Hydra would then reject `+experiment=NAME` as a duplicate.
 defaults:
   - model: llama2_tiny
   - data: demo
@@ -7,7 +7,7 @@ defaults:
   - scheduler: cosine
   - zero: none
   - _self_
-  # Hydra runs no job here, and loading these would take a third of the time that composing does.
+  # Hydra only composes the config, so these are unused. Loading them would take a third of the composition time.
   - override hydra/output: null
   - override hydra/launcher: null
   - override hydra/sweeper: null

@@ -7,14 +7,14 @@ ENV PATH=/opt/llmtrain/bin:$PATH
 ARG PIP_EXTRA_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG DS_BUILD_CPU_ADAM=1
-# From what changes least to what changes most: the system and torch, the other dependencies, the source.
+# The layers that change least come first: the system and torch, the other dependencies, the source.
 COPY docker/install.sh constraints.txt /build/
 RUN /build/install.sh system
 COPY pyproject.toml /build/
 RUN DS_ACCELERATOR=cpu /build/install.sh dependencies
 COPY . /build/source/
 RUN /build/install.sh llmtrain
-# Any --user may have no name and no home, so both are given.
+# The id given to --user may have no user name or home folder, so set both.
 ENV HOME=/cache XDG_CACHE_HOME=/cache USER=llmtrain TORCHINDUCTOR_CACHE_DIR=/cache/inductor PYTHONUNBUFFERED=1
 WORKDIR /train
 USER 1000:1000
@@ -26,8 +26,8 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG DS_BUILD_CPU_ADAM=1
 COPY docker/install.sh constraints.txt /build/
-# Without the RDMA libraries and their drivers, NCCL falls back to TCP in silence. rdmacm-utils brings librdmacm,
-# whose own package has another name in each release.
+# Without the RDMA libraries and their drivers, NCCL silently falls back to TCP. rdmacm-utils pulls in librdmacm,
+# whose own package name differs between releases.
 RUN /build/install.sh system libibverbs1 ibverbs-providers ibverbs-utils rdmacm-utils
 COPY pyproject.toml /build/
 RUN DS_ACCELERATOR=cuda /build/install.sh dependencies fla

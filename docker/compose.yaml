@@ -1,4 +1,4 @@
-# One node. From the repository's root:
+# Trains on one node. Run this from the repository's root:
 #   mkdir -p runs data cache && export USER_AND_GROUP=$(id -u):$(id -g)
 #   docker compose -f docker/compose.yaml run --rm cuda +experiment=llama2_7b data.path=data/corpus
 services:
@@ -20,9 +20,9 @@ services:
     <<: *llmtrain
     image: llmtrain:cuda
     build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
-    # InfiniBand. Under `devices` it would stop a host that has none; as a volume it is then an empty folder.
+    # InfiniBand is a volume, because an entry under `devices` would stop the container on a host without it.
     volumes: [*runs, *data, *cache, "${INFINIBAND:-/dev/infiniband}:/dev/infiniband"]
-    device_cgroup_rules: ["c 231:* rw"]  # The kernel's number for InfiniBand devices.
+    device_cgroup_rules: ["c 231:* rw"]  # The kernel's major number for InfiniBand devices.
     cap_add: [IPC_LOCK]
     deploy:
       resources:

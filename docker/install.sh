@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The Dockerfile's three layers, which its targets share: system [PACKAGE...], dependencies [EXTRA...], llmtrain.
+# Installs one layer of either Docker target. Usage: install.sh system [PACKAGE...] | dependencies [EXTRA...] | llmtrain
 set -euo pipefail
 export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 DEBIAN_FRONTEND=noninteractive
 locked() { /opt/llmtrain/bin/pip install --constraint /build/constraints.txt "$@"; }

@@ -1,10 +1,10 @@
-"""Training speed of llmtrain, transformers and litgpt on the same shapes, beside the machine's matrix-product limit.
+"""Compare the training speed of llmtrain, transformers and litgpt with each other and with the machine's peak FLOP/s.
 
-    .venv/bin/python scripts/benchmark.py [--races s m] [--precision bf16]
+    .venv/bin/python scripts/benchmark.py [--benchmarks s m] [--precision bf16]
 
-Each contestant is a process of its own, and llmtrain's is the real command, with data loading and logging on.
-A shared CPU's speed drifts, so there they take turns of a few steps while the others are suspended.
-litgpt's requirements contradict ours, so it is installed on first use, without them, in a folder of its own.
+Each trainer runs in its own process. llmtrain runs as the real command, including data loading and logging.
+A shared CPU's speed drifts, so on a CPU the trainers take turns of a few steps while the others are suspended.
+litgpt's requirements conflict with ours, so it is installed on first use into a separate folder, without them.
 """
 
 import argparse
@@ -56,34 +56,35 @@ SHAPES = {
     "370m": Shape(32000, 1024, 24, 16, 2816, 8, 2048),
     "1.3b": Shape(32000, 2048, 24, 16, 5632, 4, 2048),
 }
-PEERS = ["transformers", "transformers compiled", "transformers Trainer", "litgpt", "litgpt compiled"]
+BASELINES = ["transformers", "transformers compiled", "transformers Trainer", "litgpt", "litgpt compiled"]
 OURS = ["llmtrain", "llmtrain compiled"]
-# A shape, and contestants as `trainer` or `family: trainer`. Each is compared with the fastest of the first list.
-RACES: dict[str, tuple[str, list[str], list[str]]] = {
-    "s": ("s", PEERS, OURS),
-    "m": ("m", PEERS, OURS),
+# Each benchmark has a shape, baselines, and the trainers to compare with the fastest baseline.
+# A trainer is named `trainer` or `family: trainer`.
+BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
+    "s": ("s", BASELINES, OURS),
+    "m": ("m", BASELINES, OURS),
     "long": ("long", ["transformers"], OURS),
     "rwkv4": ("s", ["rwkv4: transformers"], [f"rwkv4: {name}" for name in OURS]),
     "rwkv7": ("s", ["llmtrain compiled"], [f"rwkv7: {name}" for name in OURS]),
     "rwkv7-8k": ("s8k", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),
     "zero2": ("s", ["llmtrain"], ["llmtrain zero=stage2"]),
-    "370m": ("370m", PEERS, OURS),
+    "370m": ("370m", BASELINES, OURS),
     "1.3b": ("1.3b", ["transformers", "litgpt compiled"], OURS),
     "rwkv7-370m": ("370m", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),
 }
-USUAL_RACES = ["370m"] if ON_GPU else ["s", "m", "long", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
+DEFAULT_BENCHMARKS = ["370m"] if ON_GPU else ["s", "m", "long", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
 LITGPT_FOLDER = Path(sys.prefix, "peers")
 LITGPT_PACKAGES = "litgpt==0.5.13 lightning lightning-utilities torchmetrics jsonargparse<=4.41 docstring-parser"
 
 
 def overrides(family: str, shape: Shape) -> list[str]:
-    """RWKV's heads and feed-forward layer have their own usual sizes."""
+    """Return the model's overrides. RWKV keeps its default number of heads and feed-forward width."""
     keys = ["vocab_size", "hidden_size", "num_layers", *["num_heads", "intermediate_size"] * (family == "llama2")]
     return [f"model={family}_tiny", *(f"model.{key}={getattr(shape, key)}" for key in keys)]
 
 
-def command(contestant: str, shape: Shape, precision: str, folder: Path, data: Path) -> list[str]:
-    family, _, name = contestant.rpartition(": ")
+def command(trainer: str, shape: Shape, precision: str, folder: Path, data: Path) -> list[str]:
+    family, _, name = trainer.rpartition(": ")
     if not name.startswith("llmtrain"):
         job = {"name": name, "family": family, "shape": asdict(shape), "precision": precision}
         job |= {"data": f"{data}.bin", "folder": str(folder)}
@@ -106,12 +107,12 @@ def command(contestant: str, shape: Shape, precision: str, folder: Path, data: P
     return [sys.executable, "-m", "llmtrain", *overrides(family or "llama2", shape), *words]
 
 
-def flops_per_token(contestant: str, shape: Shape) -> float:
-    (job,) = Composer().jobs(overrides(contestant.rpartition(": ")[0] or "llama2", shape))
+def flops_per_token(trainer: str, shape: Shape) -> float:
+    (job,) = Composer().jobs(overrides(trainer.rpartition(": ")[0] or "llama2", shape))
     return build_model(job.config.model).flops_per_token(shape.seq_len)
 
 
-class Contestant:
+class TrainerProcess:
     """A training process that runs only when it is its turn, and reports each step in `metrics.jsonl`."""
 
     def __init__(self, arguments: list[str], folder: Path) -> None:
@@ -124,13 +125,13 @@ class Contestant:
             self._process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
         self.speeds: list[float] = []
 
-    def turn(self, steps: int) -> list[float]:
-        """Tokens a second of the next `steps`, after the one that was suspended."""
+    def run_steps(self, steps: int) -> list[float]:
+        """Run `steps` more steps and return their tokens per second, leaving out the step that was suspended."""
         seen = len(self._lines())
         self._process.send_signal(signal.SIGCONT)
         while len(self._lines()) <= seen + steps:
             if self._process.poll() is not None:
-                sys.exit(f"This ended early: {self._process.args!r}\n{self._errors.read_text()}")
+                sys.exit(f"This command exited early: {self._process.args!r}\n{self._errors.read_text()}")
             time.sleep(0.1)
         self._process.send_signal(signal.SIGSTOP)
         return [json.loads(line)["tokens_per_s"] for line in self._lines()[seen + 1 :]]
@@ -151,8 +152,8 @@ class Contestant:
         return []
 
 
-def matrix_product_flops(precision: str) -> float:
-    """By the faster of the two libraries that torch ships for a CPU."""
+def measure_peak_flops(precision: str) -> float:
+    """Time one large matrix multiplication. On a CPU, use the faster of the two libraries that torch ships."""
     size = 8192 if ON_GPU else 2048
     left, right = torch.randn(2, size, size, device=DEVICE, dtype=DTYPES[precision])
     products = [lambda: left @ right.T]
@@ -168,33 +169,33 @@ def matrix_product_flops(precision: str) -> float:
     return 2 * size**3 / min(times)
 
 
-def race(
+def run_benchmark(
     shape: Shape, names: list[str], options: argparse.Namespace, scratch: Path
 ) -> tuple[dict[str, tuple[float, int]], float]:
-    """Each contestant's median tokens a second and peak memory, and the median limit in FLOP/s."""
+    """Return each trainer's median tokens per second and peak memory, and the machine's median peak FLOP/s."""
     data = scratch / "data"
     write_binidx(data, np.random.default_rng(0).integers(shape.vocab_size, size=(64, 1 << 16)), shape.vocab_size)
     results: dict[str, tuple[float, int]] = {}
-    limits = [matrix_product_flops(options.precision)]
-    # A GPU is not shared, and could not hold them all at once.
-    for heat in [[name] for name in names] if ON_GPU else [names]:
+    peak_flops = [measure_peak_flops(options.precision)]
+    # On a GPU the trainers run one after another: its speed is steady, and they would not all fit at once.
+    for group in [[name] for name in names] if ON_GPU else [names]:
         with ExitStack() as stack:
-            racing = {}
-            for name in heat:
+            running = {}
+            for name in group:
                 folder = scratch / str(names.index(name))
-                racing[name] = Contestant(command(name, shape, options.precision, folder, data), folder)
-                stack.callback(racing[name].end)
-                racing[name].turn(2)  # Compilation and first allocations.
+                running[name] = TrainerProcess(command(name, shape, options.precision, folder, data), folder)
+                stack.callback(running[name].end)
+                running[name].run_steps(2)  # Warm up: compile and allocate.
             for _ in range(options.rounds):
-                for contestant in racing.values():
-                    contestant.speeds += contestant.turn(options.steps)
-                limits += [] if ON_GPU else [matrix_product_flops(options.precision)]
-            results |= {name: (statistics.median(one.speeds), one.peak_bytes()) for name, one in racing.items()}
-    return results, statistics.median(limits)
+                for trainer in running.values():
+                    trainer.speeds += trainer.run_steps(options.steps)
+                peak_flops += [] if ON_GPU else [measure_peak_flops(options.precision)]
+            results |= {name: (statistics.median(one.speeds), one.peak_bytes()) for name, one in running.items()}
+    return results, statistics.median(peak_flops)
 
 
 def share_outside_the_step(shape: Shape, precision: str, scratch: Path) -> float:
-    """Of a run's time from step to step, what is not forward, backward or update. On a GPU the two overlap."""
+    """Return the share of time spent outside the forward pass, backward pass and update. On a GPU the two overlap."""
     from llmtrain.training import loop
 
     real, spans = loop.train_step, []
@@ -213,32 +214,32 @@ def share_outside_the_step(shape: Shape, precision: str, scratch: Path) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--races", nargs="+", choices=RACES, default=USUAL_RACES)
+    parser.add_argument("--benchmarks", "--races", nargs="+", choices=BENCHMARKS, default=DEFAULT_BENCHMARKS)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if ON_GPU else "fp32")
-    parser.add_argument("--without", nargs="+", choices=PEERS, default=[], help="peers to leave out")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=5 if ON_GPU else 2, help="timed steps in each turn")
+    parser.add_argument("--without", nargs="+", choices=BASELINES, default=[], help="baselines to leave out")
+    parser.add_argument("--rounds", type=int, default=5, help="the number of turns that each trainer gets")
+    parser.add_argument("--steps", type=int, default=5 if ON_GPU else 2, help="the number of timed steps in a turn")
     options = parser.parse_args()
 
     device = device_name(DEVICE) if ON_GPU else processor_name()
     print(f"{device}, {os.cpu_count()} cores, torch {torch.__version__}, {options.precision}\n")
-    print("| Race | Trainer | Tokens/s | Against the fastest rival | Of the limit | Peak memory |")
+    print("| Benchmark | Trainer | Tokens/s | Speedup | Share of peak | Memory |")
     print("|---|---|--:|--:|--:|--:|")
     notes = []
-    for title in options.races:
-        shape, rivals, ours = SHAPES[RACES[title][0]], *RACES[title][1:]
-        rivals = [name for name in rivals if name not in options.without]
-        if any("litgpt" in name for name in rivals) and not (LITGPT_FOLDER / "litgpt").exists():
+    for title in options.benchmarks:
+        shape, baselines, ours = SHAPES[BENCHMARKS[title][0]], *BENCHMARKS[title][1:]
+        baselines = [name for name in baselines if name not in options.without]
+        if any("litgpt" in name for name in baselines) and not (LITGPT_FOLDER / "litgpt").exists():
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(LITGPT_FOLDER)]
             subprocess.run([*pip, *LITGPT_PACKAGES.split()], check=True)
         with tempfile.TemporaryDirectory() as scratch:
-            results, limit = race(shape, rivals + ours, options, Path(scratch))
+            results, peak_flops = run_benchmark(shape, baselines + ours, options, Path(scratch))
             if title == "s":
                 share = share_outside_the_step(shape, options.precision, Path(scratch))
-                notes.append(f"At s, {share:.2%} of llmtrain's time lies outside the step.")
+                notes.append(f"At shape s, llmtrain spends {share:.2%} of its time outside the step.")
         for name, (speed, peak) in results.items():
-            ratio = speed / max(results[rival][0] for rival in rivals)
-            used = f"{speed * flops_per_token(name, shape) / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s"
+            ratio = speed / max(results[baseline][0] for baseline in baselines)
+            used = f"{speed * flops_per_token(name, shape) / peak_flops:.0%} of {peak_flops / 1e9:,.0f} GFLOP/s"
             print(f"| {title} | {name} | {speed:,.0f} | {ratio:.2f} | {used} | {peak / 2**30:.2f} GiB |", flush=True)
     print("", *notes, sep="\n")
 

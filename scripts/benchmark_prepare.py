@@ -1,9 +1,9 @@
-"""Throughput of `llmtrain prepare`, beside the bare tokenizer and `datasets.map` on the same cores; and its scaling.
+"""Compare the throughput of `llmtrain prepare` with the bare tokenizer and `datasets.map`, and show how it scales.
 
     .venv/bin/python scripts/benchmark_prepare.py [--tokenizers rwkv_world tokenizer.json]
 
-The text is the embedded corpus over and over, in documents of 2,000 characters. `prepare` is timed as a whole command,
-with its start, reading and writing. The bare tokenizer is timed on texts in memory, and its ids are thrown away.
+The text is the embedded corpus, repeated and cut into documents of 2,000 characters. `prepare` is timed as a whole
+command, including start-up, reading and writing. The bare tokenizer is timed on texts in memory and writes nothing.
 """
 
 import argparse
@@ -31,7 +31,7 @@ _DOCUMENT, _BATCH = 2000, 1000
 
 
 def bare_tokenizer(name: str) -> Callable[[list[str]], Any]:
-    """The library's own batch call, on its own threads."""
+    """Return the tokenizer library's batch encode function, which uses the library's own threads."""
     if name == "rwkv_world":
         from pyrwkv_tokenizer import RWKVTokenizer
 
@@ -60,7 +60,7 @@ def seconds_of(action: Callable[[], object]) -> float:
 
 
 def prepare(corpus: Path, name: str) -> tuple[float, int]:
-    """Its seconds, and the sum of its processes' peak memory."""
+    """Run `llmtrain prepare`, and return its duration in seconds and the summed peak memory of its processes."""
     command = [
         "-m",
         "llmtrain",
@@ -77,7 +77,7 @@ def prepare(corpus: Path, name: str) -> tuple[float, int]:
         members: list[psutil.Process] = []
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
-                if len(members) <= usable_cores():  # Finding them reads all of /proc, on the cores that are measured.
+                if len(members) <= usable_cores():  # Listing the children scans /proc, which slows the benchmark.
                     members = [process, *process.children()]
                 for member in members:
                     peaks[member.pid] = int(
@@ -89,7 +89,7 @@ def prepare(corpus: Path, name: str) -> tuple[float, int]:
 
 
 def map_with_datasets(corpus: Path, name: str) -> float:
-    """The seconds of `map` alone, after the file is loaded. The tokenizer's threads use the cores."""
+    """Time `map` alone, after the file is loaded. The tokenizer's own threads provide the parallelism."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -128,13 +128,13 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokenizers", nargs="+", default=["rwkv_world", "openai-community/gpt2"])
-    parser.add_argument(
-        "--seconds", type=float, default=40, help="the input is as large as the bare tokenizer does in this time"
-    )
+    parser.add_argument("--seconds", type=float, default=40, help="size the input to take the bare tokenizer this long")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"{usable_cores()} cores; speeds in MB/s\n")
-    print("| Tokenizer | Text | Bare | `datasets.map` | `prepare` | Of bare | A tenth of the text | All of it |")
+    print(
+        "| Tokenizer | Text | Bare | `datasets.map` | `prepare` | `prepare` / bare | 10% of the text | All the text |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name in options.tokenizers:
         with tempfile.TemporaryDirectory() as scratch:

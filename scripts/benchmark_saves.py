@@ -1,8 +1,8 @@
-"""How long a save holds training up, blocking and in the background.
+"""Measure how long a blocking save and a background save pause training.
 
     .venv/bin/python scripts/benchmark_saves.py [OVERRIDES]
 
-A LLaMA of 58M parameters saves five times on its way, far enough apart for each save to end before the next.
+A 58M-parameter LLaMA saves five times, far enough apart that each save finishes before the next one starts.
 """
 
 import statistics
@@ -21,7 +21,7 @@ SETTINGS = (
 )
 
 
-def held_seconds(*, background: bool) -> list[float]:
+def pause_seconds(*, background: bool) -> list[float]:
     with tempfile.TemporaryDirectory(dir=".") as folder, redirect_stdout(StringIO()):
         llmtrain.train([*SETTINGS.split(), *sys.argv[1:], f"run.dir={folder}", f"checkpoint.background={background}"])
         return [line["save_s"] for line in read_lines(Path(folder, "metrics.jsonl")) if line["save_s"]]
@@ -29,7 +29,7 @@ def held_seconds(*, background: bool) -> list[float]:
 
 if __name__ == "__main__":
     medians = []
-    for title, background in (("Blocking", False), ("In the background", True)):
-        medians.append(statistics.median(seconds := held_seconds(background=background)))
+    for title, background in (("Blocking", False), ("Background", True)):
+        medians.append(statistics.median(seconds := pause_seconds(background=background)))
         print(f"{title}: {', '.join(f'{one:.2f}' for one in seconds)} s")
-    print(f"The median in the background is {medians[1] / medians[0]:.2f} of the blocking one.")
+    print(f"The median background save pauses training {medians[1] / medians[0]:.0%} as long as a blocking one.")

@@ -1,13 +1,13 @@
-"""Put random faults into two-rank ZeRO runs, and check that each ends as the undisturbed run does, bit for bit.
+"""Inject random faults into two-rank ZeRO runs, and check that each matches an undisturbed run bit for bit.
 
     .venv/bin/python scripts/chaos.py [--faults 100] [--seed 0]
 
-Each round trains a trunk, a LoRA on it and a fork of it, lets the trunk remove the checkpoint that both started from,
-and then extends the fork and the trunk. A huge update at a fixed batch makes the trunk and the fork roll back.
+Each round trains a main run (the trunk), a LoRA on it and a fork of it. The trunk then deletes the checkpoint that the
+other two started from, and the fork and the trunk are extended. A huge update at a fixed batch makes both roll back.
 
 The faults are SIGKILL of one rank or of all, SIGTERM, a full disk, and a truncated or bit-flipped file. After each stop
-the same command is run again. The disk is a small tmpfs where we may mount one, and is filled for real; elsewhere a
-limit on the size of files stands in. Linux only.
+the same command is run again. If the script may mount a tmpfs, it really fills that disk. Otherwise it simulates a full
+disk with a limit on file size. It runs only on Linux.
 """
 
 import argparse
@@ -35,8 +35,8 @@ from scripts import warm_launch
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")
 DAMAGES = ("truncate", "flip a bit")
-MOST_STEPS_BETWEEN_FAULTS = 5
-MOST_FAULTS_A_COMMAND = 12
+MAX_STEPS_BETWEEN_FAULTS = 5
+MAX_FAULTS_PER_COMMAND = 12
 SETTINGS = (
     "+debug=tiny run.devices=2 data.seq_len=32 model.hidden_dropout=0.1 eval.every=10 eval.max_tokens=256 "
     "optimizer.lr=3e-3 divergence.patience=3 checkpoint.background=true checkpoint.keep=4 checkpoint.keep_optimizer=6"
@@ -57,10 +57,10 @@ COMMANDS = (
 HUGE_UPDATE_AT = {"trunk": 18, "fork": 32}
 
 
-def shuffled_for_ever(items: tuple[str, ...], chance: random.Random) -> Iterator[str]:
-    """Every kind comes once before any comes again, so a short trial has them all."""
+def shuffled_forever(items: tuple[str, ...], rng: random.Random) -> Iterator[str]:
+    """Yield every item once before repeating any, so that even a short run sees them all."""
     while True:
-        yield from chance.sample(items, len(items))
+        yield from rng.sample(items, len(items))
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def small_disk() -> Iterator[Path]:
                 subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def plant_divergence() -> None:
+def inject_divergence() -> None:
     from llmtrain.training import loop
 
     real = loop.train_step
@@ -93,32 +93,32 @@ def plant_divergence() -> None:
 
 
 class Command:
-    """It runs in the working directory."""
+    """One llmtrain command, which runs in the working directory."""
 
-    def __init__(self, run: str, settings: str, stage: int, chance: random.Random, output: Path) -> None:
-        self.folder, self._chance, self._output = Path(run).absolute(), chance, output
+    def __init__(self, run: str, settings: str, stage: int, rng: random.Random, output: Path) -> None:
+        self.folder, self._rng, self._output = Path(run).absolute(), rng, output
         self._arguments = f"{SETTINGS} zero=stage{stage} {settings} run.dir={run}".split()
 
     def finish(self) -> None:
-        status, output = self._outcome(warm_launch.start(self._arguments, self._output, plant_divergence))
+        status, output = self._outcome(warm_launch.start(self._arguments, self._output, inject_divergence))
         expect(status == 0, f"{' '.join(self._arguments)} did not finish:\n{output}")
 
     def stop_with(self, fault: str) -> bool:
-        """Start the run and hit it, mostly while it trains or saves. False if it had finished by then."""
+        """Start the run and inject the fault, usually while it trains or saves. Return False if it finished first."""
         starts = len(self._starts())
-        launcher = warm_launch.start(self._arguments, self._output, plant_divergence)
-        if fault != "full disk" and self._chance.random() < 0.15:
-            time.sleep(self._chance.uniform(0.1, 1))
+        launcher = warm_launch.start(self._arguments, self._output, inject_divergence)
+        if fault != "full disk" and self._rng.random() < 0.15:
+            time.sleep(self._rng.uniform(0.1, 1))
         else:
             wait(lambda: len(self._starts()) > starts, launcher)
-            step = self._starts()[-1]["step"] + self._chance.randint(1, MOST_STEPS_BETWEEN_FAULTS)
+            step = self._starts()[-1]["step"] + self._rng.randint(1, MAX_STEPS_BETWEEN_FAULTS)
             wait(lambda: self._has_reached(step), launcher)
-            time.sleep(self._chance.uniform(0, 0.05))
+            time.sleep(self._rng.uniform(0, 0.05))
         ranks = []
         if launcher.is_alive():
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(launcher.pid)
-                self._hit(fault, process, ranks := process.children())
+                self._inject(fault, process, ranks := process.children())
         status, output = self._outcome(launcher)
         (self.folder.parent / "ballast").unlink(missing_ok=True)
         expect("Traceback" not in output, f"{fault} gave a traceback:\n{output}")
@@ -130,18 +130,18 @@ class Command:
         return status != 0
 
     def damage(self, fault: str) -> bool:
-        """One file of the newest checkpoint, which is the one that a resume will want, or the run's state."""
+        """Corrupt `run_state.json` or one file of the newest checkpoint, which is the one that a resume reads."""
         markers = [path for path in self.folder.glob("job_*/*.success") if "_bak_" not in path.parent.name]
         if not markers:
             return False
         newest = max(markers, key=step_of)
         files = [*newest.parent.rglob("*.*"), *self.folder.glob(f"{newest.stem}.rank-?.opt")]
         files += self.folder.glob("run_state.json") if len(markers) > 1 else []
-        victim = self._chance.choice(sorted(file for file in files if file.stat().st_size))
+        victim = self._rng.choice(sorted(file for file in files if file.stat().st_size))
         content = bytearray(victim.read_bytes())
-        place = self._chance.randrange(len(content))
-        content[place] ^= 1 << self._chance.randrange(8)
-        victim.unlink()  # Another run's hard link to it stays whole.
+        place = self._rng.randrange(len(content))
+        content[place] ^= 1 << self._rng.randrange(8)
+        victim.unlink()  # Keep another run's hard link to this file intact.
         victim.write_bytes(content[:place] if fault == "truncate" else content)
         return True
 
@@ -149,11 +149,11 @@ class Command:
         expect(soon(lambda: not launcher.is_alive(), 300), f"a command hangs:\n{self._output.read_text()}")
         return launcher.exitcode, self._output.read_text()
 
-    def _hit(self, fault: str, launcher: psutil.Process, ranks: list[psutil.Process]) -> None:
+    def _inject(self, fault: str, launcher: psutil.Process, ranks: list[psutil.Process]) -> None:
         if fault == "terminate":
-            self._chance.choice([launcher, *ranks]).terminate()
+            self._rng.choice([launcher, *ranks]).terminate()
         elif fault == "kill one rank" and ranks:
-            self._chance.choice(ranks).kill()
+            self._rng.choice(ranks).kill()
         elif fault != "full disk":
             for process in (launcher, *ranks):
                 process.kill()
@@ -161,13 +161,13 @@ class Command:
             with suppress(OSError), (self.folder.parent / "ballast").open("wb", buffering=0) as ballast:
                 while ballast.write(bytes(1 << 20)):
                     pass
-            os.truncate(ballast.name, max(Path(ballast.name).stat().st_size - self._chance.randrange(1 << 19), 0))
+            os.truncate(ballast.name, max(Path(ballast.name).stat().st_size - self._rng.randrange(1 << 19), 0))
         else:
             for rank in ranks:
                 rank.rlimit(resource.RLIMIT_FSIZE, (1 << 18, 1 << 18))
 
     def _has_reached(self, step: int) -> bool:
-        """In this start: until it has rewound the metrics, they hold the lines of the one before."""
+        """Whether this attempt has reached `step`. Until it rewinds the metrics, they are the previous attempt's."""
         metrics = self.folder / "metrics.jsonl"
         is_late = any(line["step"] >= step for line in read_lines(metrics))
         return is_late and metrics.stat().st_mtime > (self.folder / "config.yaml").stat().st_mtime
@@ -177,7 +177,7 @@ class Command:
 
 
 def result_of(run: str) -> tuple[str, list[tuple]]:
-    """The checksum of the final weights, and the curve."""
+    """Return the checksum of the final weights, and the loss curve."""
     weights = max(Path(run).glob("job_*[0-9]/*.pt"), key=step_of).read_bytes()
     keys = ("step", "loss", "grad_norm", "lr", "val_loss")
     curve = [tuple(map(line.get, keys)) for line in read_lines(Path(run, "metrics.jsonl"))]
@@ -186,29 +186,29 @@ def result_of(run: str) -> tuple[str, list[tuple]]:
 
 class Chaos:
     def __init__(self, seed: int, output: Path) -> None:
-        self._chance, self._output = random.Random(seed), output
-        self._stops, self._damages = (shuffled_for_ever(kinds, self._chance) for kinds in (STOPS, DAMAGES))
+        self._rng, self._output = random.Random(seed), output
+        self._stops, self._damages = (shuffled_forever(kinds, self._rng) for kinds in (STOPS, DAMAGES))
         self.faults: Counter[str] = Counter()
 
-    def play(self, stage: int, total_faults: int) -> dict[str, tuple[str, list[tuple]]]:
-        """One round, with faults until there have been `total_faults`. Returns each run's result."""
+    def run_round(self, stage: int, total_faults: int) -> dict[str, tuple[str, list[tuple]]]:
+        """Run one round, injecting faults until there have been `total_faults`, and return each run's result."""
         with small_disk() as disk, chdir(disk):
             Path("other.txt").write_text("".join(f"Ferry {number} leaves at dawn. " for number in range(999)))
             for number, (run, settings) in enumerate(COMMANDS):
-                command = Command(run, settings, stage, self._chance, self._output)
+                command = Command(run, settings, stage, self._rng, self._output)
                 share = -(-(total_faults - self.faults.total()) // (len(COMMANDS) - number))
-                self._disturb(command, self.faults.total() + min(share, MOST_FAULTS_A_COMMAND))
+                self._disturb(command, self.faults.total() + min(share, MAX_FAULTS_PER_COMMAND))
                 command.finish()
-            expect(not Path("trunk/job_0_ckpt_24").exists(), "the trunk kept what the others started from")
+            expect(not Path("trunk/job_0_ckpt_24").exists(), "the trunk did not delete the others' start checkpoint")
             for run in HUGE_UPDATE_AT:
-                expect(any(read_lines(Path(run, "metrics.abandoned.jsonl"))), f"the {run} redid no step")
+                expect(any(read_lines(Path(run, "metrics.abandoned.jsonl"))), f"the {run} repeated no step")
                 expect(bool(read_events(Path(run), "start")[-1]["skipped"]), f"the {run} did not roll back")
             return {run: result_of(run) for run, _ in COMMANDS}
 
     def _disturb(self, command: Command, enough: int) -> None:
         while self.faults.total() < enough and command.stop_with(fault := next(self._stops)):
             self.faults[fault] += 1
-            is_damaged = self.faults.total() < enough and self._chance.random() < 0.6
+            is_damaged = self.faults.total() < enough and self._rng.random() < 0.6
             if is_damaged and command.damage(fault := next(self._damages)):
                 self.faults[fault] += 1
 
@@ -245,11 +245,13 @@ def main() -> None:
         for number in count(1):
             stage = (1, 2, 3)[number % 3]
             if stage not in undisturbed:
-                undisturbed[stage] = chaos.play(stage, total_faults=0)
-            for run, (weights, curve) in chaos.play(stage, options.faults).items():
-                expect(weights == undisturbed[stage][run][0], f"in round {number}, the {run} ended with other weights")
-                expect(curve == undisturbed[stage][run][1], f"in round {number}, the {run} has other metrics")
-            print(f"Round {number}, ZeRO stage {stage}: the same results. Faults: {dict(chaos.faults)}", flush=True)
+                undisturbed[stage] = chaos.run_round(stage, total_faults=0)
+            for run, (weights, curve) in chaos.run_round(stage, options.faults).items():
+                expect(
+                    weights == undisturbed[stage][run][0], f"in round {number}, the {run} ended with different weights"
+                )
+                expect(curve == undisturbed[stage][run][1], f"in round {number}, the {run} has different metrics")
+            print(f"Round {number}, ZeRO stage {stage}: the results match. Faults: {dict(chaos.faults)}", flush=True)
             if chaos.faults.total() >= options.faults:
                 break
     print(f"Survived {chaos.faults.total()} faults in {number} rounds.")

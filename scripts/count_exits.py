@@ -1,4 +1,4 @@
-"""Make many short two-rank runs under the `deepspeed` launcher, and count their exit statuses. All should be 0.
+"""Start many short two-rank runs under the `deepspeed` launcher, and count their exit statuses. All should be 0.
 
 .venv/bin/python scripts/count_exits.py --runs 200 --at-once 2
 """
@@ -18,7 +18,7 @@ SHORT = ["+debug=tiny", "train.steps=2", "data.seq_len=16", "eval.every=0", "che
 
 
 def run(number: int) -> int:
-    """Each goes through ZeRO, a save in the background and a last save."""
+    """Run one job that uses ZeRO, a background save and a final save, and return its exit status."""
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | os.environ
     with tempfile.TemporaryDirectory() as folder, socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -34,7 +34,7 @@ def run(number: int) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
-    parser.add_argument("--at-once", type=int, default=2, help="more of them keep the machine busier")
+    parser.add_argument("--at-once", type=int, default=2, help="the number of runs at a time; more adds load")
     options = parser.parse_args()
     with ThreadPoolExecutor(options.at_once) as threads:
         statuses = Counter(threads.map(run, range(options.runs)))

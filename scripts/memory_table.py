@@ -1,9 +1,9 @@
-"""`llmtrain plan`'s peak memory beside the measured one, across families, stages, LoRA and gradient checkpointing.
+"""Compare the peak memory that `llmtrain plan` estimates with the measured peak, for a range of configurations.
 
     .venv/bin/python scripts/memory_table.py [--rows 0 3]
 
-Each run trains three steps and saves, with its optimizer. The measure is the first rank's: on a CPU the peak resident
-memory of the whole process, and on a GPU what torch reserved, with 1 GiB added for CUDA's context.
+Each run trains three steps and saves a checkpoint with optimizer state. On a CPU, the measurement is the peak resident
+memory of the largest process. On a GPU, it is the memory that torch reserved on rank 0, plus 1 GiB for CUDA's context.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import psutil
 from llmtrain.monitor.events import read_lines
 
 SIZES = ("model.vocab_size", "model.hidden_size", "model.num_layers", "data.seq_len", "train.global_batch_size")
-# Mostly parameters, mostly activations, and many blocks.
+# Memory is mostly parameters in `wide` and mostly activations in `narrow`. `deep` has many blocks.
 SHAPES = {"wide": (16000, 1024, 8, 64, 2), "narrow": (8192, 384, 8, 512, 6), "deep": (8192, 256, 24, 512, 6)}
 ROWS = [
     ("wide", "model=llama2_tiny"),
@@ -49,7 +49,7 @@ ROWS = [
 
 
 def peak_of(command: list[str]) -> int:
-    """Of the largest process."""
+    """Run the command, and return the peak resident memory of its largest process."""
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -63,7 +63,9 @@ def peak_of(command: list[str]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(ROWS)))
+    parser.add_argument(
+        "--rows", type=int, nargs="+", default=range(len(ROWS)), help="the table rows to measure, from 0"
+    )
     print("| Shape | Run | Planned, MiB | Measured, MiB | Error |\n|---|---|--:|--:|--:|")
     for shape, settings in (ROWS[number] for number in parser.parse_args().rows):
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""benchmark.py's other contestants. All use fused attention, fused AdamW and clipping, with the data on the device."""
+"""The baselines of benchmark.py. All use fused attention, fused AdamW and clipping, and keep the data on the device."""
 
 import json
 import sys
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Peer = tuple[nn.Module, Callable[[Any, Tensor], Tensor]]
+Baseline = tuple[nn.Module, Callable[[Any, Tensor], Tensor]]
 
 
-def transformers_model(shape: dict[str, int], family: str) -> Peer:
+def transformers_model(shape: dict[str, int], family: str) -> Baseline:
     import transformers
 
     sizes = {
@@ -33,8 +33,8 @@ def transformers_model(shape: dict[str, int], family: str) -> Peer:
     return model, lambda model, ids: model(input_ids=ids, labels=ids).loss
 
 
-def litgpt_model(shape: dict[str, int], family: str) -> Peer:
-    """With the loss that its pretraining uses."""
+def litgpt_model(shape: dict[str, int], family: str) -> Baseline:
+    """Build litgpt's LLaMA, with the loss function that its pretraining script uses."""
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
@@ -69,11 +69,11 @@ def run_trainer(model: nn.Module, batches: Tensor, job: dict[str, Any], report: 
         report_to="none",
         disable_tqdm=True,
     )
-    rows = [{"input_ids": row, "labels": row} for row in batches.flatten(0, 1).cpu()]
-    Trainer(model, arguments, train_dataset=rows, callbacks=[Reporter()]).train()
+    samples = [{"input_ids": ids, "labels": ids} for ids in batches.flatten(0, 1).cpu()]
+    Trainer(model, arguments, train_dataset=samples, callbacks=[Reporter()]).train()
 
 
-def train_for_ever(job: dict[str, Any]) -> None:
+def train_forever(job: dict[str, Any]) -> None:
     shape, (library, _, mode) = job["shape"], job["name"].partition(" ")
     with torch.device(DEVICE):
         model, loss_of = (litgpt_model if library == "litgpt" else transformers_model)(shape, job["family"])
@@ -103,4 +103,4 @@ def train_for_ever(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    train_for_ever(json.loads(sys.argv[1]))
+    train_forever(json.loads(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Run the heartbeat, votes and failure reports on many ranks, each a light process on loopback, and then kill one.
+"""Run the heartbeat, votes and failure reports on many lightweight ranks over loopback, and then kill one rank.
 
 ulimit -n 1024; .venv/bin/python scripts/simulate_ranks.py --ranks 1024
 """
@@ -25,7 +25,7 @@ _VOTES = 10
 
 
 class FolderStore:
-    """Stands in for torch's store."""
+    """A replacement for torch's store that keeps each key in a file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -47,7 +47,7 @@ class FolderStore:
         return self._folder / name.replace("/", "-")
 
 
-def be_a_rank(rank: int, ranks: int, store: FolderStore) -> NoReturn:
+def run_rank(rank: int, ranks: int, store: FolderStore) -> NoReturn:
     tree = Tree.join(Member(rank, f"node{rank // 8}", rank % 8), ranks, store, LOOPBACK, _SECONDS_TO_START)
 
     def leave(cause: Cause) -> None:
@@ -81,7 +81,7 @@ def simulate(ranks: int, victim: int) -> dict[str, object]:
             for rank in range(ranks):
                 if (pid := os.fork()) == 0:
                     try:
-                        be_a_rank(rank, ranks, store)
+                        run_rank(rank, ranks, store)
                     except BaseException:
                         traceback.print_exc()
                     os._exit(3)
@@ -104,7 +104,9 @@ def simulate(ranks: int, victim: int) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--victims", type=int, nargs="+", help="by default a leaf, an inner rank and the root")
+    parser.add_argument(
+        "--victims", type=int, nargs="+", help="ranks to kill; by default a leaf, an inner rank and the root"
+    )
     options = parser.parse_args()
     gc.freeze()
     for victim in options.victims or (options.ranks - 1, 2, 0):

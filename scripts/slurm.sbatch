@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Train under Slurm until the run is done, however many time limits that takes. Arguments after the script go to llmtrain:
+# Train under Slurm, requeueing at each time limit until the run finishes. Arguments are passed to llmtrain:
 #   sbatch --nodes=4 --gpus-per-node=8 --time=24:00:00 scripts/slurm.sbatch +experiment=llama2_7b data.path=corpus
-# PYTHON names the interpreter; by default .venv's if there is one here.
+# PYTHON names the interpreter; the default is .venv/bin/python if that exists.
 #SBATCH --job-name=llmtrain
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -9,11 +9,11 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
-most_crashes=${MOST_CRASHES:-3}  # In a row, with no new checkpoint between them.
+max_crashes=${MOST_CRASHES:-3}  # Give up after this many crashes in a row with no new checkpoint.
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python)}
 
-# The scheduler of a large cluster times out now and then.
-about_job() {
+# Query squeue, with retries because the scheduler of a large cluster sometimes times out.
+query_job() {
   for _ in 1 2 3 4 5; do SLURM_TIME_FORMAT=standard squeue -h -j "$SLURM_JOB_ID" -o "$1" | grep . && return; sleep 3; done
 }
 
@@ -22,12 +22,12 @@ run_dir=$("$python" -c '
 import sys, yaml
 config = yaml.safe_load(sys.stdin)
 if config["checkpoint"]["resume"] == "never":
-    sys.exit("checkpoint.resume=never would start afresh at every requeue. Choose a new run.name instead.")
+    sys.exit("checkpoint.resume=never would start from scratch at every requeue. Choose a new run.name instead.")
 print(config["run"]["dir"])' <<< "$config") || exit 2
 
-# llmtrain saves in time for its own limit, by how long its saves take.
+# Pass the remaining time to llmtrain, which stops early enough to save.
 limit=()
-if end=$(about_job %e | grep '^[0-9]') && end=$(date -d "$end" +%s); then
+if end=$(query_job %e | grep '^[0-9]') && end=$(date -d "$end" +%s); then
   seconds=$((end - $(date +%s) - 15))
   limit=("train.max_minutes=$(LC_ALL=C awk "BEGIN { print ($seconds > 1 ? $seconds : 1) / 60 }")")
 fi
@@ -35,12 +35,12 @@ fi
 newest_checkpoint() { find "$run_dir" -maxdepth 2 -name '*.success' -printf '%f\n' 2>/dev/null | sort -V | tail -1; }
 before=$(newest_checkpoint)
 
-# scancel, preemption and the time limit all send this. Slurm requeues a preempted job itself.
+# scancel, preemption and the time limit all send SIGTERM. Slurm requeues a preempted job itself.
 was_ended=false
 trap was_ended=true TERM
 srun --wait=120 "$python" -m llmtrain "$@" "${limit[@]}"
 status=$?
-state=$(about_job %T)
+state=$(query_job %T)
 [ "${state:-RUNNING}" = RUNNING ] || was_ended=true
 if $was_ended && [ -n "$end" ] && [ "$(date +%s)" -ge "$end" ]; then  # It overran the limit, which counts as a crash.
   was_ended=false
@@ -55,8 +55,8 @@ if $was_ended || [ "$status" = 0 ] || [ "$status" = 2 ]; then
 fi
 if [ "$status" != 143 ]; then
   echo "$status" >> "$crashes_file"
-  if [ "$(wc -l < "$crashes_file")" -ge "$most_crashes" ]; then
-    echo "Giving up after $most_crashes crashes with no new checkpoint."
+  if [ "$(wc -l < "$crashes_file")" -ge "$max_crashes" ]; then
+    echo "Giving up after $max_crashes crashes with no new checkpoint."
     rm "$crashes_file"
     exit "$status"
   fi

@@ -1,8 +1,8 @@
-"""Time and memory until the first step on a sparse corpus of 10^12 tokens in 2,000 shards, and at step 1,000,000.
+"""Measure start-up time and memory on 10^12 tokens in 2,000 shards, for a new run and a resume at step 1,000,000.
 
     .venv/bin/python scripts/trillion_tokens.py
 
-The files are holes, so they take next to no disk. The run may open 1,024 files, and its time counts from its imports.
+The files are sparse, so they take almost no disk space. The run may open at most 1,024 files. Imports are not timed.
 """
 
 import json
@@ -35,7 +35,7 @@ def make_corpus(folder: Path) -> None:
 
 
 def move_to_step(run_dir: Path, step: int) -> None:
-    """Make the run's one checkpoint claim to be of that step."""
+    """Rewrite the run's only checkpoint so that it appears to have been saved at `step`."""
     (folder,) = run_dir.glob("job_*")
     old = Checkpoint.read(folder)
     assert old is not None

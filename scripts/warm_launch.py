@@ -1,6 +1,6 @@
-"""Run llmtrain's command line in a forked process, so that a start takes a fraction of a second.
+"""Run llmtrain's command line in a forked process, so that starting a run takes a fraction of a second.
 
-The launcher and its ranks are real processes running the real code. Only the imports are done already.
+The launcher and its ranks are real processes running the real code. Only the imports are done in advance.
 """
 
 import gc
@@ -22,7 +22,7 @@ _FORK = multiprocessing.get_context("fork")
 
 def import_libraries() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    ours = ("commands.train", "launch.__main__", "training.job", "training.rehearsal", "models.decoder")
+    ours = ("commands.runs.train", "launch.__main__", "training.job", "tools.check", "models.decoder.model")
     for module in (*(f"llmtrain.{name}" for name in ours), "deepspeed", "peft", "torch._dynamo"):
         import_module(module)
     gc.freeze()
@@ -51,7 +51,7 @@ class _ForkedRank:
     """The part of `subprocess.Popen` that the launcher uses."""
 
     def __init__(self, command: list[str], env: dict[str, str], **_: Any) -> None:
-        self._process = _FORK.Process(target=_as_a_rank, args=(Path(command[-1]), env))
+        self._process = _FORK.Process(target=_run_rank, args=(Path(command[-1]), env))
         self._process.start()
 
     @property
@@ -73,11 +73,11 @@ class _ForkedRank:
         self._process.join()
 
 
-def _as_a_rank(folder: Path, environment: dict[str, str]) -> None:
+def _run_rank(folder: Path, environment: dict[str, str]) -> None:
     from llmtrain.launch.__main__ import main
     from llmtrain.system.signals import STOP_SIGNALS
 
-    for number in STOP_SIGNALS:  # As in a new process.
+    for number in STOP_SIGNALS:  # Restore the handlers that a new process would have.
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(environment)
     sys.exit(main(folder))

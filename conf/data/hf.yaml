@@ -1,2 +1,2 @@
-# A source of the `datasets` library: a hub name, a local copy of such a repository, or what `save_to_disk` wrote.
+# A Hugging Face dataset: a hub name, a local copy of a dataset repository, or a folder written by `save_to_disk`.
 format: hf

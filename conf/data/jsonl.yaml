@@ -1,2 +1,2 @@
-# jsonl or plain text, also as .gz or .zst, tokenised once into data.cache_dir.
+# jsonl or plain text, optionally compressed. It is tokenised once into data.cache_dir.
 format: jsonl

@@ -1,5 +1,6 @@
 # @package _global_
-# Any recipe in seconds on a CPU. It keeps the family, ZeRO stage, precision, LoRA, optimizer and scheduler.
+# Shrinks any recipe so that it runs in seconds on a CPU.
+# It keeps the model family, ZeRO stage, precision, LoRA, optimizer and scheduler.
 model:
   init_from: null
   vocab_size: 0

@@ -1,10 +1,10 @@
 # @package _global_
-# LLaMA2-7B as published: 2T tokens in batches of 4M. Add data.path, and data.tokenizer for text.
+# LLaMA2-7B as published: 2T tokens in batches of 4M tokens. Add data.path, and data.tokenizer if the data is text.
 defaults:
   - override /model: llama2_7b
   - override /optimizer: adamw
   - override /scheduler: cosine
-  - override /zero: stage2  # Fits eight 80 GB cards.
+  - override /zero: stage2  # Fits eight 80 GB GPUs.
 
 data:
   seq_len: 4096

@@ -1,5 +1,6 @@
 # @package _global_
-# LoRA on LLaMA2-7B, within a 24 GB card. Add data.path. The weights are gated: set HF_TOKEN, or name a folder.
+# LoRA on LLaMA2-7B, sized for a 24 GB GPU. Add data.path.
+# The weights are gated, so set HF_TOKEN, or set model.init_from to a local folder.
 defaults:
   - override /model: llama2_7b
   - override /data: sft

@@ -1,6 +1,6 @@
 # @package _global_
-# RWKV-7 0.1B for one pass over your data, with its authors' optimizer settings for a corpus of MiniPile's size.
-# Add data.path: text, or binidx in the World vocabulary.
+# RWKV-7 0.1B for one epoch of your data, with its authors' optimizer settings for a corpus of MiniPile's size.
+# Add data.path, which can be text, or binidx data that was tokenised with the World vocabulary.
 defaults:
   - override /model: rwkv7_0b1
   - override /scheduler: cosine

@@ -1,5 +1,5 @@
 # @package _global_
-# LoRA on SmolLM2-135M, in minutes on a laptop's CPU. Add data.path, such as examples/radio.jsonl.
+# LoRA on SmolLM2-135M, which takes minutes on a laptop's CPU. Add data.path, such as examples/radio.jsonl.
 defaults:
   - override /data: sft
   - override /scheduler: cosine

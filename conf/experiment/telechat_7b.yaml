@@ -1,6 +1,6 @@
 # @package _global_
-# TeleChat-7B from scratch, for one pass over your data, with the batch and optimizer of LLaMA2-7B.
-# Add data.path, and data.tokenizer for text.
+# TeleChat-7B from scratch, for one epoch of your data, with the batch size and optimizer of LLaMA2-7B.
+# Add data.path, and data.tokenizer if the data is text.
 defaults:
   - override /model: telechat_7b
   - override /scheduler: cosine

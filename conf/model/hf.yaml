@@ -1,2 +1,2 @@
-# Any causal model of transformers: name it with model.config, or its weights with model.init_from.
+# Any causal model in transformers. Set model.config to an architecture, or model.init_from to published weights.
 family: hf

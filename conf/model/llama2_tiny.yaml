@@ -1,4 +1,4 @@
-# Learns in a minute on a CPU. Heads and the feed-forward width follow hidden_size.
+# A demo model that trains in a minute on a CPU. Its other sizes are derived from hidden_size.
 family: llama
 hidden_size: 128
 num_layers: 4

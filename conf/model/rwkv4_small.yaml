@@ -1,4 +1,4 @@
-# Two layers, with the vocabulary taken from the data.
+# A two-layer model whose vocabulary size comes from the data.
 family: rwkv
 version: 4
 vocab_size: 0

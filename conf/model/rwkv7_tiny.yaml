@@ -1,4 +1,4 @@
-# Learns in a minute or two on a CPU. The other sizes follow hidden_size.
+# A demo model that trains in a minute or two on a CPU. Its other sizes are derived from hidden_size.
 family: rwkv
 version: 7
 hidden_size: 128

@@ -1,2 +1,3 @@
-# Muon for the hidden matrices, scaled to AdamW's update size so that rates carry over, and AdamW for the rest.
+# Muon trains the hidden matrices and AdamW trains the rest.
+# Muon's update is scaled to the size of AdamW's, so the same learning rates work.
 name: muon

@@ -1,2 +1,2 @@
-# DeepSpeed, with everything on every rank.
+# DeepSpeed without sharding: every rank holds all the state.
 stage: 0

@@ -1,2 +1,2 @@
-# Ranks share the master weights and the optimizer state.
+# Shards the master weights and the optimizer state across ranks.
 stage: 1

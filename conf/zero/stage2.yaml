@@ -1,2 +1,2 @@
-# Ranks share the gradients too.
+# Like stage 1, and also shards the gradients.
 stage: 2

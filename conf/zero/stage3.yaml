@@ -1,2 +1,2 @@
-# Ranks share the parameters too: none holds the whole model.
+# Like stage 2, and also shards the parameters, so that no rank holds the whole model.
 stage: 3

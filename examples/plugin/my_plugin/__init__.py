@@ -1,4 +1,4 @@
-"""A model family and a data format for llmtrain. This module imports no torch, so config errors stay quick."""
+"""A model family and a data format for llmtrain. This module avoids torch, so config errors are reported quickly."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ class ConvConfig(ModelConfig):
 
     family: str = "conv"
     window: int = 4
-    """Tokens that each block sees."""
+    """The number of recent tokens that each block sees."""
 
 
 def read_fasta(file: BinaryIO) -> Iterator[str]:
-    """One document for each sequence. A `ValueError` becomes a message that names the file."""
+    """Yield one document per FASTA sequence. llmtrain reports a `ValueError` together with the file's name."""
     for is_title, lines in groupby(file, key=lambda line: line.startswith(b">")):
         if not is_title:
             yield "".join(line.decode().strip() for line in lines)

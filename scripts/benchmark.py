@@ -88,7 +88,7 @@ def command(trainer: str, shape: Shape, precision: str, folder: Path, data: Path
     if not name.startswith("llmtrain"):
         job = {"name": name, "family": family, "shape": asdict(shape), "precision": precision}
         job |= {"data": f"{data}.bin", "folder": str(folder)}
-        return [sys.executable, str(Path(__file__).with_name("peers.py")), json.dumps(job)]
+        return [sys.executable, str(Path(__file__).with_name("baselines.py")), json.dumps(job)]
     settings = {
         "data.path": data,
         "data.seq_len": shape.seq_len,

@@ -1,7 +1,8 @@
-"""Which files of a folder or glob are its corpus. Whatever is left out is announced."""
+"""Selects the files of a folder or glob that belong to the corpus. A warning names every file that is left out."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import TypeVar
 
@@ -45,12 +46,12 @@ def leave_out(files: Sequence[File], is_unwanted: Callable[[File], object], reas
 
 
 def is_notes(file: InputFile) -> bool:
-    """Whether it describes a dataset, as a README, a licence or a list of checksums does."""
+    """Return whether a file describes the dataset, as a README, a licence or a list of checksums does."""
     return bool(_NOTES.fullmatch(uncompressed(file.name)))
 
 
 def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
-    """The files of a validation or test split that lie beside other data. `the_acid_test.txt` is no such file."""
+    """Return the files of a validation or test split that lie beside other data (but not `the_acid_test.txt`)."""
     parts = {file: _words(file.relative_to(folder)) for file in files}
     words = {file: [word for part in parts[file] for word in part] for file in files}
     # The deepest name decides, as in `training_data/val.jsonl`.
@@ -79,7 +80,7 @@ def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
 
 
 def _words(path: PurePath) -> list[list[str]]:
-    """Of each folder's name and the file's, without numbers, hashes and endings."""
+    """Split each folder's name and the file's name into words, dropping numbers, hashes and extensions."""
     names = [*path.parts[:-1], PurePath(uncompressed(path.name)).stem]
     spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])|\b[0-9a-f]{16,}\b", " ", name).lower() for name in names)
     joined = (re.sub(r"(held|hold)[-_ ]out", r"\1out", name) for name in spaced)
@@ -87,7 +88,7 @@ def _words(path: PurePath) -> list[list[str]]:
 
 
 def aliases(file: InputFile) -> set[object]:
-    """What it has in common with a link to it, and with its compressed copy."""
+    """Return identifiers that a file shares with every link to it and with its compressed copy."""
     if isinstance(file, HubFile):
         return {uncompressed(file.address)}
     names: set[object] = {uncompressed(str(one)) for one in (file.resolve(), file.parent.resolve() / file.name)}
@@ -96,7 +97,7 @@ def aliases(file: InputFile) -> set[object]:
 
 
 def without_copies(files: Sequence[File], config: DataConfig) -> list[File]:
-    """Of a file, its compressed copies and the links to it, one is kept: an uncompressed one, if there is one."""
+    """Keep one of each group of a file, its compressed copies and the links to it. Prefer an uncompressed one."""
     kept: dict[object, File] = {}
     copies = set()
     for file in sorted(files, key=lambda file: uncompressed(file.name) != file.name):
@@ -113,11 +114,9 @@ def without_copies(files: Sequence[File], config: DataConfig) -> list[File]:
 
 
 def _has_same_content(one: InputFile, other: InputFile, config: DataConfig) -> bool:
-    def compare() -> bool:
-        with open_decompressed(one) as first, open_decompressed(other) as second:
-            while block := first.read(1 << 20):
-                if block != second.read(1 << 20):
-                    return False
-            return not second.read(1)
+    def blocks(file: InputFile) -> Iterator[bytes]:
+        with open_decompressed(file) as stream:
+            yield from iter(lambda: stream.read(1 << 20), b"")
 
-    return Memo(config, "same content", stamp_of(one), stamp_of(other)).get(compare)
+    memo = Memo(config, "same content", stamp_of(one), stamp_of(other))
+    return memo.get(lambda: all(first == second for first, second in zip_longest(blocks(one), blocks(other))))

@@ -1,4 +1,4 @@
-"""The `data` section, opened: each source's training samples, and the validation samples."""
+"""Opens the sources of the `data` section as training samples and validation samples."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,12 +31,12 @@ def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
 
 
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
+    """Open a source's tokens. Text that is not in the token cache yet is tokenised first."""
     if source.kind == "binary":
         _check_binary(source, config, tokenizer)
         sidecars = dict(source.sidecars)
-        return _pretraining_stream(
-            source, [(one, sidecars.get(one.bin_path)) for one in source.shards], config, tokenizer
-        )
+        shards = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
+        return _pretraining_stream(source, shards, config, tokenizer)
     if not source.is_text:
         return _pretraining_stream(source, TokenCache(TokenIdEncoder(config)).shards(source), config, tokenizer)
     assert tokenizer is not None
@@ -58,7 +58,7 @@ def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer 
             raise InputError(
                 f"{shard} was prepared with the tokenizer {record.name}, and "
                 f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
-                "right one, or change data.tokenizer."
+                "right tokenizer, or change data.tokenizer."
             )
     is_flat = any(isinstance(shard, TokenArray) and len(shard) == 1 for shard in source.shards)
     if config.mask_documents and is_flat and not tokenizer:
@@ -73,7 +73,7 @@ def _pretraining_stream(
     config: DataConfig,
     tokenizer: Tokenizer | None,
 ) -> TokenStream:
-    """Only text that llmtrain tokenised gets a start token. Ids that were given stay as they are."""
+    """Join the shards. Only text that llmtrain tokenised gets a start token; pre-tokenised data stays as it is."""
     start_ids = tokenizer.start_ids() if tokenizer and config.start_token is True else []
     shards: list[Shard] = []
     end_id = None
@@ -95,12 +95,10 @@ def split_stream(stream: TokenStream, config: DataConfig, fraction: float | None
 
 
 def whole_stream(stream: TokenStream, config: DataConfig) -> Samples:
-    """For evaluation: every token once."""
-    return (
-        split_stream(stream, config, 0.0)[0]
-        if isinstance(stream, ExampleStream)
-        else every_token(stream, config.seq_len)
-    )
+    """Return samples that cover every token once, for evaluation."""
+    if isinstance(stream, ExampleStream):
+        return split_stream(stream, config, 0.0)[0]
+    return every_token(stream, config.seq_len)
 
 
 class Corpus:
@@ -111,27 +109,25 @@ class Corpus:
             _token_cache(config, tokenizer).refuse_too_much(texts)
         fraction = 0.0 if files.validation else config.val_fraction
         splits = [split_stream(open_stream(source, config, tokenizer), config, fraction) for source in files.training]
-        given = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]
+        explicit = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]
         self.training: list[Samples] = [training for training, _ in splits]
-        self.validation: list[Samples] = given or [held_out for _, held_out in splits if len(held_out)]
-        self.is_validated_by_source = len(given or splits) > 1
-        if not given and 0 < len(self.validation) < len(splits):
+        self.validation: list[Samples] = explicit or [held_out for _, held_out in splits if len(held_out)]
+        self.is_validated_by_source = len(explicit or splits) > 1
+        if not explicit and 0 < len(self.validation) < len(splits):
             small = next(training.stream.name for training, held_out in splits if not len(held_out))
             logger.warning(
                 f"{small} is too small to hold any of it out, so it has no validation loss. Set data.val_fraction."
             )
-        self._streams = [samples.stream for samples in self.training + given]
+        self._streams = [samples.stream for samples in self.training + explicit]
 
         weights = config.weights or [len(samples) for samples in self.training]
         self.shares = [
-            Share(
-                training.stream.name, training.stream.fingerprint, len(training), len(held_out), weight / sum(weights)
-            )
-            for (training, held_out), weight in zip(splits, weights, strict=True)
+            Share(train.stream.name, train.stream.fingerprint, len(train), len(held_out), weight / sum(weights))
+            for (train, held_out), weight in zip(splits, weights, strict=True)
         ]
         for number, share in enumerate(self.shares):
             if twin := next((other for other in self.shares[:number] if other.identity == share.identity), None):
-                # A large source is only probed, so other files that look the same may well differ.
+                # A large source's fingerprint covers only some of its tokens, so other files may still differ.
                 is_probed, earlier = len(self._streams[number]) > READ_AT_START, files.training[:number]
                 if is_probed and all(other.files != files.training[number].files for other in earlier):
                     self.shares[number] = replace(share, fingerprint=f"{share.fingerprint}-{number}")
@@ -150,7 +146,7 @@ class Corpus:
             stream.check(vocab_size)
 
     def scan_vocab_size(self) -> int:
-        """One more than the highest id. A sample of the data would miss rare ids, so this reads all or refuses."""
+        """Return the highest id plus 1. Sampling would miss rare ids, so this reads all the data or refuses."""
         tokens = sum(len(stream) for stream in self._streams)
         if tokens > MOST_TOKENS_TO_SCAN:
             raise InputError(

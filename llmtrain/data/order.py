@@ -1,6 +1,6 @@
-"""Which sample stands where in a run: a pure function of the seed, the step and a short list of phases.
+"""The order of samples in a run, as a pure function of the seed, the step and a short list of phases.
 
-A resume depends on every line here giving the same answer for ever; tests/data/test_order.py pins the values.
+An exact resume needs these functions never to change their results; tests/data/test_order.py pins the values.
 """
 
 import math
@@ -15,11 +15,11 @@ import xxhash
 _ROUNDS = 8
 
 Span = tuple[int, int]
-"""The first and the last of some batches in a row."""
+"""The first and the last number of a range of consecutive batches."""
 
 
 def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
-    """Item `index` of a permutation of `range(size)`: a Feistel network, walked until it lands in range."""
+    """Return item `index` of a permutation of `range(size)`, by a Feistel network with cycle walking."""
     half_bits = max(((size - 1).bit_length() + 1) // 2, 3)
     mask = (1 << half_bits) - 1
     key = xxhash.xxh3_64_intdigest(f"{seed} {epoch} {size}".encode())
@@ -35,16 +35,16 @@ def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
 
 @dataclass(frozen=True)
 class Share:
-    """One source's part in a phase."""
+    """One source's size, weight and starting position in a phase."""
 
     name: str
     fingerprint: str
     samples: int
-    """Training samples in one epoch."""
+    """The number of training samples in one epoch."""
     held_out: int
     weight: float
     offset: int = 0
-    """Samples drawn from this source before the phase."""
+    """The number of samples consumed from this source before the phase."""
 
     @property
     def identity(self) -> tuple[str, int, int]:
@@ -53,7 +53,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Phase:
-    """Steps with one batch size and one blend."""
+    """A range of steps with the same batch size and the same blend of sources."""
 
     first_step: int
     batch_size: int
@@ -65,7 +65,7 @@ class Phase:
 
 
 class _Blend:
-    """Deals samples to sources by halving them again and again, so every prefix is within a few of the weights."""
+    """Assigns samples to sources by recursive halving, so every prefix follows the weights within a few samples."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         self._middle = len(weights) // 2
@@ -78,20 +78,20 @@ class _Blend:
         return math.floor(samples * self._left_share + Fraction(1, 2))
 
     def counts(self, samples: int) -> list[int]:
-        """How many of the first `samples` come from each source."""
+        """Return how many of the first `samples` come from each source."""
         if not self._middle:
             return [samples]
         left = self._on_left(samples)
         return self._halves[0].counts(left) + self._halves[1].counts(samples - left)
 
-    def draw(self, index: int) -> tuple[int, int]:
-        """The source of sample `index`, and how many it gave before."""
+    def locate(self, index: int) -> tuple[int, int]:
+        """Return the source of sample `index`, and how many earlier samples came from that source."""
         if not self._middle:
             return 0, index
         left = self._on_left(index)
         if self._on_left(index + 1) > left:
-            return self._halves[0].draw(left)
-        source, before = self._halves[1].draw(index - left)
+            return self._halves[0].locate(left)
+        source, before = self._halves[1].locate(index - left)
         return self._middle + source, before
 
 
@@ -108,7 +108,7 @@ class Order:
         self._blends = [_Blend([share.weight for share in phase.shares]) for phase in phases]
 
     def batch_of(self, step: int) -> int:
-        """Batches are numbered as steps would be if none were skipped."""
+        """Return the number of the batch that a step trains on. It exceeds the step once batches are skipped."""
         for first, last in self.skipped:
             step += last - first + 1 if first <= step else 0
         return step
@@ -116,43 +116,44 @@ class Order:
     def skipping(self, spans: Sequence[Span]) -> "Order":
         return Order(self.seed, self.phases, [*self.skipped, *spans])
 
-    def sample(self, step: int, row: int) -> tuple[int, int]:
-        """The source, by its place in the step's phase, and the sample in it, of one row of a step's batch."""
+    def sample(self, step: int, position: int) -> tuple[int, int]:
+        """Return the source (an index into the phase's shares) and the sample at one position of a step's batch."""
         number = bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1
         phase = self.phases[number]
-        source, before = self._blends[number].draw(self._drawn_in(number, step) - phase.batch_size + row)
+        source, before = self._blends[number].locate(self._consumed_in(number, step) - phase.batch_size + position)
         share = phase.shares[source]
         epoch, index = divmod(share.offset + before, share.samples)
         return source, shuffled(index, share.samples, self.seed, epoch)
 
     def samples_through(self, step: int) -> int:
-        """How many samples steps 1 to `step` take."""
+        """Return how many samples steps 1 to `step` train on."""
         return sum(self._samples_in(number, step) for number in range(len(self.phases)))
 
     def consumed_through(self, step: int) -> dict[tuple[str, int, int], int]:
-        """How many samples each source that the run has ever used has given by the end of `step`."""
-        drawn: dict[tuple[str, int, int], int] = {}
+        """Return how many samples have been consumed by the end of `step`, for each source of any phase."""
+        consumed: dict[tuple[str, int, int], int] = {}
         for number, phase in enumerate(self.phases):
-            counts = self._blends[number].counts(self._drawn_in(number, step))
-            drawn |= {share.identity: share.offset + count for share, count in zip(phase.shares, counts, strict=True)}
-        return drawn
+            counts = self._blends[number].counts(self._consumed_in(number, step))
+            for share, count in zip(phase.shares, counts, strict=True):
+                consumed[share.identity] = share.offset + count
+        return consumed
 
     def steps_for_samples(self, samples: int) -> int:
-        """The first step by whose end that many samples have been taken."""
+        """Return the first step by whose end the run has trained on that many samples."""
         before = self.phases[-1].first_step - 1
         return before + max(-(-(samples - self.samples_through(before)) // self.phases[-1].batch_size), 0)
 
     def samples_for_epochs(self, epochs: float) -> int:
-        """How many samples the run has taken once the present sources have given `epochs` times theirs, together."""
+        """Return the run's total of samples once it has seen `epochs` times the size of the current sources."""
         shares = [share for share in self.phases[-1].shares if share.weight]
         wanted = math.ceil(round(epochs * sum(share.samples for share in shares), 6))
         missing = max(wanted, 1) - sum(share.offset for share in shares)
         return max(self.samples_through(self.phases[-1].first_step - 1) + missing, 1)
 
     def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share]) -> "Order":
-        """This order up to `steps_done`, and after it a new phase in which each source goes on where it was."""
-        drawn = self.consumed_through(steps_done)
-        placed = tuple(replace(share, offset=drawn.get(share.identity, 0)) for share in shares)
+        """Return this order plus a new phase after `steps_done`, in which each source resumes where it stopped."""
+        consumed = self.consumed_through(steps_done)
+        placed = tuple(replace(share, offset=consumed.get(share.identity, 0)) for share in shares)
         return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
 
     def _samples_in(self, number: int, step: int) -> int:
@@ -160,8 +161,8 @@ class Order:
         last = min(step, self.phases[number + 1].first_step - 1) if number + 1 < len(self.phases) else step
         return max(last - phase.first_step + 1, 0) * phase.batch_size
 
-    def _drawn_in(self, number: int, step: int) -> int:
-        """The same, and those of the phase's skipped batches."""
+    def _consumed_in(self, number: int, step: int) -> int:
+        """Count the samples that phase `number` has consumed through `step`, including those of skipped batches."""
         phase = self.phases[number]
         before, steps = phase.first_step - 1, self._samples_in(number, step) // phase.batch_size
         return (self.batch_of(before + steps) - self.batch_of(before)) * phase.batch_size

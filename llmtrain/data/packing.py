@@ -1,4 +1,4 @@
-"""Fine-tuning examples, packed into rows. The rows depend on the examples alone, not on the seed."""
+"""Packs fine-tuning examples into sequences. The packing depends on the examples alone, not on the seed."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -14,7 +14,7 @@ _DEFAULT_FRACTION, _DEFAULT_MOST_EXAMPLES = 0.01, 1000
 
 
 class ExampleStream(TokenStream):
-    """As `ExampleEncoder` stores it: twice each id, plus 1 where it is scored."""
+    """A stream in the format of `ExampleEncoder`: each value is twice the id, plus 1 if the loss includes it."""
 
     def ids_in(self, stored: np.ndarray) -> np.ndarray:
         return stored >> 1
@@ -45,7 +45,7 @@ class PackedExamples(Samples):
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """Longest first, each into the fullest row that has room for it."""
+    """Pack the examples, longest first, each into the fullest sequence that has room. Return their indices."""
     rows: list[list[int]] = []
     with_room: dict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []
@@ -67,7 +67,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> list[list[int]]:
 
 
 def split_examples(stream: TokenStream, seq_len: int, fraction: float | None, *, pack: bool) -> tuple[Samples, Samples]:
-    """Rows for training, and rows of examples that are held out from all over the source."""
+    """Return the training and the validation samples. The held-out examples are spread evenly over the source."""
     spans = stream.document_spans()
     if not len(spans):
         raise InputError(
@@ -80,7 +80,5 @@ def split_examples(stream: TokenStream, seq_len: int, fraction: float | None, *,
         count = min(max(round(len(spans) * fraction), 1), len(spans) - 1) if fraction else 0
     is_held_out = np.zeros(len(spans), bool)
     is_held_out[(2 * np.arange(count) + 1) * len(spans) // max(2 * count, 1)] = True
-    training, held_out = (
-        PackedExamples(stream, seq_len, spans[mask], pack=pack) for mask in (~is_held_out, is_held_out)
-    )
-    return training, held_out
+    training = PackedExamples(stream, seq_len, spans[~is_held_out], pack=pack)
+    return training, PackedExamples(stream, seq_len, spans[is_held_out], pack=pack)

@@ -1,4 +1,4 @@
-"""Cutting a stream into samples, some of them held out for validation."""
+"""Cuts a token stream into samples, and holds some of them out for validation."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -19,18 +19,18 @@ _HELD_OUT_BLOCKS = 16
 class Sample(NamedTuple):
     tokens: np.ndarray
     weights: np.ndarray
-    """Of each token but the first."""
+    """The loss weight of each token but the first."""
     segments: np.ndarray
-    """Of each token but the last."""
+    """The document number of each token but the last."""
 
     @staticmethod
     def of_documents(tokens: np.ndarray, documents: np.ndarray) -> "Sample":
-        """A document's first token has nothing of its own to be predicted from, so it is not scored."""
+        """Build a sample whose loss excludes each document's first token, which has no context to predict it from."""
         return Sample(tokens, (documents[1:] == documents[:-1]).astype(np.float32), documents[:-1])
 
 
 class Samples(ABC):
-    """Rows of up to `seq_len + 1` ids from one source."""
+    """The samples of one source. Each is a sequence of up to `seq_len + 1` ids."""
 
     stream: TokenStream
     seq_len: int
@@ -40,19 +40,19 @@ class Samples(ABC):
 
     @abstractmethod
     def read(self, number: int, vocab_size: int, *, masked: bool = False) -> Sample:
-        """`masked` asks for the documents to be told apart."""
+        """Read one sample. With `masked`, its segments and loss weights follow the document boundaries."""
 
     @abstractmethod
     def spans(self, number: int) -> list[tuple[int, int]]:
-        """Where in the stream a sample's tokens lie, as starts and lengths."""
+        """Return the start and the length of each part of the stream that a sample holds."""
 
     @abstractmethod
     def scored_ids(self) -> Iterator[np.ndarray]:
-        """Document by document, for counting the bytes of a whole source."""
+        """Yield each document's ids that count towards the loss, so that evaluation can count their bytes."""
 
 
 class Windows(Samples):
-    """Within a run of windows, each starts on the last id of the one before."""
+    """Fixed-length windows of a stream. Within a run of windows, each starts on the last id of the one before."""
 
     def __init__(self, stream: TokenStream, seq_len: int, runs: Sequence[tuple[int, int]]) -> None:
         """Each run is its first token's position and its number of windows."""
@@ -70,9 +70,8 @@ class Windows(Samples):
     def read(self, number: int, vocab_size: int, *, masked: bool = False) -> Sample:
         start = self.position(number)
         tokens = self.stream.read_checked(start, self.seq_len + 1, vocab_size)
-        return Sample.of_documents(
-            tokens, self.stream.documents_of(start, len(tokens)) if masked else np.zeros_like(tokens)
-        )
+        documents = self.stream.documents_of(start, len(tokens)) if masked else np.zeros_like(tokens)
+        return Sample.of_documents(tokens, documents)
 
     def spans(self, number: int) -> list[tuple[int, int]]:
         return [(self.position(number), self.seq_len + 1)]
@@ -82,14 +81,14 @@ class Windows(Samples):
 
 
 def every_token(stream: TokenStream, seq_len: int) -> Windows:
-    """Samples that predict each token but the first exactly once; the last may be short."""
+    """Return samples that predict each token but the first exactly once. The last sample may be short."""
     if len(stream) < 2:
         raise InputError(f"The validation data {stream.name} has {len(stream)} tokens, and needs 2. Name other data.")
     return Windows(stream, seq_len, [(0, -(-(len(stream) - 1) // seq_len))])
 
 
 def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Windows, Windows]:
-    """Training and validation samples that share no token. They depend on neither the seed nor the layout."""
+    """Return training and validation samples that share no token. They depend on neither the seed nor the layout."""
     total = (len(stream) - 1) // seq_len
     if fraction is None:
         held_out = min(int(total * _DEFAULT_FRACTION), max(_DEFAULT_MOST_TOKENS // seq_len, 1))

@@ -1,4 +1,4 @@
-"""A start token before each document, put in as the ids are read, so that one stored copy serves every model."""
+"""Inserts a start token before each document while the ids are read, so that one stored copy serves every model."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _PROBES = 4096
 
 class WithStartTokens:
     def __init__(self, stored: BinIdx, start_ids: Sequence[int], *, may_have_them: bool) -> None:
-        """With `may_have_them`, special tokens were parsed, and a text that spelt its own gets no second one."""
+        """With `may_have_them`, special tokens were parsed, and a document that has a start token gets no second."""
         self.stored, self.bin_path, self._ids = stored, stored.bin_path, np.array(start_ids, np.int64)
         self.origin_of, self.check_index = stored.origin_of, stored.check_index
         self._lacking_before = None
@@ -28,7 +28,7 @@ class WithStartTokens:
         first, after = self.document_at(start), self.document_at(min(end, self.token_count) - 1) + 1
         added = self._added_before(np.arange(first, after + 1))
         starts = self.stored.document_starts(first, after)
-        # The stored ids that are wanted, and a few more on either side.
+        # Read the requested ids, and a few more on either side.
         low = max(start - added[1], starts[0])
         ids = self.stored.read(low, min(end - added[0], self.stored.document_start(after)))
         places = np.maximum(starts - low, 0).repeat(np.diff(added))

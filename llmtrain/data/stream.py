@@ -14,7 +14,7 @@ from llmtrain.data.start_tokens import WithStartTokens
 from llmtrain.errors import InputError
 from llmtrain.storage.files import new_checksum
 
-# Up to this many tokens, every start reads them all. Past it, start-up must not grow with the data.
+# A stream of up to this many tokens is read whole at start-up. A larger one is sampled, so that start-up stays quick.
 READ_AT_START = 1 << 26
 _PROBES, _PROBE_TOKENS = 256, 1024
 _BLOCK = 1 << 22
@@ -24,7 +24,7 @@ Shard = BinIdx | TokenArray | WithStartTokens
 
 
 class Excerpt(NamedTuple):
-    """Tokens in a row from one document."""
+    """Consecutive tokens from one document."""
 
     shard: Shard
     document: int
@@ -36,7 +36,7 @@ class TokenStream:
     def __init__(
         self, name: str, shards: Sequence[Shard], ignored: Sequence[str] = (), end_id: int | None = None
     ) -> None:
-        """`ignored` are the fields that were not read. With `end_id`, a document also ends after each such token."""
+        """`ignored` lists the fields that were not read. With `end_id`, each such token also ends a document."""
         self.name, self.ignored, self._end_id = name, ignored, end_id
         self._shards = shards
         self._starts = [0, *accumulate(shard.token_count for shard in shards)]
@@ -45,7 +45,7 @@ class TokenStream:
         return self._starts[-1]
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """`count` ids from `start`, or as many as there are."""
+        """Return `count` ids from `start`, or fewer at the end of the stream."""
         parts, end = [np.empty(0, np.int64)], min(start + count, len(self))
         while start < end:
             shard, offset = self._locate(start)
@@ -54,7 +54,7 @@ class TokenStream:
         return np.concatenate(parts)
 
     def read_checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
-        """The same, but an id that the model lacks is an error here rather than an assertion on the device."""
+        """Like `read`, but an id outside the vocabulary is an error here rather than an assertion on the device."""
         stored = self.read(start, count)
         ids = self.ids_in(stored)
         if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
@@ -71,7 +71,7 @@ class TokenStream:
         return stored
 
     def excerpts(self, start: int, count: int) -> Iterator[Excerpt]:
-        """What `read` gives, document by document. The index says where they end, not the ids."""
+        """Split the range that `read` returns into documents, at the boundaries in the index (not at end tokens)."""
         end = min(start + count, len(self))
         while start < end:
             shard, offset = self._locate(start)
@@ -85,7 +85,7 @@ class TokenStream:
                 raise InputError(f"{shard.bin_path} has no document for token {offset:,}. Convert it again.")
 
     def documents_of(self, start: int, count: int) -> np.ndarray:
-        """Each token's document, counted from that of the first."""
+        """Return the document number of each token in the range, counting from 0."""
         lengths = [excerpt.length for excerpt in self.excerpts(start, count)]
         documents = np.repeat(np.arange(len(lengths)), lengths)
         if self._end_id is None:
@@ -93,38 +93,38 @@ class TokenStream:
         return np.append(0, np.cumsum((np.diff(documents) > 0) | (self.read(start, count)[:-1] == self._end_id)))
 
     def stored_documents(self) -> Iterator[np.ndarray]:
-        """Each one's ids, without a start token that was put in."""
+        """Yield each document's ids as they are stored, without an inserted start token."""
         for shard in (one.stored if isinstance(one, WithStartTokens) else one for one in self._shards):
             for start, end in pairwise([*shard.document_starts().tolist(), shard.token_count]):
                 rest = np.empty(0, np.int64)
                 for first in range(start, end, _BLOCK):
                     ids = np.concatenate([rest, shard.read(first, min(first + _BLOCK, end))])
-                    *whole, rest = np.split(
-                        ids, [] if self._end_id is None else np.flatnonzero(ids == self._end_id) + 1
-                    )
+                    ends = [] if self._end_id is None else np.flatnonzero(ids == self._end_id) + 1
+                    *whole, rest = np.split(ids, ends)
                     yield from whole
                 yield rest
 
     def document_spans(self) -> np.ndarray:
-        """[documents, 2]: each one's start and length."""
+        """Return each document's start and length, as an array of shape [documents, 2]."""
         starts = [base + shard.document_starts() for base, shard in zip(self._starts, self._shards, strict=False)]
         edges = np.concatenate([*starts, [len(self)]]).astype(np.int64)
         return np.stack([edges[:-1], np.diff(edges)], 1)
 
     def check(self, vocab_size: int) -> None:
-        """Check a small stream whole. Of a large one, check some places now and the rest when they are met."""
-        for shard in self._shards if len(self) <= READ_AT_START else []:
-            shard.check_index()
+        """Check all of a small stream, or parts of a large one. The rest is checked when training reads it."""
+        if len(self) <= READ_AT_START:
+            for shard in self._shards:
+                shard.check_index()
         for start, count in self._spans_read_at_start():
             self.read_checked(start, count, vocab_size)
 
     def highest_id(self) -> int:
-        """Reads everything."""
+        """Scan every shard for the highest id."""
         return max((shard.highest_id() for shard in self._shards), default=0)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the ids alone: where the files are, how they are split and their id width do not matter."""
+        """A checksum of the ids alone. The files' location, sharding and integer type do not change it."""
         digest = new_checksum()
         for start, count in self._spans_read_at_start():
             digest.update(self.read(start, count).astype("<i4").tobytes())

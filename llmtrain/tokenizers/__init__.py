@@ -1,4 +1,7 @@
-"""Finding, loading and storing a tokenizer of any kind."""
+"""Finds, loads and stores tokenizers of every kind. Start with `load_tokenizer` below and the interface in `base.py`.
+
+`byte_level.py` and `subword.py` implement that interface, and `conversion/` converts tokenizers for transformers.
+"""
 
 import json
 from pathlib import Path
@@ -27,12 +30,12 @@ __all__ = [
 
 _FILES = {JsonTokenizer.kind: JSON_FILE, SentencePieceTokenizer.kind: PIECES_FILE, WorldTokenizer.kind: WORLD_FILE}
 _OTHER_NAMES = ("*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model")
-"""Vocabulary files that, like those above, have the folder's side files. A file of any other name stands alone."""
+"""Vocabulary files that, like `_FILES`, use the folder's side files. A file of any other name is loaded alone."""
 HUB_FILES = [*_FILES.values(), *_OTHER_NAMES, "vocab.json", "merges.txt", "config.json", OUR_FILE, *SIDE_FILES]
 
 
 def load_tokenizer(name: str, eod_token: str | None = None, split_pattern: str | None = None) -> Tokenizer:
-    """`bytes`, `rwkv_world`, a hub name, a folder, or a `tokenizer.json`, sentencepiece, tiktoken or World file."""
+    """Load `bytes`, `rwkv_world`, a hub name, a folder, or a tokenizer.json, sentencepiece, tiktoken or World file."""
     if name == "bytes":
         _refuse_pattern(split_pattern, name)
         return _ending_with(BytesTokenizer(), eod_token)
@@ -47,12 +50,12 @@ def load_tokenizer(name: str, eod_token: str | None = None, split_pattern: str |
 
 
 def lasting_name(name: str) -> str:
-    """A spelling of a tokenizer's name that holds in any working directory."""
+    """Return a form of a tokenizer's name that is valid in any working directory."""
     return name if name in ("bytes", "rwkv_world") else hub.absolute(name)
 
 
 def tokenizer_in(folder: Path, eod_token: str | None = None, split_pattern: str | None = None) -> Tokenizer | None:
-    """The tokenizer of a model's or a checkpoint's folder, if it has one."""
+    """Load the tokenizer of a model's or a checkpoint's folder. Return None if it has none."""
     if (folder / "tokenizer").is_dir():
         folder = folder / "tokenizer"
     stored = read_stored(folder)
@@ -74,7 +77,7 @@ def tokenizer_in(folder: Path, eod_token: str | None = None, split_pattern: str 
 
 
 def vocabulary_listing(tokenizer: Tokenizer | None, vocab_size: int) -> bytes:
-    """One JSON string a line for each row of the embedding: its token, or its id where it has none."""
+    """Return one line of JSON for each row of the embedding: its token, or its id if it has no token."""
     tokens = tokenizer.token_strings()[:vocab_size] if tokenizer else []
     tokens += map(str, range(len(tokens), vocab_size))
     listing = "".join(json.dumps(token, ensure_ascii=False) + "\n" for token in tokens)
@@ -128,7 +131,7 @@ def _from_ranks(content: bytes, side: Files, path: Path, end: str | None, split_
 
 
 def _convert_older_folder(folder: Path, eod_token: str | None) -> Tokenizer:
-    """A folder with only `vocab.json` and `merges.txt`, or the like, which transformers can convert."""
+    """Load a folder with only `vocab.json` and `merges.txt`, or the like, by having transformers convert it."""
     try:
         converted = load_quietly(folder)
         content = converted.backend_tokenizer.to_str().encode()
@@ -142,7 +145,9 @@ def _convert_older_folder(folder: Path, eod_token: str | None) -> Tokenizer:
 
 def _refuse_pattern(split_pattern: str | None, tokenizer: Path | str) -> None:
     if split_pattern:
-        raise InputError(f"data.split_pattern is only for a file of tiktoken ranks, and {tokenizer} is none. Unset it.")
+        raise InputError(
+            f"data.split_pattern is only for a file of tiktoken ranks, which {tokenizer} is not. Unset it."
+        )
 
 
 def _ending_with(tokenizer: Tokenizer, eod_token: str | None) -> Tokenizer:

@@ -1,9 +1,9 @@
-"""What the rest of llmtrain needs of a tokenizer."""
+"""The interface that the rest of llmtrain uses for every tokenizer."""
 
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -17,27 +17,32 @@ Ids = Sequence[int] | np.ndarray
 
 
 def as_array(ids: Ids) -> np.ndarray:
-    """`array` reads a list of ints several times as fast as numpy, which would cost a fast tokenizer a fifth."""
+    """Convert ids to an array. numpy is several times slower at this than `array`, enough to slow down tokenising."""
     return ids if isinstance(ids, np.ndarray) else np.frombuffer(array("I", ids), np.uintc)
 
 
+def pattern_for(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of `tokens`, or never matches if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 class Tokenizer(ABC):
-    """Encoding adds no marker, and a special token that is spelt out in a text stays text."""
+    """`encode` adds no special tokens, and treats a special token that occurs in the text as ordinary text."""
 
     kind: str
     vocab_size: int
     eod_id: int
-    """Ends each document."""
+    """The id of the token that ends each document."""
     content_checksum: str
-    """Of whatever decides the ids; the same wherever the files are and however they were saved."""
+    """A checksum of all that determines the ids, wherever the files are and however they were saved."""
     files: dict[str, bytes]
     """The tokenizer's own files by name, held in memory so that a save never depends on the originals."""
     files_checksum = ""
     """The `content_checksum` of these very files, which differs where llmtrain rewrote them and kept their ids."""
     bare_checksum = ""
-    """Of the vocabulary file alone, without the tokens that its side files add."""
+    """A checksum of the vocabulary file alone, without the tokens that its side files add."""
     ignores_added_tokens = False
-    """It was stored by a release that did not read them from the side files, and keeps the ids that it had then."""
+    """Set if an earlier release, which did not read added tokens from the side files, stored it. Its ids are kept."""
     model_config: Mapping[str, str] = MappingProxyType({})
     """The keys of the folder's config.json by which transformers chooses a tokenizer class."""
 
@@ -47,7 +52,7 @@ class Tokenizer(ABC):
 
     @property
     def fingerprint_without_added_tokens(self) -> str:
-        """What a release that did not read added tokens from the side files stored for the same folder."""
+        """The fingerprint that a release that did not read added tokens from the side files stored for this folder."""
         return f"{self.kind}-{self.bare_checksum or self.content_checksum}-{self.eod_id}"
 
     @property
@@ -57,7 +62,7 @@ class Tokenizer(ABC):
 
     @property
     def named_tokens(self) -> dict[str, Any]:
-        """What a chat template knows as `bos_token`, `eos_token` and so on."""
+        """The tokens that a chat template knows as `bos_token`, `eos_token` and so on."""
         return named_tokens_in(self.files)
 
     @abstractmethod
@@ -68,37 +73,34 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token_strings(self) -> list[str]:
-        """Each token's spelling, in id order."""
+        """Return every token as a string, in id order."""
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.encode_batch([text])[0]]
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """The markers that a chat template may use, by spelling."""
+        """The id of each special token that a chat template may use."""
         return {}
 
     def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
-        """Like `encode_batch`, but a special token that is spelt out becomes that token."""
+        """Like `encode_batch`, but a special token that occurs in a text is encoded as that token."""
         pattern, markers = self._markers
-        return [
-            [
-                number
-                for part in pattern.split(text)
-                for number in ([markers[part]] if part in markers else self.encode(part))
-            ]
-            for text in texts
-        ]
+
+        def encode_part(part: str) -> list[int]:
+            return [markers[part]] if part in markers else self.encode(part)
+
+        return [[number for part in pattern.split(text) for number in encode_part(part)] for text in texts]
 
     @cached_property
     def _markers(self) -> tuple[re.Pattern[str], dict[str, int]]:
-        """The special tokens that encoding does not find by itself."""
+        """A pattern for the special tokens that `encode` does not produce by itself, and their ids."""
         special = self.special_ids | {self.token_strings()[self.eod_id]: self.eod_id}
         markers = {token: number for token, number in special.items() if number not in self.encode(token)}
-        return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})"), markers
+        return re.compile(f"({pattern_for(markers).pattern})"), markers
 
     def start_ids(self) -> list[int]:
-        """What the tokenizer's publisher puts before a text."""
+        """Return the ids that the tokenizer's publisher puts before a text."""
         return []
 
     def id_of(self, token: str) -> int:

@@ -18,12 +18,12 @@ from llmtrain.tokenizers.base import Ids, Tokenizer, as_array
 WORLD_FILE = "rwkv_vocab_v20230424.txt"
 _END = "<|endoftext|>"
 _LONGEST_LINE = 4096
-_PLAIN_LITERAL = re.compile(rb"'[^'\\]*'")  # Most are, and need no parser.
+_PLAIN_LITERAL = re.compile(rb"'[^'\\]*'")  # Most literals have no escapes, and so need no parser.
 
 
 class ByteStrings(Tokenizer):
     tokens: list[bytes]
-    """By id; the end token has no bytes."""
+    """Each token's bytes, in id order. The end token has no bytes."""
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.tokens[i] for i in ids if i < len(self.tokens)).decode(errors="replace")
@@ -57,7 +57,7 @@ def published_world_vocabulary() -> Path:
 
 
 class WorldTokenizer(ByteStrings):
-    """The longest token that matches, again and again; 0 ends a document."""
+    """Encodes by greedy longest match. Id 0 ends a document."""
 
     kind = "rwkv_world"
 
@@ -76,7 +76,7 @@ class WorldTokenizer(ByteStrings):
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._native is not None:
-            # Its `encode_batch` is a third slower on each core, and lists of ints are best freed at once.
+            # Its own `encode_batch` is a third slower per core, and converting at once frees each list of ints.
             return [as_array(self._native.encode(text)) for text in texts]
         return [self._encode_in_python(text.encode()) for text in texts]
 
@@ -95,7 +95,7 @@ class WorldTokenizer(ByteStrings):
 
     @cached_property
     def _prefixes(self) -> dict[bytes, int]:
-        """Every prefix of a token: its id, or 0 where it is no token itself."""
+        """Maps every prefix of a token to its id, or to 0 if the prefix is not a token itself."""
         prefixes = {token[:end]: 0 for token in self.tokens for end in range(1, len(token))}
         return prefixes | {token: number for number, token in enumerate(self.tokens) if token}
 
@@ -115,7 +115,7 @@ def _clean_lines(content: bytes) -> list[bytes]:
 
 
 def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
-    """`<id> <Python literal> <length in bytes>`; the literal is parsed, never evaluated."""
+    """Parse `<id> <Python literal> <length in bytes>`. The literal is parsed, never evaluated."""
     number, _, rest = line.partition(b" ")
     literal, _, length = rest.rpartition(b" ")
     try:
@@ -128,5 +128,5 @@ def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
         pass
     raise InputError(
         f"{where}: expected `{expected_id} 'token' length-in-bytes`, as in an RWKV World vocabulary. "
-        "Mend the line, or name another tokenizer."
+        "Fix the line, or name another tokenizer."
     )

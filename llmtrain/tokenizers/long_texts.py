@@ -1,4 +1,4 @@
-"""Encoding documents of any length. The libraries need about a hundred bytes for each character of a text."""
+"""Encodes very long documents in pieces, since the libraries need about a hundred bytes of memory per character."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ _WORD_END = re.compile(r"(?<=\w)\W")
 
 
 def encode_documents(tokenizer: Tokenizer, texts: Sequence[str], *, special_tokens: bool) -> list[Ids]:
-    """With `special_tokens`, one that is spelt out in a text becomes its id."""
+    """Encode the texts. With `special_tokens`, a special token that occurs in a text becomes its id."""
     encode = tokenizer.encode_with_markers if special_tokens else tokenizer.encode_batch
     short = iter(encode([text for text in texts if len(text) <= 2 * _PIECE]))
     return [
@@ -23,7 +23,7 @@ def encode_documents(tokenizer: Tokenizer, texts: Sequence[str], *, special_toke
 
 
 def _in_pieces(text: str, encode: Callable[[str], Ids]) -> Iterator[np.ndarray]:
-    """The ids that `text` has as a whole. Pieces overlap, and are joined only where both give the same ids."""
+    """Yield the ids that `text` has as a whole. Pieces overlap, and are joined only where both give the same ids."""
 
     def ids_of(start: int, end: int) -> np.ndarray:
         return np.asarray(encode(text[start:end]), np.int32)

@@ -9,7 +9,7 @@ def literal(text: str) -> str:
 
 
 def longest_of(strings: Iterable[str]) -> str:
-    """Matches the longest of `strings`. It follows their trie, so it is quick however many they are."""
+    """Return a pattern for the longest of `strings`. It follows their trie, so it is quick however many there are."""
     endings, may_end = defaultdict(list), False
     for string in strings:
         if string:

@@ -31,7 +31,7 @@ def _object(files: Files, name: str) -> dict[str, Any]:
 
 
 def settings_in(files: Files) -> dict[str, Any]:
-    """Settings that list the added tokens make the two older files obsolete."""
+    """Return the tokenizer's settings. If they list the added tokens, the older special_tokens_map.json is obsolete."""
     settings = _object(files, SETTINGS)
     return settings if "added_tokens_decoder" in settings else settings | _object(files, TOKEN_MAP)
 
@@ -46,7 +46,7 @@ def end_token_in(files: Files) -> str | None:
 
 
 def named_tokens_in(files: Files) -> dict[str, str]:
-    """Such as `bos_token`, in the order in which transformers adds those that a vocabulary lacks."""
+    """Return tokens such as `bos_token`, in the order in which transformers adds those that a vocabulary lacks."""
     settings = settings_in(files)
     named = dict.fromkeys(ROLES) | {key: value for key, value in settings.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
@@ -69,7 +69,7 @@ def added_token(content: str, special: bool) -> AddedToken:
 def added_tokens_in(
     files: Files, vocabulary: dict[str, int], known: dict[int, AddedToken], path: Path
 ) -> dict[int, AddedToken]:
-    """By id, what `files` add to or change in the `vocabulary` at `path`, whose own added tokens are `known`."""
+    """Return by id the tokens that `files` add to or change in `vocabulary`, whose own added tokens are `known`."""
     named = named_tokens_in(files).values()
     special = [*named, *unnamed_tokens_in(files)]
     listed = settings_in(files).get("added_tokens_decoder")
@@ -117,7 +117,7 @@ def _with_flags(token: dict[str, Any]) -> AddedToken:
 
 
 def chat_templates_in(files: Files) -> dict[str, str]:
-    """Files of their own replace all templates in the settings."""
+    """Return the chat templates by name. `.jinja` files, if there are any, replace all templates in the settings."""
     templates = {}
     for name, content in files.items():
         if name.endswith(".jinja"):

@@ -1,4 +1,4 @@
-"""`llmtrain_tokenizer.json`: what a tokenizer's own files do not say."""
+"""`llmtrain_tokenizer.json`, which stores the settings that a tokenizer's own files lack."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ OUR_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
 
 
 def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """The files of a folder from which `tokenizer_in` gives this tokenizer back. Names may hold a subfolder."""
+    """Return the files from which `tokenizer_in` loads this tokenizer again. A name may include a subfolder."""
     ours = {
         "format_version": _FORMAT_VERSION,
         "kind": tokenizer.kind,
@@ -26,7 +26,7 @@ def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def read_stored(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that llmtrain did not write."""
+    """Read the stored settings. They are empty for a folder that llmtrain did not write."""
     if not (folder / OUR_FILE).is_file():
         return {}
     stored = read_json_object(folder / OUR_FILE)

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 def _is_marker(token: str) -> bool:
-    """TeleChat's `<_user>` and ChatML's `<|im_start|>` are markers even where a vocabulary does not say so."""
+    """Return whether a token looks like `<_user>` or `<|im_start|>`, which are special even if not flagged so."""
     return re.fullmatch(r"<_[a-z]+>|<\|\w+\|>", token) is not None
 
 
@@ -47,7 +48,7 @@ class JsonTokenizer(Tokenizer):
     def __init__(
         self, files: Files, eod_token: str | None, path: Path = Path(JSON_FILE), ignores_added_tokens: bool = False
     ) -> None:
-        """`path` is for messages."""
+        """`path` is used only in error messages."""
         import tokenizers
 
         content = files[JSON_FILE].removeprefix(b"\xef\xbb\xbf")
@@ -75,9 +76,9 @@ class JsonTokenizer(Tokenizer):
         self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
 
         usual = (token for token in _USUAL_END_TOKENS if self.backend.token_to_id(token) is not None)
-        # TeleChat-7B's settings name an end token that its models never use.
-        telechats = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
-        end = eod_token or telechats or end_token_in(files) or next(usual, None)
+        # Some models end their texts with `<_end>`, while their settings name an end token that they never use.
+        end_marker = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
+        end = eod_token or end_marker or end_token_in(files) or next(usual, None)
         if end is None:
             raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
         self.eod_id = self.id_of(end)
@@ -86,9 +87,14 @@ class JsonTokenizer(Tokenizer):
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
-        self.backend.encode_special_tokens = False
-        try:
+        with self.parsing_special_tokens():
             return self.encode_batch(texts)
+
+    @contextmanager
+    def parsing_special_tokens(self) -> Iterator[Any]:
+        self.backend.encode_special_tokens = False  # Despite its name, this turns matching them on.
+        try:
+            yield self.backend
         finally:
             self.backend.encode_special_tokens = True
 
@@ -116,7 +122,7 @@ class JsonTokenizer(Tokenizer):
 
 
 def marks_around_a_text(backend: Any) -> tuple[list[int], list[int]]:
-    """What the post-processor puts before and after a text."""
+    """Return the ids that the post-processor puts before and after a text."""
     from tokenizers import Tokenizer as Backend
     from tokenizers import models
 
@@ -162,7 +168,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
 
     def _own_symbols(self) -> set[int]:
-        """Settings often list these as added tokens, but the model deals with them itself."""
+        """Return the ids of the pieces that the model handles itself, though settings often list them as added."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         pieces = ModelProto.FromString(self.files[PIECES_FILE]).pieces
@@ -170,7 +176,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @cached_property
     def converted(self) -> JsonTokenizer:
-        """The same tokenizer in the `tokenizers` library, with nothing put around a text."""
+        """The same tokenizer in the `tokenizers` library, with no post-processor."""
         from llmtrain.tokenizers.conversion.piece_conversion import sentencepiece_backend
 
         special = self.special_ids | {self._tokens[n]: n for n in (self.eod_id, *self.start_ids())}
@@ -181,7 +187,7 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._has_added_words:
             return self.converted.encode_batch(texts)
-        # As the Rust tokenizers take it.
+        # Obey the same variable as the Rust tokenizers.
         threads = int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1
         return self._processor.encode(list(texts), num_threads=min(len(texts), threads)) if texts else []
 

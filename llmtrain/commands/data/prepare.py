@@ -28,27 +28,22 @@ def main(arguments: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "prepare",
-        "Tokenise text into PREFIX.bin and PREFIX.idx, on every core. After an interruption, run it again to go on.",
+        "Tokenise text into PREFIX.bin and PREFIX.idx, on every core. After an interruption, run it again to resume.",
         "llmtrain prepare 'corpus/*.jsonl.zst' --tokenizer rwkv_world --output data/corpus",
     )
     add = parser.add_argument
-    add(
-        "inputs",
-        nargs="+",
-        metavar="INPUT",
-        help="a file, glob or folder of jsonl, text, CSV or Parquet; a hub dataset",
-    )
+    add("inputs", nargs="+", metavar="INPUT", help="a jsonl, text, CSV or Parquet file, a glob, folder or hub dataset")
     add("--tokenizer", required=True, metavar="T", help="bytes, rwkv_world, a hub name, a folder or a tokenizer file")
-    add("--output", required=True, metavar="PREFIX", type=Path, help="where the files go")
+    add("--output", required=True, metavar="PREFIX", type=Path, help="the output files' path, without an extension")
     parser.add_reading_arguments()
     add("--eod-token", metavar="TOKEN", help="the token that ends a document, for a tokenizer that does not say")
     add("--split-pattern", metavar="PATTERN", help="for a .tiktoken file: a regular expression, or a known one's name")
-    add("--special-tokens", action="store_true", help="a special token that a text spells out becomes that token")
+    add("--special-tokens", action="store_true", help="encode a special token that occurs in a text as that token")
     add("--subset", metavar="NAME", help="a dataset's configuration")
     add("--split", metavar="NAME", help="a dataset's split; train by default")
     add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest commit")
-    add("--workers", type=positive, metavar="N", help="processes; by default one a core. It changes no result")
-    add("--shard", type=_shard, metavar="I/N", help="as task I of N, counted from 0: writes PREFIX-0000I-of-0000N")
+    add("--workers", type=positive, metavar="N", help="worker processes, one per core by default; changes no result")
+    add("--shard", type=_shard, metavar="I/N", help="run task I of N, counted from 0, and write PREFIX-0000I-of-0000N")
     add("--overwrite", action="store_true", help="replace an output that was made from other inputs")
     add("--json", action="store_true", help="print only a JSON object")
     return parser
@@ -61,7 +56,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _stop(number: int) -> None:
-    raise Interrupted(f"Stopped by {signal.Signals(number).name}. The same command goes on from here.")
+    raise Interrupted(f"Stopped by {signal.Signals(number).name}. Run the same command again to resume.")
 
 
 def _prepare(options: argparse.Namespace) -> None:
@@ -95,7 +90,7 @@ def _prepare(options: argparse.Namespace) -> None:
     files = list(dict.fromkeys(file for source in sources for file in source.files))
     if len(sources) > 1:
         files = without_copies(files, config)
-        # A shell turns `download/*` into names before we see it.
+        # The shell expands `download/*` into file names, which then count as explicitly named.
         named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
         if doubtful := sorted({*filter(is_notes, named), *held_out_among(named, Path())}):
             logger.warning(

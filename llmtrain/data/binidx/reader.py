@@ -31,7 +31,7 @@ class _Column(NamedTuple):
 
 
 def pair_of(prefix: str | Path) -> tuple[Path, Path]:
-    """The `.bin` and `.idx` of a prefix, which may be given with either ending."""
+    """Return the `.bin` and `.idx` paths of a prefix, which may be given with either ending."""
     stem = os.fspath(prefix)
     if stem.endswith((".bin", ".idx")) and not Path(f"{stem}.idx").exists():
         stem = stem[:-4]
@@ -39,7 +39,7 @@ def pair_of(prefix: str | Path) -> tuple[Path, Path]:
 
 
 class Part(NamedTuple):
-    """One of the text files that a pair was made from."""
+    """One of the text files that a binidx pair was made from."""
 
     file: str
     documents: int
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 def place_among(parts: Sequence[Part], number: int) -> tuple[str, int]:
-    """A document's file, and the number of its record there."""
+    """Return the file that document `number` came from, and the index of its record in that file."""
     for part in parts:
         if number < part.documents:
             for left_out in part.left_out:
@@ -58,7 +58,7 @@ def place_among(parts: Sequence[Part], number: int) -> tuple[str, int]:
 
 
 def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
-    """The documents of `prefix.bin` and `prefix.idx`, each a read-only array of ids. Nothing is loaded until read."""
+    """Open `prefix.bin` and `prefix.idx` as a sequence of read-only arrays of ids, one per document, read lazily."""
     documents = BinIdx(prefix)
     documents.check_index()
     return documents
@@ -66,13 +66,13 @@ def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
 
 @lru_cache(maxsize=256)
 def mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
-    """Each map holds a file descriptor, and a corpus can have more shards than a process may have of those."""
+    """Memory-map a file. The cache is bounded, since each map holds a file descriptor and shards can be many."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
 def highest_in(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> int:
-    """Reads in blocks and past the memory map, so that the process stays small."""
+    """Return the highest id in a file. It reads blocks rather than the memory map, so that the process stays small."""
     blocks = (
         np.fromfile(path, dtype, min(_BLOCK, count - start), offset=offset + start * dtype.itemsize)
         for start in range(0, count, _BLOCK)
@@ -81,10 +81,10 @@ def highest_in(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> int:
 
 
 class BinIdx(Sequence[np.ndarray]):
-    """One pair of files. Opening checks what takes constant time; `check_index` checks the rest."""
+    """One binidx pair. Opening it runs the checks that take constant time, and `check_index` runs the rest."""
 
     def __init__(self, prefix: str | Path, parts: Sequence[Part] = ()) -> None:
-        """For cached text, `parts` are its files."""
+        """For a shard of the token cache, `parts` lists the text files that it was made from."""
         self.bin_path, self.idx_path = pair_of(prefix)
         self._parts = parts
         try:
@@ -98,9 +98,10 @@ class BinIdx(Sequence[np.ndarray]):
         self._version = (bin_stat.st_ino, bin_stat.st_size, bin_stat.st_mtime_ns, idx_stat.st_mtime_ns)
         self._read_header(header, idx_stat.st_size)
 
-        if self._sequences and self._column(self._starts)[0] != 0:
+        starts, lengths = self._column(self._starts), self._column(self._lengths)
+        if self._sequences and starts[0] != 0:
             raise self._damaged("its first sequence does not start at 0")
-        self.token_count = self._sequence_end(self._sequences - 1) if self._sequences else 0
+        self.token_count = int(starts[-1]) // self._start_unit + int(lengths[-1]) if self._sequences else 0
         needed = self.token_count * self.dtype.itemsize
         if bin_stat.st_size != needed:
             cause = "is truncated" if bin_stat.st_size < needed else "does not belong to its index"
@@ -141,7 +142,7 @@ class BinIdx(Sequence[np.ndarray]):
         self._start_unit = self.dtype.itemsize if header.startswith(MAGIC) else 1
 
     def check_index(self) -> None:
-        """Check that the sequences tile the `.bin`, unless the index is too large to read at every start."""
+        """Check that the sequences cover the `.bin` exactly, unless the index is too large to read at every start."""
         if not 0 < self._sequences <= _MOST_SEQUENCES_TO_CHECK:
             return
         lengths, starts = self._column(self._lengths).astype(np.int64), self._column(self._starts)
@@ -153,7 +154,7 @@ class BinIdx(Sequence[np.ndarray]):
 
     @property
     def tokens(self) -> np.ndarray:
-        """Every id, end to end."""
+        """All the ids as one flat array."""
         return np.frombuffer(mapped(self.bin_path, self._version), self.dtype)
 
     def read(self, start: int, end: int) -> np.ndarray:
@@ -163,15 +164,15 @@ class BinIdx(Sequence[np.ndarray]):
         return highest_in(self.bin_path, self.dtype, self.token_count)
 
     def origin_of(self, number: int) -> tuple[str, int]:
-        """The file that the user knows a document by, and its number there."""
+        """Return the user's file that a document came from, and its number in that file."""
         return place_among(self._parts, number) if self._parts else (str(self.bin_path), number)
 
     def document_at(self, position: int) -> int:
-        """The number of the document that holds the token at `position`."""
+        """Return the number of the document that holds the token at `position`."""
         return bisect_right(range(len(self)), position, key=self.document_start) - 1
 
     def document_start(self, number: int) -> int:
-        """Where a document starts in `tokens`; one past the last document, their end."""
+        """Return where a document starts in `tokens`. For `len(self)`, return the end of the tokens."""
         sequence = int(self._column(self._documents)[number]) if self._has_documents else number
         if not 0 <= sequence <= self._sequences:
             raise self._damaged(f"document {number} lies outside it")
@@ -180,7 +181,7 @@ class BinIdx(Sequence[np.ndarray]):
         return int(self._column(self._starts)[sequence]) // self._start_unit
 
     def document_starts(self, first: int = 0, end: int | None = None) -> np.ndarray:
-        """`document_start` of each document from `first` and before `end`."""
+        """Return the `document_start` of each document in `range(first, end)`."""
         end = len(self) if end is None else end
         sequences = self._column(self._documents)[first:end] if self._has_documents else np.arange(first, end)
         starts, is_inside = np.full(len(sequences), self.token_count), sequences < self._sequences
@@ -202,10 +203,6 @@ class BinIdx(Sequence[np.ndarray]):
         if not 0 <= start <= end <= self.token_count:
             raise self._damaged(f"document {number} lies outside {self.bin_path.name}")
         return self.tokens[start:end]
-
-    def _sequence_end(self, sequence: int) -> int:
-        start, length = self._column(self._starts)[sequence], self._column(self._lengths)[sequence]
-        return int(start) // self._start_unit + int(length)
 
     def _column(self, column: _Column) -> np.ndarray:
         return np.frombuffer(mapped(self.idx_path, self._version), *column)

@@ -1,7 +1,9 @@
 """`PREFIX.meta.json`: what a binidx pair was made from, and with which tokenizer. docs/data.md has the format."""
 
 import json
+from collections import ChainMap, Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,19 +20,19 @@ from llmtrain.tokenizers import Tokenizer
 
 FORMAT_VERSION = 2
 TOKEN_IDS = "token_ids"
-"""An option, set where the ids were given rather than made from text."""
+"""The key in a sidecar's options that marks data that came as token ids rather than as text."""
 ENDING, SKIPPED_ENDING = ".meta.json", ".skipped.log"
 
 
 @dataclass(frozen=True)
 class TokenizerRecord:
     name: str
-    """As `data.tokenizer` takes it."""
+    """The name in the form that `data.tokenizer` takes."""
     vocab_size: int
     eod_id: int
     eod_token: str
     tokens_checksum: str
-    """Of the tokens' spellings, so that one tokenizer in two file formats counts as the same."""
+    """A checksum of the token strings, so that one tokenizer in two file formats counts as the same."""
     split_pattern: str | None = None
 
     @staticmethod
@@ -40,7 +42,7 @@ class TokenizerRecord:
         return TokenizerRecord(name, len(tokens), end, tokens[end], _checksum_of(tokens), split_pattern)
 
     def agrees_with(self, tokenizer: Tokenizer) -> bool:
-        """Tokens that were added after ours change no id."""
+        """Return whether `tokenizer` starts with the recorded tokens. Tokens added after them change no id."""
         return _checksum_of(tokenizer.token_strings()[: self.vocab_size]) == self.tokens_checksum
 
 
@@ -54,17 +56,17 @@ class SourceRecord:
     documents: int = 0
     tokens: int = 0
     left_out: list[int] = field(default_factory=list)
-    """The records, counted from 0, that gave no document."""
+    """The indices of the records that produced no document."""
 
 
 @dataclass
 class Sidecar:
     job: str
-    """A checksum of all that decides the ids."""
+    """A checksum of everything that determines the ids."""
     tokenizer: TokenizerRecord | None
     options: dict[str, Any]
     whole: str | None = None
-    """For one task's shard, a checksum that all the tasks share."""
+    """For an output of `--shard`, a checksum that is the same for all the tasks."""
     documents: int = 0
     tokens: int = 0
     counts: dict[str, int] = field(default_factory=dict)
@@ -76,18 +78,16 @@ class Sidecar:
 
     @staticmethod
     def from_plain(plain: dict[str, Any], path: Path) -> "Sidecar":
-        try:
+        with suppress(ValidationError):
             if plain.get("format_version") in range(1, FORMAT_VERSION + 1):
                 return _SIDECAR.validate_python(plain)
-        except ValidationError:
-            pass
         raise InputError(
             f"{path} is damaged, or newer than format {FORMAT_VERSION}. Upgrade llmtrain, or prepare the data again."
         )
 
     @staticmethod
     def of(shard: BinIdx) -> "Sidecar | None":
-        """None where there is none, or where another tool has since replaced the pair."""
+        """Read a shard's sidecar. Return None if it has none, or if another tool has since replaced the pair."""
         path = shard.bin_path.with_suffix(ENDING)
         content = read_json_object(path) if path.is_file() else {}
         if "format_version" not in content:
@@ -97,6 +97,13 @@ class Sidecar:
             logger.warning(f"{path} describes other data than {shard.bin_path.name} holds, and is ignored.")
             return None
         return sidecar
+
+    @staticmethod
+    def if_usable(prefix: Path) -> "Sidecar | None":
+        """Read the sidecar of the pair at `prefix`. Return None if either is missing or damaged."""
+        with suppress(InputError):
+            return Sidecar.of(BinIdx(prefix))
+        return None
 
 
 _SIDECAR = TypeAdapter(Sidecar)
@@ -108,19 +115,18 @@ def ignored_fields(sidecars: Sequence[Sidecar]) -> list[str]:
 
 
 def listing_of(fields: Sequence[str], most: int = 20) -> str:
-    """A field's name comes from a file, so it may be long or hold control characters."""
+    """Format field names for a message. They come from a file, so they may be long or hold control characters."""
     names = [name[:60] if name and name.isprintable() else ascii(name[:60]) for name in fields[:most]]
     return ", ".join(names) + " and others" * (len(fields) > most)
 
 
 def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
-    """No record is dropped or changed in silence. `logs` list the skipped ones."""
-    for what in ("skipped", "surrogates"):
-        if count := sum(sidecar.counts.get(what, 0) for sidecar in sidecars):
-            first = next(sidecar.firsts[what] for sidecar in sidecars if what in sidecar.firsts)
-            records, listings = counted(count, "record"), ", ".join(map(str, logs))
-            logger.warning(
-                f"Skipped {records}, listed in {listings}. The first: {first}"
-                if what == "skipped"
-                else f"Lone surrogates became U+FFFD in {records}, first in {first}."
-            )
+    """Warn of the records that were skipped or changed. `logs` are the files that list the skipped ones."""
+    counts = sum((Counter(sidecar.counts) for sidecar in sidecars), Counter())
+    firsts = ChainMap(*(sidecar.firsts for sidecar in sidecars))
+    if counts["skipped"]:
+        records, listings = counted(counts["skipped"], "record"), ", ".join(map(str, logs))
+        logger.warning(f"Skipped {records}, listed in {listings}. The first: {firsts['skipped']}")
+    if counts["surrogates"]:
+        records = counted(counts["surrogates"], "record")
+        logger.warning(f"Lone surrogates became U+FFFD in {records}, first in {firsts['surrogates']}.")

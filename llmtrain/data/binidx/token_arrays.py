@@ -15,10 +15,10 @@ _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 
 
 class TokenArray:
-    """It is memory-mapped. Each row of a 2-D array is a document, and a flat file is one."""
+    """A memory-mapped array of ids. Each row of a 2-D array is a document, and a flat file is a single document."""
 
     def __init__(self, path: Path, dtype: str | None) -> None:
-        """`dtype` is for a file that does not say."""
+        """`dtype` is used only for a file with no header."""
         self.bin_path, self._is_by_column = path, False
         try:
             status = path.stat()
@@ -73,7 +73,7 @@ class TokenArray:
         return highest_in(self.bin_path, self.dtype, self.token_count, self._offset)
 
     def check_index(self) -> None:
-        """It has none."""
+        """Do nothing, since an array has no index."""
 
     def origin_of(self, number: int) -> tuple[str, int]:
         return str(self.bin_path), number

@@ -1,4 +1,4 @@
-"""Writing binidx in constant memory, under temporary names until it is whole."""
+"""Writes binidx in constant memory, under temporary names until the pair is complete."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 
 
 def _type_code(vocab_size: int) -> int:
-    """The narrowest type that every other reader knows."""
+    """Return the code of the narrowest integer type that every other binidx reader knows."""
     return 8 if vocab_size <= 1 << 16 else 4
 
 
@@ -30,7 +30,7 @@ def beside(prefix: Path, ending: str) -> Path:
 
 
 def reopened(path: Path, size: int) -> BinaryIO:
-    """To append after its first `size` bytes."""
+    """Open a file for appending after its first `size` bytes, and discard the rest."""
     file = path.open("ab")
     file.truncate(size)
     file.seek(size)
@@ -38,20 +38,17 @@ def reopened(path: Path, size: int) -> BinaryIO:
 
 
 class BinIdxWriter:
-    """One sequence a document."""
+    """Writes each document as one sequence."""
 
     def __init__(self, prefix: Path, vocab_size: int, tokens: int = 0, documents: int = 0) -> None:
-        """Goes on after that many tokens and documents of an earlier writer, if they are there."""
+        """Resume after that many tokens and documents of an earlier writer, if its temporary files hold them."""
         self._bin_path, self._idx_path = beside(prefix, ".bin"), beside(prefix, ".idx")
         self._code, self._dtype = _type_code(vocab_size), storage_type(vocab_size)
         self._temporary = temporary_name(self._bin_path), temporary_name(beside(prefix, ".lengths"))
         sizes = tokens * self._dtype.itemsize, documents * _LENGTH.itemsize
-        self.goes_on = all(
-            path.exists() and path.stat().st_size >= size for path, size in zip(self._temporary, sizes, strict=True)
-        )
-        self._ids, self._lengths = (
-            reopened(path, size * self.goes_on) for path, size in zip(self._temporary, sizes, strict=True)
-        )
+        files = list(zip(self._temporary, sizes, strict=True))
+        self.is_resumed = all(path.exists() and path.stat().st_size >= size for path, size in files)
+        self._ids, self._lengths = (reopened(path, size if self.is_resumed else 0) for path, size in files)
 
     def append(self, ids: np.ndarray, lengths: Sequence[int]) -> None:
         self._ids.write(ids.astype(self._dtype, copy=False).data)
@@ -63,7 +60,7 @@ class BinIdxWriter:
             os.fsync(file.fileno())
 
     def finish(self) -> None:
-        """The index comes last, and an old one goes first: ids never stand under another's index."""
+        """Publish the pair. The old index is removed first and the new one renamed last, so no mix can be read."""
         self.sync()
         count = self._temporary[1].stat().st_size // _LENGTH.itemsize
         with temporary_name(self._idx_path).open("wb") as index:

@@ -1,4 +1,4 @@
-"""The templates for tokenizers that bring none. They are Jinja too, so an export gets the very one that trained."""
+"""Built-in templates, for tokenizers that have none. They are Jinja, so an export gets the one used in training."""
 
 import json
 
@@ -47,7 +47,7 @@ def is_builtin(source: str, name: Template) -> bool:
 
 
 def builtin_source(name: Template, tokenizer: Tokenizer, *, start_token: bool) -> str:
-    """The whole template, with the tokenizer's start and end tokens written into it."""
+    """Return a built-in template's source, with the tokenizer's start and end tokens written into it."""
     template, spellings = _TEMPLATES[name], tokenizer.token_strings()
     start_ids = tokenizer.start_ids() if start_token or template.always_has_start_token else []
     tokens = {"start_token": "".join(spellings[n] for n in start_ids), "end_token": spellings[tokenizer.eod_id]}

@@ -1,4 +1,4 @@
-"""From a rendered conversation to ids. The text is encoded whole, as `apply_chat_template` encodes it."""
+"""Encodes a rendered conversation. The text is encoded in one piece, as `apply_chat_template` does it."""
 
 import re
 from collections.abc import Callable
@@ -24,11 +24,7 @@ class Tokens(NamedTuple):
         return (self.ends > span[0]) & (self.starts < span[1])
 
 
-def pattern_for(tokens: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         return {change(key): map_strings(one, change) for key, one in value.items()}
     if isinstance(value, list):
@@ -39,26 +35,22 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 def masked_text(
     conversation: Conversation, text: str, render: Callable[[Conversation], str], specials: re.Pattern[str]
 ) -> str:
-    """`text` with the first character changed in each special token that the record spells out.
+    """Return `text` with the first character changed in each special token that comes from the record's own text.
 
-    The special tokens that remain are the template's own. One that the template acts on, as it may split an answer at
-    `</think>`, changes the length of the text when it is masked, and so remains too.
+    The special tokens that remain are the template's. A token that the template acts on (it may split an answer at
+    `</think>`) changes the length of the text when it is masked, so it remains too.
     """
     parts, masked = [*conversation.messages, conversation.variables], text
     for number, part in enumerate(parts):
-        spelt: set[str] = set()
-        map_strings(part, partial(_collect, specials, spelt))
-        for token in sorted(spelt, key=lambda token: (-len(token), token)):
+        strings: list[str] = []
+        map_strings(part, strings.append)
+        found = {token for string in strings for token in specials.findall(string)}
+        for token in sorted(found, key=lambda token: (-len(token), token)):
             changed = [*parts[:number], map_strings(parts[number], partial(_mask, token)), *parts[number + 1 :]]
             with suppress(InputError):
                 if len(attempt := render(Conversation(changed[:-1], changed[-1]))) == len(text):
                     parts, masked = changed, attempt
     return masked
-
-
-def _collect(specials: re.Pattern[str], found: set[str], text: str) -> str:
-    found.update(specials.findall(text))
-    return text
 
 
 def _mask(token: str, text: str) -> str:
@@ -67,18 +59,15 @@ def _mask(token: str, text: str) -> str:
 
 class ChatEncoder:
     def __init__(self, tokenizer: JsonTokenizer, special_ids: dict[str, int]) -> None:
-        self._source, self._spellings = tokenizer, {number: token for token, number in special_ids.items()}
+        self._tokenizer, self._spellings = tokenizer, {number: token for token, number in special_ids.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_source": self._source, "_spellings": self._spellings}
+        return {"_tokenizer": self._tokenizer, "_spellings": self._spellings}
 
     def __call__(self, text: str, masked: str) -> Tokens:
-        """A special token that is in `text` but not in `masked` is encoded as ordinary text."""
-        self._backend.encode_special_tokens = False  # Despite its name, this turns matching them on.
-        try:
-            encoding = self._backend.encode(text, add_special_tokens=False)
-        finally:
-            self._backend.encode_special_tokens = True
+        """Encode `text`. A special token that is in `text` but not in `masked` is encoded as ordinary text."""
+        with self._tokenizer.parsing_special_tokens() as backend:
+            encoding = backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         if masked != text:
             ids, offsets = self._encode_with_aliases(text, masked, ids, offsets)
@@ -89,7 +78,7 @@ class ChatEncoder:
     def _encode_with_aliases(
         self, text: str, masked: str, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
-        """The template's tokens are replaced by aliases, for a tokenizer that matches those and not the originals."""
+        """Encode again with the template's special tokens replaced by aliases, and match only those aliases."""
         backend, originals = self._aliased
         pieces, places, done = [], [], 0  # `places` has the position in `text` of each character of the new text.
         for number, (start, end) in zip(ids, offsets, strict=True):
@@ -110,23 +99,19 @@ class ChatEncoder:
         return ids, offsets
 
     def _spelt_out(self, token: str) -> list[int]:
-        """Encoding each character alone could put a word-start marker before it."""
-        ids: list[int] = []
+        """Encode a special token as characters. Look them up first, since `encode` may add a word-start marker."""
+        backend, ids = self._tokenizer.backend, list[int]()
         for character in token:
-            number = self._backend.token_to_id(character)
-            ids += self._backend.encode(character, add_special_tokens=False).ids[-1:] if number is None else [number]
+            number = backend.token_to_id(character)
+            ids += backend.encode(character, add_special_tokens=False).ids[-1:] if number is None else [number]
         return ids
-
-    @property
-    def _backend(self) -> Any:
-        return self._source.backend
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[Any, int]]:
-        """The tokenizer for aliases, and the original's id for the id of each alias."""
+        """A copy of the tokenizer that matches aliases, and a map from each alias's id to the original id."""
         from tokenizers import AddedToken
 
-        backend = copy_of(self._backend)
+        backend = copy_of(self._tokenizer.backend)
         added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._spellings}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_special_tokens([token.content for token in added.values()])
@@ -138,5 +123,5 @@ class ChatEncoder:
 
 
 def _alias(number: int) -> str:
-    """Unicode reserves these noncharacters for a program's own use."""
+    """Return an alias made of noncharacters, which Unicode reserves for a program's own use."""
     return f"\ufdd0\ufdef{number}\ufdef\ufdd1"

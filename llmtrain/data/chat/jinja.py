@@ -32,7 +32,7 @@ class Renderer:
         return self._render(messages, variables, add_generation_prompt=as_prompt)[0][0]
 
     def generation_blocks(self, messages: list[Message], variables: dict[str, Any]) -> list[Span]:
-        """What the template itself marks as the assistant's, with `{% generation %}`."""
+        """Return the spans that the template itself marks as the assistant's, with `{% generation %}`."""
         if not _GENERATION_BLOCK.search(self.source_for(variables)):
             return []
         return self._render(messages, variables, return_assistant_tokens_mask=True)[1][0]
@@ -44,7 +44,7 @@ class Renderer:
         try:
             source = self.source_for(variables)
             return render_jinja_template([shown], chat_template=source, **options, **self.named_tokens | variables)
-        except Exception as error:  # A template raises whatever it likes.
+        except Exception as error:  # A template can raise any exception.
             raise InputError(
                 f"the chat template refuses this conversation: {first_line(error)}. "
                 "Fix the record, or choose another data.template."
@@ -56,6 +56,6 @@ def _on_day(source: str, day: str) -> str:
 
 
 def _as_shown(message: Message) -> Message:
-    """Templates read the reasoning under one of three names."""
+    """Return a message as templates get it, with the reasoning under all three names that they use for it."""
     shown = {key: value for key, value in message.items() if key != CONTEXT_ONLY}
     return shown | dict.fromkeys(("thinking", "reasoning"), shown[REASONING]) if REASONING in shown else shown

@@ -1,4 +1,4 @@
-"""A chat template applied to a whole conversation: the ids, and which of them the loss falls on."""
+"""Applies a chat template to a whole conversation, giving its ids and its loss mask."""
 
 import json
 import re
@@ -11,24 +11,14 @@ import numpy as np
 
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import builtin_source, scored_markers
-from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text, pattern_for
+from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text
 from llmtrain.data.chat.jinja import Renderer
 from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
 from llmtrain.data.sft.conversations import Conversation
 from llmtrain.data.sft.example_fields import is_empty, is_metadata, refusal
-from llmtrain.data.sft.turns import (
-    ASSISTANT,
-    CONTEXT_ONLY,
-    REASONING,
-    SYSTEM,
-    TOOL,
-    TOOL_CALLS,
-    USER,
-    Message,
-    message,
-)
+from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, Message, message
 from llmtrain.errors import InputError
-from llmtrain.tokenizers import Tokenizer
+from llmtrain.tokenizers.base import Tokenizer, pattern_for
 from llmtrain.tokenizers.conversion.fast import as_transformers_loads, fast_form
 
 _EXCHANGE = [message(USER, "?"), message(ASSISTANT, "!")]
@@ -36,45 +26,44 @@ _USUAL_ROLES = {"developer": SYSTEM, "ipython": TOOL, "function": TOOL}
 
 
 class Scoring(IntEnum):
-    """What a token is to the loss."""
+    """The part that a token plays in the loss."""
 
     CONTEXT_ONLY = -1
     """An answer that the record excludes from training."""
     PROMPT = 0
     MARKER = 1
-    """Scored, but no answer: TeleChat's turn markers."""
+    """A turn marker that the template includes in the loss, though it is not part of an answer."""
     ANSWER = 2
 
 
 class ChatTemplate:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        """`config.template` is resolved, not `auto`."""
+        """`config.template` must be resolved already, not `auto`."""
         is_own = config.template == "tokenizer"
         self.tokenizer = as_transformers_loads(tokenizer) if is_own else fast_form(tokenizer)
         """The tokenizer that gives the template's ids in transformers."""
-        self.sources = (
-            self.tokenizer.chat_templates
-            if is_own
-            else {"default": builtin_source(config.template, tokenizer, start_token=config.start_token is True)}
-        )
+        self.sources = self.tokenizer.chat_templates
+        if not is_own:
+            source = builtin_source(config.template, tokenizer, start_token=config.start_token is True)
+            self.sources = {"default": source}
         self._render = Renderer(self.sources, self.tokenizer.named_tokens if is_own else {}, config.template_date)
         self._special_ids = self._control_tokens()
         end = str(self.tokenizer.backend.id_to_token(self.tokenizer.eod_id))
-        control = ControlTokens(pattern_for(list(self._special_ids)), end)
+        control = ControlTokens(pattern_for(self._special_ids), end)
         last, earlier = self._closing_tokens(control)
         self._control = control._replace(closing=list(filter(None, (last, earlier))))
         self.ends_the_last_answer = last is not None
         self.stop_ids = [self._special_ids[token] for token in dict.fromkeys([last or earlier or end, end])]
         """The tokens at which generation stops."""
-        self._markers = pattern_for(list(scored_markers(config.template)))
+        self._markers = pattern_for(scored_markers(config.template))
         kept_as_text = [*self._special_ids, *scored_markers(config.template)]
         self._kept_as_text = pattern_for([] if config.special_tokens else kept_as_text)
         self._encode = ChatEncoder(self.tokenizer, self._special_ids)
         self.key = [config.template, self._render.sources, self._render.named_tokens, self.tokenizer.fingerprint]
-        """Whatever decides the ids."""
+        """Everything that determines the ids, for the token cache's key."""
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """The ids up to where the next answer begins."""
+        """Return the ids up to where the next answer begins."""
         transcript = Transcript(self._render, conversation, as_prompt=True)
         self._check_turns(transcript, len(transcript.text), set())
         return self._encode(transcript.text, self._masked(transcript, as_prompt=True)).ids
@@ -82,7 +71,7 @@ class ChatTemplate:
     def encode(
         self, conversation: Conversation, ignored: set[str], max_length: int | None = None
     ) -> tuple[list[int], np.ndarray]:
-        """All the ids, and the `Scoring` of the first `max_length`. Fields that are left out go into `ignored`."""
+        """Return all the ids, and the `Scoring` of the first `max_length`. Unused fields are added to `ignored`."""
         try:
             return self._encode_as_given(conversation, ignored, max_length)
         except InputError:
@@ -139,7 +128,7 @@ class ChatTemplate:
                 raise _no_use_for("chat_template_kwargs", f"{name} in ")
 
     def _check_turns(self, transcript: Transcript, length: int, ignored: set[str]) -> int:
-        """Refuse what the template drops. Returns the number of turns that the first `length` characters reach."""
+        """Refuse fields that the template drops. Return the number of turns in the first `length` characters."""
         source = self._render.source_for(transcript.variables)
         for number, turn in enumerate(transcript.messages):
             for name, value in turn.items():
@@ -157,7 +146,7 @@ class ChatTemplate:
         return len(transcript.messages)
 
     def _dropped_on_purpose(self, turn: Message, name: str) -> str:
-        """How to list a field that the template leaves out of this turn, though it prints it in others."""
+        """Describe a field that the template drops from this turn by design. Refuse any other dropped field."""
         if name == REASONING and self._prints_reasoning:
             return f"{REASONING} of earlier turns"
         if name == "content" and TOOL_CALLS in turn:
@@ -177,7 +166,7 @@ class ChatTemplate:
         return False
 
     def _closing_tokens(self, control: ControlTokens) -> tuple[str | None, str | None]:
-        """The token that ends the last answer, and the one that ends an earlier answer."""
+        """Return the token that ends the last answer, and the one that ends an earlier answer."""
         last = earlier = None
         with suppress(InputError):
             last = Transcript(self._render, Conversation(_EXCHANGE)).closing_token(1, control)
@@ -187,7 +176,7 @@ class ChatTemplate:
         return last[0] if last else None, earlier[0] if earlier else None
 
     def _control_tokens(self) -> dict[str, int]:
-        """The special tokens, and the markers that the template writes though the vocabulary does not call them so."""
+        """Return the special tokens, and the template's markers that the vocabulary does not flag as special."""
         added = self.tokenizer.backend.get_added_tokens_decoder()
         ours = self.tokenizer.special_ids
         return {
@@ -207,7 +196,7 @@ def _no_use_for(name: str, inner: str = "") -> InputError:
 
 
 def _in_usual_form(turn: Message) -> Message:
-    """For a template that refuses OpenAI's spellings: its roles, no content, and arguments as JSON text."""
+    """Rewrite a turn for a template that rejects OpenAI's role names, missing content or arguments as JSON text."""
     usual = {"content": ""} | turn | {"role": _USUAL_ROLES.get(turn["role"], turn["role"])}
     return usual | {TOOL_CALLS: list(map(_with_parsed_arguments, turn[TOOL_CALLS]))} if TOOL_CALLS in turn else usual
 

@@ -35,7 +35,7 @@ class Transcript:
         self._field_spans: dict[tuple[int, str], Span | None] = {}
 
     def field_span(self, turn: int, field: str) -> Span | None:
-        """None if the template does not print that field."""
+        """Return where a turn's field is in the text, or None if the template does not print it."""
         if (turn, field) not in self._field_spans:
             messages = self.messages.copy()
             messages[turn] = _with_probe(messages[turn], field)
@@ -58,14 +58,14 @@ class Transcript:
         return True
 
     def answer_span(self, turn: int, tokens: ControlTokens) -> Span | None:
-        """What the model has to write: from the end of the generation prompt through the token that ends the turn."""
+        """Return what the model has to write: from the end of the generation prompt through the end-of-turn token."""
         if (span := self.turn_span(turn)) is None:
             return None
         closing = self.closing_token(turn, tokens)
         return self._answer_start(turn, span[0]), closing.end() if closing else self._closing_text_end(turn, span[1])
 
     def closing_token(self, turn: int, tokens: ControlTokens) -> re.Match[str] | None:
-        """Among the special tokens before the next turn's text: one that usually ends a turn, or else the first."""
+        """Find the special token that ends a turn: a usual closing token before the next turn, or else the first."""
         if (span := self.turn_span(turn)) is None:
             return None
         later = filter(None, map(self.turn_span, range(turn + 1, len(self.messages))))
@@ -84,14 +84,14 @@ class Transcript:
         return first_field
 
     def _closing_text_end(self, turn: int, last_field_end: int) -> int:
-        """Without a special token, a turn ends with the text that follows it when it is the last."""
+        """Return where a turn with no closing token ends: after the text that would follow it as the last turn."""
         with suppress(InputError):
             shorter = Transcript(self._render, Conversation(self.messages[: turn + 1], self.variables))
             return self._end_of_shared_text(shorter, turn) or last_field_end
         return last_field_end
 
     def _end_of_shared_text(self, other: "Transcript", turn: int) -> int | None:
-        """How far the two agree after `turn`. They can differ before it, as a turn changes when others follow."""
+        """Return where the two texts stop agreeing after `turn`. A template may rewrite the turns before it."""
         if not ((here := self.turn_span(turn)) and (there := other.turn_span(turn))):
             return None
         shared = self.text[here[1] :][: _shared_length(self.text[here[1] :], other.text[there[1] :])]
@@ -105,7 +105,7 @@ def _with_probe(message: Message, field: str) -> Message:
 
 
 def _call_with_probe(call: dict[str, Any]) -> dict[str, Any]:
-    """The name stays, since some templates print it again with the tool's result."""
+    """Replace a call's arguments with a probe. The name stays, since some templates repeat it with the result."""
     if "function" in call:
         return call | {"function": _call_with_probe(call["function"])}
     return call | {"arguments": _probe_like(call.get("arguments", {}))}

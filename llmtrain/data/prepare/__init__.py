@@ -1,1 +1,4 @@
-"""From records to binidx, for `prepare` and for training's token cache."""
+"""Tokenises records into binidx, both for `llmtrain prepare` (`preparation.py`) and for training (`cache.py`).
+
+Start with `converter.py`. It runs the `encoders.py` in `workers.py`, and `partial.py` lets it resume.
+"""

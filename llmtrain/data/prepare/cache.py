@@ -1,4 +1,4 @@
-"""Text is tokenised once, into binidx files that are named by content, tokenizer and options."""
+"""The token cache: text is tokenised once, into binidx files that are named by content, tokenizer and options."""
 
 import os
 import shlex
@@ -21,7 +21,7 @@ from llmtrain.storage.files import cache_folder, checksum, file_checksum
 from llmtrain.system.formatting import format_bytes
 from llmtrain.system.rank_info import RankInfo
 
-# Small files share a shard up to this size. A changed file then costs little, and so do very many files.
+# Small files share a shard up to this size, so that a changed file is cheap to redo and many files make few shards.
 _SHARD_BYTES = 1 << 26
 
 
@@ -31,7 +31,7 @@ class TokenCache:
         self._encoder = encoder
 
     def shards(self, source: SourceFiles) -> list[tuple[BinIdx, Sidecar]]:
-        """The source's tokens. Only what is not yet cached is tokenised."""
+        """Return the source's shards, first tokenising the files that are not cached yet."""
         self.refuse_too_much([source])
         groups = list(_grouped(source.files))
         with self._writing(), closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
@@ -41,7 +41,7 @@ class TokenCache:
         return shards
 
     def refuse_too_much(self, sources: list[SourceFiles]) -> None:
-        """Of what is not yet cached: more than the disk holds, or than several devices should wait for."""
+        """Refuse uncached text if its tokens would not fit the disk, or if several devices would wait too long."""
         groups = [group for source in sources for group in _grouped(source.files)]
         with self._writing():
             # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
@@ -63,7 +63,8 @@ class TokenCache:
             ) from None
 
     def _missing(self, groups: list[list[InputFile]], *, may_hash: bool = True) -> list[InputFile]:
-        return [file for group in groups if not _cached(self._prefix(group, may_hash=may_hash)) for file in group]
+        missing = (group for group in groups if not Sidecar.if_usable(self._prefix(group, may_hash=may_hash)))
+        return [file for group in missing for file in group]
 
     def _refuse(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
         config, ranks = self._encoder.config, RankInfo.from_environment().world_size
@@ -86,22 +87,22 @@ class TokenCache:
         options = [key for key in self._encoder.options if key != TOKEN_IDS]
         for key in ("eod_token", "split_pattern", "subset", "split", *options):
             if (value := getattr(config, key)) != getattr(type(config), key) or (key, config.format) == ("split", "hf"):
-                words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+                words.append(f"--{key.replace('_', '-')}")
+                if value is not True:
+                    words.append(value)
         return shlex.join([*words, "--output", output])
 
     def _shard(self, files: list[InputFile], converter: Converter) -> tuple[BinIdx, Sidecar]:
         prefix = self._prefix(files)
-        if not (sidecar := _cached(prefix)):
+        if not (sidecar := Sidecar.if_usable(prefix)):
             # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
             with FileLock(beside(prefix, ".lock")):
                 # NFS remembers that a name did not exist, until the folder is opened again. Tokenising a second time
                 # would replace files that the first job has mapped into memory.
                 os.scandir(self._folder).close()
-                sidecar = _cached(prefix) or converter.convert(files or [None], prefix, prefix.name)
+                sidecar = Sidecar.if_usable(prefix) or converter.convert(files or [None], prefix, prefix.name)
         names = list(map(str, files)) or [embedded.NAME]
-        parts = [
-            Part(name, source.documents, source.left_out) for name, source in zip(names, sidecar.sources, strict=True)
-        ]
+        parts = [Part(name, one.documents, one.left_out) for name, one in zip(names, sidecar.sources, strict=True)]
         return BinIdx(prefix, parts), sidecar
 
     def _prefix(self, files: list[InputFile], *, may_hash: bool = True) -> Path:
@@ -109,7 +110,7 @@ class TokenCache:
         return self._folder / job_checksum(self._encoder, content or checksum("\0".join(embedded.documents()).encode()))
 
     def _content_checksum(self, file: InputFile, may_hash: bool) -> str:
-        """A file is read again only when its size or time has changed."""
+        """Return the checksum of a file's content. It is computed again only when the size or time has changed."""
         if isinstance(file, HubFile):
             return file.content
         memo = self._folder / "checksums" / checksum(os.fsencode(file.resolve()))
@@ -137,9 +138,3 @@ def _grouped(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
         if size >= _SHARD_BYTES or number == len(files):
             yield group
             group, size = [], 0
-
-
-def _cached(prefix: Path) -> Sidecar | None:
-    with suppress(InputError):  # Not there, or damaged: it is made again.
-        return Sidecar.of(BinIdx(prefix))
-    return None

@@ -1,7 +1,4 @@
-"""From text files to one binidx pair and its sidecar: on every core, in constant memory, and resumable.
-
-Both `llmtrain prepare` and training's token cache are this.
-"""
+"""Converts text files to one binidx pair and its sidecar: on every core, in constant memory, and resumably."""
 
 import json
 import shutil
@@ -26,9 +23,9 @@ from llmtrain.system.formatting import counted, format_bytes
 from llmtrain.system.log import progress_logger
 from llmtrain.system.process import usable_cores
 
-# Raise this when the same text and tokenizer come to give other ids, or other chunks.
+# Increase this when the same text and tokenizer start to give other ids, or other chunks.
 VERSION = 3
-_BYTES_A_WORKER = 1 << 21  # Less is tokenised before another process has started.
+_BYTES_A_WORKER = 1 << 21  # Less than this is tokenised sooner than another process can start.
 
 
 def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) -> str:
@@ -36,15 +33,16 @@ def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) 
 
 
 def text_bytes(files: Sequence[InputFile]) -> int:
-    """A low estimate of how much text the files hold."""
+    """Return a low estimate of how many bytes of text the files hold."""
     is_packed = (not file.name.lower().endswith(ending(file)) or ending(file) == ".parquet" for file in files)
     return sum(size_of(file) * (2 if packed else 1) for file, packed in zip(files, is_packed, strict=True))
 
 
 def token_bytes(encoder: ChunkEncoder, files: Sequence[InputFile]) -> int:
-    """A low estimate."""
-    tokens = text_bytes(files) // (1 if encoder.id_limit < 2048 else 4 if encoder.tokenizer else 8)
-    return tokens * storage_type(encoder.id_limit).itemsize
+    """Return a low estimate of the disk space that the files' tokens need."""
+    subword_bytes = 4 if encoder.tokenizer else 8  # Without a tokenizer, the files hold ids written out as text.
+    bytes_per_token = 1 if encoder.id_limit < 2048 else subword_bytes
+    return text_bytes(files) // bytes_per_token * storage_type(encoder.id_limit).itemsize
 
 
 def refuse_without_room(encoder: ChunkEncoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
@@ -58,7 +56,7 @@ def refuse_without_room(encoder: ChunkEncoder, files: Sequence[InputFile], folde
 
 class Converter:
     def __init__(self, encoder: ChunkEncoder, name: str, files: Sequence[InputFile]) -> None:
-        """`files` are all that it will be asked for, and `name` is what the user calls them."""
+        """`files` are all the files that `convert` will be given, and `name` is what the user calls them."""
         self._encoder, self._progress = encoder, _Progress(name, files)
         useful = min(usable_cores(), text_bytes(files) // _BYTES_A_WORKER)
         self._workers = Workers(encoder, encoder.config.workers or (useful if useful > 1 else 0))
@@ -76,11 +74,11 @@ class Converter:
         *,
         may_be_empty: bool = True,
     ) -> Sidecar:
-        """None stands for the embedded corpus. An interrupted call is taken up where it was."""
+        """Tokenise `files` into `prefix`, resuming an interrupted call. A file of None is the embedded corpus."""
         encoder = self._encoder
         fresh = Sidecar(job, encoder.tokenizer_record, encoder.options, whole)
         stamps = [stamp_of(file) if file else (embedded.NAME, 0, 0) for file in files]
-        # What was read without a bad record is the same when they are skipped, so that advice loses no work.
+        # `skip_bad` is left out, so that a user who sets it after an error keeps the work done so far.
         settings = json.dumps([VERSION, encoder.fingerprint, encoder.options | {"skip_bad": None}])
         with closing(PartialOutput(prefix, fresh, stamps, settings, encoder.id_limit)) as output:
             chunks = self._chunks(files, len(output.sidecar.sources), output.chunks_of_last_source)
@@ -94,19 +92,19 @@ class Converter:
             return output.finish()
 
     def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
-        """Each with its file's number. Of the `begun` files, all are finished but the last, which has `done` chunks."""
+        """Yield (file number, chunk), skipping the first `begun - 1` files and `done` chunks of the next."""
         encoder, advance = self._encoder, self._progress.advance
         end_token = encoder.tokenizer_record.eod_token if encoder.tokenizer_record else None
         for number, file in enumerate(files):
             if number < begun - 1:
-                self._progress.advance(size_of(file) if file else 0)
+                advance(size_of(file) if file else 0)
                 continue
             chunks = read_chunks(file, encoder.config, advance, end_token) if file else encoder.embedded_chunks()
             yield from ((number, chunk) for chunk in islice(chunks, done if number < begun else 0, None))
 
 
 class _Progress:
-    """A bar on a terminal, else a line at each tenth. It appears only in the process that does the work."""
+    """Shows a bar on a terminal, or else logs a line at each tenth. It appears only in the process that tokenises."""
 
     def __init__(self, name: str, files: Sequence[InputFile]) -> None:
         self._total = sum(map(size_of, files))
@@ -124,9 +122,6 @@ class _Progress:
             self._bar = tqdm(total=self._total, unit="B", unit_scale=True, leave=False, disable=None)
         self._bar.update(size)
         before, self._done = self._done, self._done + size
-        if (
-            self._bar.disable
-            and self._done < self._total
-            and 10 * self._done // self._total > 10 * before // self._total
-        ):
+        is_under_way = self._bar.disable and self._done < self._total
+        if is_under_way and 10 * self._done // self._total > 10 * before // self._total:
             progress_logger.info(f"  {self._done / self._total:.0%}")

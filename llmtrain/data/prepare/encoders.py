@@ -1,4 +1,4 @@
-"""From a chunk of records to documents of ids: from text, or from ids that are given."""
+"""Encoders that turn a chunk of records into documents of ids: from text, given ids or fine-tuning examples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -25,14 +25,14 @@ from llmtrain.tokenizers.long_texts import encode_documents
 
 class Encoded(NamedTuple):
     ids: np.ndarray
-    """Of all the documents, end to end."""
+    """The ids of all the documents, concatenated."""
     lengths: list[int]
     notes: Notes
 
 
 class ChunkEncoder(ABC):
     options: dict[str, Any]
-    """Whatever decides the output, beside the files and the tokenizer."""
+    """Everything that determines the output, apart from the files and the tokenizer."""
     id_limit: int
     tokenizer: Tokenizer | None
 
@@ -64,20 +64,15 @@ class ChunkEncoder(ABC):
         return Encoded(ids, lengths, notes)
 
 
-class Encoder(ChunkEncoder):
-    """One that needs a tokenizer."""
-
+class TextEncoder(ChunkEncoder):
     tokenizer: Tokenizer
 
-
-class TextEncoder(Encoder):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer, ("text_field", "text_split", "special_tokens"))
         self.id_limit = tokenizer.vocab_size
 
     def __call__(self, chunk: Chunk) -> Encoded:
         config, notes = self.config, Notes()
-
         seen: set[tuple[str, ...]] = set()
 
         def read(record: Any, where: str) -> str | None:
@@ -110,13 +105,13 @@ class TokenIdEncoder(ChunkEncoder):
 
         def read(record: Any, where: str) -> np.ndarray:
             if not has_token_ids(record):
-                raise InputError(f"{where}: there is no field input_ids, as the source's first record has. Fix that.")
+                raise InputError(f"{where}: this lacks input_ids, which the source's first record has. Fix the record.")
             ids, is_scored = read_token_ids(record, where, self.id_limit)
             if is_scored is not None and not is_scored[1:].all():  # Nothing predicts the first token anyway.
                 masks = " and ".join(name for name in TOKEN_FIELDS[2:] if record.get(name) is not None)
                 raise AmbiguousError(
-                    f"{where}: some tokens are left out of the loss by {masks}, and pretraining scores all. "
-                    "Use data=sft."
+                    f"{where}: some tokens are left out of the loss by {masks}, but pretraining trains on every "
+                    "token. Use data=sft."
                 )
             notes.ignore((name for name in record if name not in TOKEN_FIELDS), where)
             return ids

@@ -8,9 +8,9 @@ import numpy as np
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.encoding import map_strings
 from llmtrain.data.chat.template import ChatTemplate, Scoring
-from llmtrain.data.prepare.encoders import Encoded, Encoder
+from llmtrain.data.prepare.encoders import ChunkEncoder, Encoded
 from llmtrain.data.readers.chunks import Chunk
-from llmtrain.data.readers.documents import Notes
+from llmtrain.data.readers.documents import IGNORED, Notes
 from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids, read_token_ids
 from llmtrain.data.sft.conversations import Conversation, is_conversation, read_conversation
 from llmtrain.data.sft.example_fields import refuse_if_unsupported
@@ -20,8 +20,8 @@ from llmtrain.errors import InputError
 from llmtrain.tokenizers import Tokenizer
 
 
-class ExampleEncoder(Encoder):
-    """Each token is stored as twice its id, plus 1 if the loss falls on it."""
+class ExampleEncoder(ChunkEncoder):
+    """Encodes fine-tuning examples. Each token is stored as twice its id, plus 1 if the loss includes it."""
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer, ("loss_mask", "seq_len", "special_tokens", "fields", "ignore_fields"))
@@ -38,20 +38,19 @@ class ExampleEncoder(Encoder):
         return embedded.examples()
 
     def _example(self, notes: Notes, record: Any, where: str) -> np.ndarray | None:
-        """None if no answer is left within `data.seq_len`."""
+        """Encode one record. Return None if no answer is left within `data.seq_len`."""
         max_length, ignored = self.config.seq_len + 1, set[str]()
         given = read_token_ids(record, where, self.id_limit // 2) if has_token_ids(record) else None
         try:
             if given:
                 ids, scoring = given[0].tolist(), self._given_scoring(record, *given, ignored)[:max_length]
             else:
-                ids, scoring = self._template.encode(
-                    self._conversation(record, notes, where, ignored), ignored, max_length
-                )
+                conversation = self._conversation(record, notes, where, ignored)
+                ids, scoring = self._template.encode(conversation, ignored, max_length)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         for name in ignored:
-            notes.count(f"ignored:{name}", where)
+            notes.count(IGNORED + name, where)
         notes.counts["examples"] += 1
         if len(ids) < 2 or (self.config.loss_mask and not (scoring[1:] == Scoring.ANSWER).any()):
             notes.counts["no answer"] += 1
@@ -67,7 +66,7 @@ class ExampleEncoder(Encoder):
     def _given_scoring(
         self, record: dict[str, Any], ids: np.ndarray, is_scored: np.ndarray | None, ignored: set[str]
     ) -> np.ndarray:
-        """The other fields of a tokenised record are the text that it was made from."""
+        """Return a tokenised record's `Scoring`. Its other fields hold the original text, and are ignored."""
         fields = Fields(record, {}, self.config.ignore_fields, ignored)
         for name in fields.rest.keys() - set(TOKEN_FIELDS):
             refuse_if_unsupported(name, record[name])

@@ -1,4 +1,4 @@
-"""A binidx pair as it grows, and a note of how much of it is surely on the disk."""
+"""A binidx pair while it is written, with a progress file that records how much of it is safely on the disk."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def note_of(prefix: Path) -> Path:
 
 class PartialOutput:
     def __init__(self, prefix: Path, fresh: Sidecar, stamps: Sequence[Stamp], settings: str, id_limit: int) -> None:
-        """Takes up earlier work with the same `settings` on the same files. The last of those may have been mended."""
+        """Resume earlier work with the same `settings` on the same files. If the last file changed, redo that one."""
         self._prefix, self._stamps, self._settings = prefix, stamps, settings
         self._note, self._log_path = note_of(prefix), temporary_name(beside(prefix, SKIPPED_ENDING))
         self.sidecar = fresh
@@ -38,17 +38,17 @@ class PartialOutput:
             if self.sidecar is fresh:
                 self._note.unlink()
         self._writer = BinIdxWriter(prefix, id_limit, self.sidecar.tokens, self.sidecar.documents)
-        if not self._writer.goes_on:
+        if not self._writer.is_resumed:
             self.sidecar, self.chunks_of_last_source, logged = fresh, 0, 0
         self._log = reopened(self._log_path, logged)
         self._next_note = time.monotonic() + 0.5
         if self.sidecar.documents:
-            progress_logger.info(f"Going on after the {counted(self.sidecar.documents, 'document')} already done.")
+            progress_logger.info(f"Resuming after the {counted(self.sidecar.documents, 'document')} already done.")
         if self._note.exists():
             self.note_progress()  # It must not describe more than is now there.
 
     def _take_up(self, note: dict[str, Any]) -> int:
-        """Returns the length of the log of skipped records."""
+        """Restore the state in a progress file, and return the length of the log of skipped records."""
         earlier = Sidecar.from_plain(note, self._note)
         *finished, last = earlier.sources
         may_stand = self.sidecar.options["skip_bad"] or "skipped" not in earlier.counts

@@ -1,13 +1,12 @@
-"""Preparing a corpus ahead of training: which files a task takes, and what it may replace."""
+"""Prepares a corpus ahead of training: which files each task takes, and which outputs it may replace."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import accumulate
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.binidx.sidecar import ENDING, Sidecar
 from llmtrain.data.binidx.writer import beside
 from llmtrain.data.prepare.converter import VERSION, Converter, job_checksum, refuse_without_room
@@ -20,7 +19,7 @@ from llmtrain.system.log import logger
 
 
 def _share_of(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:
-    """A run of files with about an equal part of the bytes. The tasks' outputs, end to end, are the whole's."""
+    """Return a task's consecutive files, about an equal share of the bytes. The tasks' outputs join up in order."""
     sizes = [size_of(file) + 1 for file in files]
     total = sum(sizes)
     middles = (2 * end - size for end, size in zip(accumulate(sizes), sizes, strict=True))
@@ -36,7 +35,7 @@ def prepare(
     *,
     overwrite: bool,
 ) -> tuple[Sidecar, bool]:
-    """The pair's sidecar, and whether there was anything to do."""
+    """Tokenise `files` into `prefix`. Return the pair's sidecar, and whether there was any work to do."""
     listing = [(file.name, size_of(file)) for file in files]
     files = _share_of(files, *shard) if shard else files
     stamps = [stamp_of(file) for file in files]
@@ -56,9 +55,7 @@ def prepare(
         except OSError as error:
             raise InputError(f"Cannot write to --output {prefix}: {first_line(error)}. Choose another.") from None
 
-        earlier = None
-        with suppress(InputError):
-            earlier = Sidecar.of(BinIdx(beside(prefix, ".bin")))
+        earlier = Sidecar.if_usable(beside(prefix, ".bin"))
         if earlier and not overwrite and earlier.job in (checksums(older)[0] for older in range(VERSION + 1)):
             if earlier.job != job:  # A run may be training on it, so it must keep its ids.
                 logger.warning(
@@ -78,9 +75,7 @@ def prepare(
             converter = stack.enter_context(closing(Converter(encoder, name, files)))
             return converter.convert(files, prefix, job, whole, may_be_empty=bool(shard)), True
         except OSError as error:
-            raise Failure(
-                f"Cannot write {prefix}.bin: {first_line(error)}. The same command goes on where this stopped."
-            ) from None
+            raise Failure(f"Cannot write {prefix}.bin: {first_line(error)}. Run the command again to resume.") from None
 
 
 def _is_outdated_form_of(earlier: Sidecar, encoder: ChunkEncoder, names: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Calling one function on many items in other processes, with the results in order.
+"""Calls one function on many items in worker processes, and returns the results in order.
 
 `multiprocessing` would fork a process that holds threads and a GPU, or else run the user's script a second time.
 """
@@ -23,15 +23,15 @@ Result = TypeVar("Result")
 Label = TypeVar("Label")
 
 _GROUPS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
-# Each hand-over interrupts a worker on its core, so quick items travel in groups.
+# Each message interrupts a worker, so items that are quick to process are sent in groups.
 _SECONDS_A_GROUP, _BYTES_A_GROUP = 0.1, 1 << 22
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-# A tokenizer jumps about in hundreds of megabytes of tables, which is quicker on huge pages.
+# A tokenizer makes random accesses to hundreds of megabytes of tables, which is quicker on huge pages.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class _Worker:
-    """It ends when its input does, so it never outlives us."""
+    """A worker process. It exits when its input closes, so it never outlives the parent."""
 
     def __init__(self, function: bytes) -> None:
         self._process = subprocess.Popen(
@@ -39,7 +39,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=_HUGE_PAGES | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for us alone.
+            start_new_session=True,  # Only the parent handles Ctrl-C.
         )
         assert self._process.stdin and self._process.stdout
         self._input: IO[bytes] = self._process.stdin
@@ -59,7 +59,7 @@ class _Worker:
         except (EOFError, pickle.UnpicklingError):
             raise Failure(
                 f"A tokenising process ended with status {self._process.wait()}. If memory ran out, use fewer with "
-                "data.workers=N. The same command goes on where this stopped."
+                "data.workers=N. Run the same command again to resume."
             ) from None
 
     def close(self) -> None:
@@ -71,13 +71,13 @@ class _Worker:
 
 class Workers(Generic[Item, Result]):
     def __init__(self, function: Callable[[Item], Result], count: int) -> None:
-        """With a `count` of 0, this process does the work. The others start when they are first needed."""
+        """With a `count` of 0, this process does the work. Workers start when they are first needed."""
         self._function, self._count = function, count
         self._started: list[_Worker] = []
         self._items_a_group = 1.0
 
     def map(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[Label, Result]]:
-        """A failure is raised in its place in the order, whether it came from `items` or from the function."""
+        """Yield the results in order. A failure of `items` or of the function is raised at its place in the order."""
         if not self._count:
             yield from ((label, self._function(item)) for label, item in items)
             return
@@ -123,7 +123,7 @@ class Workers(Generic[Item, Result]):
 
     def _results_from(self, worker: _Worker) -> Iterator[Result]:
         results, seconds = worker.receive()
-        # It grows by steps, since a few quick items say little about the next.
+        # The group size at most doubles, since a few quick items say little about the next ones.
         self._items_a_group = len(results) * _SECONDS_A_GROUP / max(seconds, _SECONDS_A_GROUP / 2)
         for result in results:
             if isinstance(result, Failure):

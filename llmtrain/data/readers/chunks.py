@@ -1,4 +1,4 @@
-"""Cutting a file of any kind into chunks of records, each of which one process can turn into ids."""
+"""Cuts a file of any format into chunks of records. A worker process tokenises one chunk at a time."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ from llmtrain.system.log import logger
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
-_SNIFFED = 4096  # Characters that tell JSON from plain text.
+_SNIFFED = 4096  # The number of characters read to tell JSON from plain text.
 _ONE_A_LINE = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
@@ -37,16 +37,16 @@ Advance = Callable[[int], object]
 class Chunk:
     name: str
     unit: str = "line"
-    """What the records' numbers count."""
+    """What the record numbers count in messages: lines, rows or documents."""
     parsed: list[tuple[int, Any]] = field(default_factory=list)
     lines: bytes = b""
-    """jsonl, which is left for the worker to parse."""
+    """Raw jsonl, which the worker process parses."""
     first_line: int = 1
     ignored: Sequence[str] = ()
     """The file's fields that are not in the records."""
 
     def records(self) -> Iterator[tuple[str, Any]]:
-        """Each with where it stands. One is a JSON value, a `Document` or `Broken`."""
+        """Yield each record's location, for messages, and the record: a JSON value, a `Document` or a `BadRecord`."""
         for number, record in chain(self.parsed, line_records(self.lines, self.first_line)):
             yield f"{self.name}, {self.unit} {number}", record
 
@@ -54,7 +54,7 @@ class Chunk:
 def read_chunks(
     file: InputFile, config: DataConfig, advance: Advance = int, end_token: str | None = None
 ) -> Iterator[Chunk]:
-    """`advance` is told of the file's bytes as they are read."""
+    """Detect the file's format and return its chunks. `advance` is called with each number of bytes read."""
     name = str(file)
     if ending(file) in plugins.formats():
         return gathered(name, "document", _by_plugin(file, advance))
@@ -64,7 +64,7 @@ def read_chunks(
     start = beginning.lstrip(BLANK)
     if ending(file) in DELIMITED_ENDINGS and start:
         header = find_header(name, beginning, config)
-        title = [f"the title above line {header.last_line}"] * header.has_title
+        title = [f"the title above line {header.last_line}"] if header.has_title else []
         return gathered(name, "line", delimited_rows(name, pieces, header), title)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
         _check_that_it_is_text(name, start[:_SNIFFED])
@@ -88,11 +88,13 @@ def first_record(file: InputFile, config: DataConfig) -> Any:
 
 
 def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
-    """Whether a source's first record has `input_ids`, and they are to be read rather than its text."""
+    """Return whether to read a source as token ids rather than text, judging by its first record."""
+    if config.format == "sft" or config.text_field:
+        return False
     lenient = replace(config, skip_bad=True)
 
     def look(file: InputFile) -> list[bool]:
-        # Lines are looked at one by one, so that what follows the first record does not matter yet.
+        # The first line is parsed alone, so that an error further on is not raised yet.
         if ending(file) in JSON_ENDINGS and _ONE_A_LINE.match(start := _opened(file, lenient, int)[0].lstrip(BLANK)):
             _, first = next(line_records(lines.to_utf8(start.partition("\n")[0]), 1))
             if isinstance(first, dict):
@@ -101,7 +103,7 @@ def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
         records = (record for chunk in chunks for _, record in chunk.records() if not isinstance(record, Broken))
         return [has_token_ids(record) for record in islice(records, 1)]
 
-    for file in files if config.format != "sft" and not config.text_field else ():
+    for file in files:
         if ending(file) in TEXT_ENDINGS:
             break
         if found := Memo(config, "token ids", stamp_of(file), config.encoding).get(partial(look, file)):
@@ -123,7 +125,7 @@ def gathered(name: str, unit: str, records: Iterable[Measured], ignored: Sequenc
 
 
 def _opened(file: InputFile, config: DataConfig, advance: Advance) -> tuple[str, Iterator[str]]:
-    """The start of the text, and the whole text in pieces."""
+    """Return the start of the text, for detecting its format, and an iterator over the whole text."""
     pieces, start, length = read_text(file, config.encoding, advance, marks_bad_bytes=config.skip_bad), [], 0
     for piece in pieces:
         start.append(piece)
@@ -137,7 +139,7 @@ def _check_that_it_is_text(name: str, start: str) -> None:
     if start.count("\0") > 16:
         raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
     if re.search(r'^\{.*"(text|content)": ?"', start, re.MULTILINE | re.IGNORECASE):
-        logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is that, give it the ending .jsonl.")
+        logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
 
 
 def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:

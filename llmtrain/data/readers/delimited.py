@@ -17,23 +17,23 @@ from llmtrain.errors import InputError
 
 DELIMITED_ENDINGS = (".csv", ".tsv")
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\ud800"  # No decoded text holds it.
+_NO_DELIMITER = "\ud800"  # For a file of one column: no decoded text contains this character.
 _MOST_TITLE_ROWS = 30
 _QUOTING = 'Put a cell in quotes if it holds a delimiter, a quote or a line break, and write each quote in it as "".'
 
 
 class Header(NamedTuple):
     names: list[str]
-    """Empty for a column that has none."""
+    """The columns' names. An unnamed column has an empty string."""
     delimiter: str
     last_line: int
     has_title: bool
     has_spaces: bool
-    """After each delimiter."""
+    """Whether a space follows each delimiter."""
 
 
 def find_header(name: str, start: str, config: DataConfig) -> Header:
-    """The first row that names a field of a record, if only a title stands above it; else the first full row."""
+    """Return the first row that names a known field and has only a title above it, or else the first full row."""
     declared = re.match(r'\s*"?sep=(.)"?[,;\t]*\n', start, re.IGNORECASE)
     candidates = [one for mark in (declared[1] if declared else _DELIMITERS) for one in _candidates(start, mark)]
     if not candidates:
@@ -47,7 +47,7 @@ def find_header(name: str, start: str, config: DataConfig) -> Header:
 
 
 def _candidates(start: str, delimiter: str) -> Iterator[Header]:
-    """Each row that could be the header: it is wider than the rows above it, or a blank row sets it apart."""
+    """Yield each row that could be the header: it is wider than the rows above it, or follows a blank row."""
     reader = csv.reader(StringIO(start), delimiter=delimiter)
     widest, has_title = 0, False
     with suppress(csv.Error):
@@ -59,11 +59,13 @@ def _candidates(start: str, delimiter: str) -> Iterator[Header]:
                 if width > widest or widest == 1:
                     has_spaces = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
                     yield Header(names, delimiter, reader.line_num, has_title, has_spaces)
-                widest, has_title = widest if names[0].startswith("#") else max(widest, width), True
+                has_title = True
+                if not names[0].startswith("#"):
+                    widest = max(widest, width)
 
 
 def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator[Measured]:
-    """Each row as a dict of strings, with the line that it starts on."""
+    """Yield each row as a dict of strings, with the line that it starts on and its size."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     first, last, size, latest = header.last_line + 1, 0, 0, b""
 
@@ -93,7 +95,7 @@ def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator
 
 
 def _record(row: list[str], header: Header) -> dict[str, Any] | Broken | None:
-    """None for a blank row, a Markdown fence, and the header again, as in files that were joined."""
+    """Return a row as a dict, or None for a blank row, a Markdown fence or the repeated header of joined files."""
     names = header.names
     if row == ["```"]:
         return None

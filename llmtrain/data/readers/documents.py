@@ -1,4 +1,4 @@
-"""The text of a record, and notes on what had to be skipped, ignored or fixed."""
+"""Finds the text or the token ids in a record, and keeps notes on what was skipped, ignored or fixed."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ from llmtrain.errors import InputError
 Item = TypeVar("Item")
 
 IGNORED = "ignored:"
-"""Starts the name under which `Notes` counts a field that was not read."""
+"""The prefix of the keys under which `Notes` counts the fields that were not read."""
 MOST_IGNORED = 64
 _TEXT_FIELDS = ("text", "content")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -23,25 +23,25 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Document:
-    """A record that is its own text."""
+    """A record that is only text, with no fields."""
 
     text: str
 
 
 class AmbiguousError(InputError):
-    """The record is fine, and the user must say how to read it. So it is never skipped."""
+    """The record is valid, but the user must say how to read it. `data.skip_bad` never skips such a record."""
 
 
 @dataclass
 class Notes:
-    """What the user should hear of."""
+    """What happened to the records of one chunk, to be reported to the user."""
 
     counts: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, str] = field(default_factory=dict)
-    """Where each thing that is counted was first met."""
+    """The location at which each key of `counts` first occurred."""
     skipped: list[str] = field(default_factory=list)
     left_out: list[int] = field(default_factory=list)
-    """The records, counted from 0, that gave no document."""
+    """The indices of the records that produced no document."""
 
     def count(self, what: str, where: str) -> None:
         self.counts[what] += 1
@@ -53,7 +53,7 @@ class Notes:
                 self.count(IGNORED + name, where)
 
     def mended(self, text: str, where: str) -> str:
-        """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+        """Replace lone surrogates with U+FFFD. JSON can encode them, but no tokenizer accepts them."""
         try:
             text.isascii() or text.encode()
         except UnicodeError:
@@ -84,12 +84,12 @@ class Notes:
 
 
 def is_example(record: Any) -> bool:
-    """Whether it can be read only as a fine-tuning example."""
+    """Return whether the record can be read only as a fine-tuning example."""
     return is_conversation(record) and not any(key.strip().lower() in _TEXT_FIELDS for key in record)
 
 
 def is_record(fields: dict[str, Any], config: DataConfig) -> bool:
-    """Whether it has what a document, an example or a record of token ids needs."""
+    """Return whether these fields make a document, a fine-tuning example or a record of token ids."""
     wanted = [config.text_field, *config.fields.values(), *(() if config.format == "sft" else _TEXT_FIELDS)]
     names = {key.strip().lower() for key in fields}
     is_named = any(name.strip().lower() in names for name in wanted if name)
@@ -119,7 +119,7 @@ def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str
 
 
 def text_of(record: Any, chosen_field: str | None, where: str) -> tuple[str, str]:
-    """The text, and the field that held it."""
+    """Return a record's text, and the name of the field that held it."""
     if isinstance(record, Document):
         return record.text, ""
     if not isinstance(record, dict):

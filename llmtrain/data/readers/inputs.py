@@ -17,12 +17,12 @@ _READ_AHEAD = 1 << 22
 
 @dataclass(frozen=True)
 class HubFile:
-    """It is streamed, never stored. Its address names a commit, so it never changes."""
+    """A file that is streamed from the hub and never stored. Its address names a commit, so it never changes."""
 
     address: str
     size: int
     content: str
-    """The same in every commit that leaves the file as it is."""
+    """A hash of the content, which is the same in every commit that leaves the file unchanged."""
 
     @property
     def name(self) -> str:
@@ -75,12 +75,12 @@ InputFile = Path | HubFile
 
 
 def ending(file: InputFile) -> str:
-    """The file's ending, under any compression."""
+    """Return the file's extension, ignoring a compression suffix such as `.gz`."""
     return Path(uncompressed(file.name)).suffix.lower()
 
 
 def uncompressed(name: str) -> str:
-    """The name that a file had before it was compressed."""
+    """Return the name without its compression suffix."""
     return re.sub(r"\.(gz|gzip|zst|zstd)$", "", name, flags=re.IGNORECASE)
 
 
@@ -89,7 +89,7 @@ def size_of(file: InputFile) -> int:
 
 
 def stamp_of(file: InputFile) -> tuple[str, int, int]:
-    """Its full name, size and time: while these stay the same, so does its content."""
+    """Return the file's full name, size and modification time. While they stay the same, so does its content."""
     if isinstance(file, HubFile):
         return re.sub("@[^/]*", "", file.address, count=1), file.size, int(checksum(file.content.encode()), 16)
     try:

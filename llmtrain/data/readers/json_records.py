@@ -1,4 +1,4 @@
-"""The records in JSON text: one a line, or values that span lines."""
+"""Parses the records in JSON text: one on each line, or values that span several lines."""
 
 import json
 import re
@@ -13,15 +13,15 @@ from llmtrain.data.readers.lines import BLANK, LONGEST_RECORD, check_size, from_
 from llmtrain.errors import InputError
 
 Measured = tuple[int, Any, int]
-"""A record, after its line and before its size."""
+"""A record's line number, the record, and its size in bytes."""
 
 DEEPEST_NESTING = 200
-"""The most containers around a value. It is also the limit of pydantic's parser."""
+"""The deepest nesting of arrays and objects that is accepted. It is also the limit of pydantic's parser."""
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Python refuses to parse a very long integer. Raw tabs in strings are common and unambiguous.
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 640 else float(digits), strict=False)
 COMMENTS = re.compile(f"(?:[{BLANK}]*+(?://|#|```).*)*+[{BLANK}]*")
-"""Blanks, comment lines and the fences of a Markdown code block, which may stand between records."""
+"""Matches blanks, comment lines and Markdown code fences, which are allowed between records."""
 _STRING_OR_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*[}\]])', re.DOTALL)
 _CONTAINERS = (dict, list)
 _TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
@@ -29,15 +29,15 @@ _TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
 
 @dataclass(frozen=True)
 class Broken:
-    """Stands in for a record that cannot be read, though the next one can."""
+    """Takes the place of a record that cannot be read, when the records after it still can."""
 
     reason: str
 
 
 def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
-    """Split on `\\n` alone: U+2028 and its kin may stand inside a JSON string."""
+    """Parse jsonl. Only `\\n` ends a line, since separators such as U+2028 may occur inside a JSON string."""
     for number, line in enumerate(lines.split(b"\n"), start=first_line):
-        # pydantic's parser is twice as fast, and refuses all that needs a closer look: bad bytes, depth, odd syntax.
+        # pydantic's parser is twice as fast, and rejects all that needs more care: bad bytes, depth, odd syntax.
         try:
             record = from_json(line, cache_strings=False)
         except (ValueError, TypeError):
@@ -59,14 +59,14 @@ def _without_trailing_commas(text: str) -> str:
 
 
 class Scanner:
-    """Steps through JSON text, and holds one value at a time."""
+    """An incremental JSON parser that keeps only one value in memory at a time."""
 
     def __init__(self, name: str, pieces: Iterator[str]) -> None:
         self._name, self._pieces = name, pieces
         self._text, self._position, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not blank or in a comment; empty at the end."""
+        """Return the next character that is not blank or in a comment, or an empty string at the end."""
         while True:
             found = COMMENTS.match(self._text, self._position)
             assert found
@@ -119,7 +119,7 @@ class Scanner:
         return line, _checked(record, text), size
 
     def members(self, brackets: str) -> Iterator[None]:
-        """Stops before each member of an array or object, for the caller to read it."""
+        """Yield before each member of an array or object, so that the caller can read it."""
         self.expect(brackets[0])
         while not self.skip(brackets[1]):
             yield
@@ -127,7 +127,7 @@ class Scanner:
                 self.expect(",")
 
     def values(self) -> Iterator[Measured]:
-        """The items of one array, or else objects one after another, as `jq` prints them."""
+        """Yield the items of one array, or else consecutive objects, as `jq` prints them."""
         if self.peek() == "[":
             yield from (self.value() for _ in self.members("[]"))
             self.expect("")

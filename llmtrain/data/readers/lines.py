@@ -1,11 +1,11 @@
-"""Text as runs of whole lines, and the limit on the size of a record."""
+"""Splits text into runs of whole lines, and enforces the limit on the size of a record."""
 
 from collections.abc import Iterable, Iterator
 
 from llmtrain.errors import InputError
 
 LONGEST_RECORD = 1 << 27
-"""In bytes of UTF-8. One of this size is tokenised within 3 GB of memory."""
+"""The limit in bytes of UTF-8. A record of this size is tokenised within 3 GB of memory."""
 BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 # An interrupted conversion counts chunks, so a change to how they are cut needs a new `converter.VERSION`.
 CHUNK_BYTES = 1 << 18
@@ -32,9 +32,9 @@ def check_size(size: int, name: str, number: int, unit: str = "line") -> None:
 
 
 def whole_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, bytes]]:
-    """The text in runs of whole lines, each with the number of its first. The `\\n` between two runs is left out.
+    """Yield runs of whole lines, each after the number of its first line. The `\\n` between two runs is left out.
 
-    They are UTF-8, since a single emoji makes a `str` take four bytes for every character.
+    The runs are UTF-8 bytes, since a single emoji makes a `str` take four bytes for every character.
     """
     held: list[bytes] = []
     size, first, line, line_size = 0, 1, 1, 0

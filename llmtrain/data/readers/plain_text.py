@@ -12,7 +12,7 @@ _USUAL_END_TOKEN = "<|endoftext|>"
 
 
 def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str | None) -> Iterator[Measured]:
-    """A line that holds only an end token separates documents, whatever `split` is."""
+    """Yield the documents. A line that holds only an end token separates documents, whatever `split` is."""
     tokens = {token for token in (_USUAL_END_TOKEN, end_token) if token and token.strip(BLANK)}
     any_token = re.compile(b"|".join(re.escape(to_utf8(token)) for token in tokens))
     separators = tokens if split == "none" else tokens | {""}
@@ -44,7 +44,7 @@ def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str
 
 
 def _without_blank_edges(content: bytes) -> bytes:
-    """Blank lines beside a separator belong to it."""
+    """Strip the blank lines at both ends, which belong to the separators."""
     start = content.rfind(b"\n", 0, len(content) - len(content.lstrip())) + 1
     end = content.find(b"\n", len(content.rstrip()))
     return content[start : end if end >= 0 else None]

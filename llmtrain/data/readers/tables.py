@@ -15,7 +15,7 @@ _ROWS_AT_ONCE, _BYTES_AT_ONCE = 128, 1 << 24
 def read_rows(
     file: InputFile, choose: Callable[[list[str]], list[str]], advance: Callable[[int], object]
 ) -> Iterator[Measured]:
-    """Each row, with the columns that `choose` picks."""
+    """Yield each row as a dict of the columns that `choose` picks."""
     import pyarrow as pa
     from pyarrow import ipc, parquet
 
@@ -26,9 +26,8 @@ def read_rows(
             if start.startswith(b"PAR1"):
                 table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 columns = choose(table.schema_arrow.names)
-                batches = table.iter_batches(
-                    _rows_at_once(str(file), table.metadata, columns), columns=columns, use_threads=False
-                )
+                batch_size = _rows_at_once(str(file), table.metadata, columns)
+                batches = table.iter_batches(batch_size, columns=columns, use_threads=False)
             elif start == b"ARROW1":
                 table = ipc.open_file(stream)
                 columns, batches = choose(table.schema.names), map(table.get_batch, range(table.num_record_batches))
@@ -39,8 +38,9 @@ def read_rows(
             for batch in batches:
                 for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
                     rows = batch.slice(first, _ROWS_AT_ONCE).select(columns)
-                    for row in range(rows.num_rows) if rows.nbytes > _BYTES_AT_ONCE else ():
-                        check_size(rows.slice(row, 1).nbytes, str(file), number + row + 1, "row")
+                    if rows.nbytes > _BYTES_AT_ONCE:
+                        for row in range(rows.num_rows):
+                            check_size(rows.slice(row, 1).nbytes, str(file), number + row + 1, "row")
                     for record in rows.to_pylist():
                         row_fields = {name: _without_padding(value) for name, value in record.items()}
                         yield (number := number + 1), row_fields, sum(map(_size, record.values()))
@@ -48,13 +48,13 @@ def read_rows(
                 done += read
             advance(size_of(file) - done)
     except (pa.ArrowException, UnicodeError) as error:
-        raise InputError(f"{file} is no whole Parquet or Arrow file: {first_line(error)}. Copy it again.") from None
+        raise InputError(f"{file} is not a whole Parquet or Arrow file: {first_line(error)}. Copy it again.") from None
     except OSError as error:
         raise unreadable(file, error) from None
 
 
 def _without_padding(value: Any) -> Any:
-    """A column gives each of its objects the keys of all of them, such as the arguments of every tool."""
+    """Drop null members. Arrow pads each object in a column with the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_padding(one) for key, one in value.items() if one is not None}
     is_nested = isinstance(value, list) and value and not isinstance(value[0], int | str)
@@ -67,7 +67,7 @@ def _size(value: Any) -> int:
 
 
 def _rows_at_once(name: str, metadata: Any, columns: list[str]) -> int:
-    """Parquet says how large its rows are on average, so huge ones are refused before they are decompressed."""
+    """Choose a batch size from the average row size in the metadata, and refuse huge rows before decompressing."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         parts = map(group.column, range(group.num_columns))

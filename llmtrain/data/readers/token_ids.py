@@ -18,7 +18,7 @@ def has_token_ids(record: Any) -> bool:
 
 
 def read_token_ids(record: dict[str, Any], where: str, vocab_size: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The ids without their padding, and which of them are scored, if the record says."""
+    """Return the ids without padding, and the loss mask if the record has one, as transformers and TRL store it."""
     ids = _integers(record, "input_ids", where)
     given = {key: _integers(record, key, where) for key in TOKEN_FIELDS[1:] if record.get(key) is not None}
     for key, values in given.items():

@@ -20,7 +20,7 @@ Keys = tuple[str, ...]
 
 class Wrapper(NamedTuple):
     keys: Keys
-    """Those that lead to the list of records."""
+    """The path of keys that leads to the list of records."""
     ignored: tuple[str, ...]
 
     def records(self, scanner: Scanner) -> Iterator[Measured]:
@@ -28,7 +28,7 @@ class Wrapper(NamedTuple):
 
 
 def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | None:
-    """None if the text's first object is itself a record, or is not the only one."""
+    """Find the list of records in the first object. Return None if that object is a record, or others follow it."""
     own: dict[str, Any] = {}
     lists: dict[Keys, Any] = {}
     for keys, is_item, (_, value, _) in _walk(scanner):
@@ -41,7 +41,9 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
             if not _may_be_shared(own) and is_record(own, config):
                 return None
     found = [keys for keys, first in lists.items() if is_record(first, config)]
-    if scanner.peek() or not (found := found or ([] if is_record(own, config) else list(lists))):
+    if not found and not is_record(own, config):
+        found = list(lists)
+    if scanner.peek() or not found:
         return None
     if len(found) > 1:
         names = " or ".join(".".join(keys) for keys in found[:10])
@@ -59,7 +61,7 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
 
 
 def _may_be_shared(own: dict[str, Any]) -> bool:
-    """A prompt with no answer beside it may be meant for a list of records that is still to come."""
+    """Return whether the latest field is a prompt, which may be meant for a list of records that follows it."""
     return plain_name(next(reversed(own))) in _PROMPT_FIELDS
 
 
@@ -69,7 +71,7 @@ def _is_turn(key: str, item: dict[str, Any]) -> bool:
 
 
 def _walk(scanner: Scanner, above: Keys = ()) -> Iterator[tuple[Keys, bool, Measured]]:
-    """An object's values by their keys. An array comes item by item, with True."""
+    """Yield each value of an object as (keys, is_item, value). The items of an array are yielded one by one."""
     for _ in scanner.members("{}"):
         keys = (*above, str(scanner.value()[1]))
         scanner.expect(":")

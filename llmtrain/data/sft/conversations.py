@@ -1,4 +1,4 @@
-"""Fine-tuning records, in the shapes that datasets have, as conversations. Every field is used, listed or refused."""
+"""Reads fine-tuning records of the common dataset formats as conversations. Each field is used, listed or refused."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,19 +8,8 @@ from typing import Any
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import FIELD_NAMES
 from llmtrain.data.sft.example_fields import is_empty, is_metadata, refuse_if_unsupported
-from llmtrain.data.sft.records import FIX_IT, Fields, json_in, plain_name, text_in
-from llmtrain.data.sft.turns import (
-    ASSISTANT,
-    CONTEXT_ONLY,
-    REASONING,
-    SYSTEM,
-    USER,
-    Message,
-    as_function,
-    leave_out_metadata,
-    message,
-    read_turn,
-)
+from llmtrain.data.sft.records import FIX_IT, Fields, as_function, json_in, plain_name, text_in
+from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, USER, Message, message, read_turn
 from llmtrain.errors import InputError, did_you_mean
 
 _SHAPES = "messages, conversations (ShareGPT), instruction and output (Alpaca), or a prompt and an answer"
@@ -42,7 +31,7 @@ def is_conversation(record: Any) -> bool:
 
 
 def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Conversation:
-    """The names of the fields that it leaves out are added to `ignored`."""
+    """Convert a record to a conversation. The names of the fields that are left out are added to `ignored`."""
     if not isinstance(record, dict):
         raise InputError(f"a record of data=sft is an object with {_SHAPES}. {FIX_IT}")
     _refuse_misspelt_names(record, config)
@@ -67,12 +56,12 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
                 f"the field {names[0]} has no place in the conversation that the record's other fields make. Leave it "
                 f"out with data.ignore_fields=[{names[0]}], or leave out the field that it should replace."
             )
-    leave_out_metadata(fields)
+    fields.ignore_metadata()
     return Conversation(messages, variables)
 
 
 def _refuse_misspelt_names(record: dict[str, Any], config: DataConfig) -> None:
-    """A record may lack a field, but a misspelt name must not let the real one pass for metadata."""
+    """Refuse a misspelt name in `data.fields`, which would let the real field be ignored as metadata."""
     chosen = set(map(plain_name, config.fields.values()))
     others = [name for name, value in record.items() if plain_name(name) not in chosen and is_metadata(name, value)]
     for part, name in config.fields.items():
@@ -91,7 +80,7 @@ def _template_variables(fields: Fields) -> dict[str, Any]:
 
 
 def _messages(fields: Fields) -> list[Message]:
-    """Empty if the record has no shape that we know."""
+    """Return the record's messages, or an empty list if it is in no known format."""
     system = fields.take_text("system")
     history = _turns("history", fields.take_json("history", list) or [], fields)
     name, given = fields.take("messages")
@@ -101,13 +90,13 @@ def _messages(fields: Fields) -> list[Message]:
         turns = turns + answer if answer or not is_empty(given) else []
     if not turns:
         return []
-    has_system = not system or turns[0] == message(SYSTEM, system)
     opening = list(takewhile(lambda turn: turn["role"] == SYSTEM, turns))
-    return [*([] if has_system else [message(SYSTEM, system or "")]), *opening, *history, *turns[len(opening) :]]
+    messages = [*opening, *history, *turns[len(opening) :]]
+    return [message(SYSTEM, system), *messages] if system and turns[0] != message(SYSTEM, system) else messages
 
 
 def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
-    """An item is a turn, a question with its answer, or a text. Texts alternate between user and assistant."""
+    """Read a list of turns, question-answer pairs or strings. Strings alternate between user and assistant."""
     turns: list[Message] = []
     for number, item in enumerate(items):
         if isinstance(item, str):
@@ -119,7 +108,7 @@ def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
         elif (fields := record.inner(item)).names_for("role"):
             turns.append(read_turn(fields))
         elif exchange := _messages(fields):
-            leave_out_metadata(fields)
+            fields.ignore_metadata()
             turns += exchange
         else:
             raise InputError(f"a turn in {name} has no role. Name its field with data.fields.role=NAME.")
@@ -140,12 +129,12 @@ def _prompt(fields: Fields) -> list[Message]:
         parts.append(context)
     text = "\n\n".join(filter(None, parts))
     if plain_name(name) == "input":
-        return _telechat_turns(text)
+        return _marked_turns(text)
     return [message(USER, text)] if parts else []
 
 
-def _telechat_turns(text: str) -> list[Message]:
-    """TeleChat's `input` may hold earlier turns, as `<_user>q1<_bot>a1<_user>q2`."""
+def _marked_turns(text: str) -> list[Message]:
+    """Split an `input` that holds earlier turns between markers, as in `<_user>q1<_bot>a1<_user>q2`."""
     first, *rest = re.split("(<_user>|<_bot>)", text.removeprefix("<_user>"))
     if rest[::2] != ["<_bot>", "<_user>"] * (len(rest) // 4):
         raise InputError(f"in input, <_user> and <_bot> should alternate and end with a question. {FIX_IT}")
@@ -167,11 +156,10 @@ def _answer(fields: Fields) -> list[Message]:
 
 
 def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
-    """Many datasets repeat a turn as `prompt`, or all of them as one formatted `text`."""
+    """Return whether a field only repeats the messages: one turn as `prompt`, or all as a formatted `text`."""
     if not isinstance(value, str) or not value.strip():
         return False
     texts = [text.strip() for turn in messages if isinstance(text := turn.get("content"), str)]
     parts = (part.strip() for text in texts for part in text.split("\n\n"))
-    return value.strip() in texts or (
-        bool(_FORMATTED.search(plain_name(name))) and all(part in value for part in parts)
-    )
+    is_formatted_copy = bool(_FORMATTED.search(plain_name(name))) and all(part in value for part in parts)
+    return value.strip() in texts or is_formatted_copy

@@ -1,4 +1,4 @@
-"""Which fields of a fine-tuning record may be left out. A field that is not known to be metadata is refused."""
+"""Decides which fields of a fine-tuning record may be ignored. A field that is not known as metadata is refused."""
 
 import json
 import re
@@ -38,7 +38,7 @@ _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\
 
 
 def is_empty(value: Any) -> bool:
-    """Tables give every record every column."""
+    """Return whether a value counts as absent. Tables give every record every column, so empty values do."""
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
@@ -82,7 +82,7 @@ def _known_problem(name: str, value: Any) -> str | None:
     if words & _MEDIA:
         return "holds media, and images, video and audio are not supported. Remove such records"
     if words & _PREFERENCE:
-        return "makes this preference data, which is no fine-tuning example. Keep the chosen answers alone"
+        return "makes this preference data, which is not a fine-tuning example. Keep only the chosen answers"
     if _judges(name, value):
         return "judges the answer, so the file may hold bad answers. Keep only the records that should be learnt"
     return next(filter(None, (_known_problem(key, one) for key, one in _members(name, value))), None)
@@ -104,7 +104,7 @@ def _has_a_passage(name: str, value: Any) -> bool:
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
-    """An object's fields, or a list's items under the list's name. A CSV cell holds either as JSON text."""
+    """Return an object's fields, or a list's items under the list's name. A CSV cell holds either as JSON text."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

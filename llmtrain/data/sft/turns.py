@@ -1,15 +1,15 @@
-"""One turn of a conversation, in the form that transformers gives to a chat template."""
+"""Reads one turn of a conversation into the form that transformers gives to a chat template."""
 
 from typing import Any
 
-from llmtrain.data.sft.example_fields import is_empty, is_metadata, refusal, refuse_if_unsupported
-from llmtrain.data.sft.records import FIX_IT, Fields, json_in, text_in
+from llmtrain.data.sft.example_fields import is_empty, refuse_if_unsupported
+from llmtrain.data.sft.records import FIX_IT, Fields, as_function, json_in, text_in
 from llmtrain.errors import InputError
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 REASONING, TOOL_CALLS = "reasoning_content", "tool_calls"
 CONTEXT_ONLY = "llmtrain:context_only"
-"""Set on an answer that is not trained on. No template sees it."""
+"""The key that marks an answer that is not trained on. It is removed before a template sees the turn."""
 
 Message = dict[str, Any]
 
@@ -52,7 +52,7 @@ def read_turn(fields: Fields) -> Message:
         turn[REASONING] = reasoning
     if _is_context_only(fields, turn["role"]):
         turn[CONTEXT_ONLY] = True
-    # The template may have a use for the other fields, and is asked later.
+    # The template may use the other fields. `ChatTemplate` checks that later.
     for name, value in fields.rest.items():
         refuse_if_unsupported(name, value)
     return {name: value for name, value in fields.rest.items() if value is not None} | turn
@@ -69,7 +69,7 @@ def _is_context_only(fields: Fields, role: str) -> bool:
 
 
 def _tool_calls(name: str, value: Any) -> list[dict[str, Any]]:
-    """Older formats hold one call rather than a list, or the function without the object around it."""
+    """Return a list of tool calls. Older formats hold a single call, or the function without its wrapper."""
     parsed = json_in(name, value, list | dict)
     calls = parsed if isinstance(parsed, list) else [parsed]
     if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
@@ -77,12 +77,8 @@ def _tool_calls(name: str, value: Any) -> list[dict[str, Any]]:
     return calls if name == TOOL_CALLS else list(map(as_function, calls))
 
 
-def as_function(tool: Any) -> Any:
-    return tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
-
-
 def _joined_parts(name: str, parts: list[Any], turn: Fields) -> tuple[str, str]:
-    """The text and the reasoning of a content that is a list of typed parts."""
+    """Join a content that is a list of typed parts, and return its text and its reasoning."""
     text = reasoning = ""
     for part in parts:
         fields = turn.inner(part if isinstance(part, dict) else {"text": text_in(name, part)})
@@ -96,14 +92,5 @@ def _joined_parts(name: str, parts: list[Any], turn: Fields) -> tuple[str, str]:
             text += fields.take_text("content") or ""
         else:
             reasoning += fields.take_text("reasoning") or fields.take_text("content") or ""
-        leave_out_metadata(fields)
+        fields.ignore_metadata()
     return text, reasoning
-
-
-def leave_out_metadata(fields: Fields) -> None:
-    """Refuse the remaining fields, unless they are empty or metadata."""
-    for name, value in fields.rest.items():
-        if not is_empty(value):
-            if not is_metadata(name, value):
-                raise refusal(name, value)
-            fields.ignored.add(name)

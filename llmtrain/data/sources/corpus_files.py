@@ -16,7 +16,7 @@ from llmtrain.system.log import logger
 
 @dataclass(frozen=True)
 class CorpusFiles:
-    """The files that the config names. Finding them is quick; opening them may mean tokenising."""
+    """The files that the config names. Finding them is quick, whereas opening them may mean tokenising."""
 
     training: list[SourceFiles]
     validation: list[SourceFiles]
@@ -32,18 +32,16 @@ class CorpusFiles:
         ]
         held_out = {alias for one in [*validation, *also_held_out] for file in one.files for alias in aliases(file)}
         has_splits = all(is_dataset(name, config.format) for name in listed(config.path))
-        if (
-            config.val_split
-            and not config.val_path
-            and not (config.path and has_splits and config.val_split != config.split)
-        ):
+        is_another_split = config.path and has_splits and config.val_split != config.split
+        if config.val_split and not config.val_path and not is_another_split:
             raise InputError(f"data.val_split={config.val_split} gives the training files. Name a dataset's split.")
         training = [
             find_source(name, config.format, "data.path", config, config.split, trains=True, held_out=held_out)
             for name in listed(config.path)
         ]
-        for source in training if held_out else ():
-            _refuse_prepared_validation(source, held_out)
+        if held_out:
+            for source in training:
+                _refuse_prepared_validation(source, held_out)
         return CorpusFiles(training or [SourceFiles(embedded.NAME, [])], validation, config.revisions)
 
     @property
@@ -52,13 +50,13 @@ class CorpusFiles:
 
     @property
     def is_prepared_with_special_tokens(self) -> bool:
-        return all(
-            source.sidecars and all(one.options.get("special_tokens") for _, one in source.sidecars)
+        return bool(self.training) and all(
+            source.sidecars and all(sidecar.options.get("special_tokens") for _, sidecar in source.sidecars)
             for source in self.training
-        ) and bool(self.training)
+        )
 
     def prepared_with(self) -> TokenizerRecord | None:
-        """The one tokenizer that the sidecars name."""
+        """Return the tokenizer that the sidecars name, if any. Refuse data that was prepared with different ones."""
         found = [item for source in self.training + self.validation for item in source.tokenizers.items()]
         for record, shard in found:
             if record.tokens_checksum != found[0][0].tokens_checksum:
@@ -70,18 +68,21 @@ class CorpusFiles:
 
 
 def _validation_sources(config: DataConfig) -> list[tuple[str, str]]:
-    """Each one's name and format."""
+    """Return the name and the format of each validation source."""
     if config.val_split:
         return [(name, config.format) for name in listed(config.val_path or config.path)]
 
-    def is_alike(name: str) -> bool:
+    def has_training_format(name: str) -> bool:
         return config.format == "sft" or (config.format == "hf" and looks_like_a_dataset(name))
 
-    return [(name, config.format if is_alike(name) else "auto") for name in listed(config.val_path)]
+    return [(name, config.format if has_training_format(name) else "auto") for name in listed(config.val_path)]
 
 
 def pinned_revisions(config: DataConfig, earlier: dict[str, str], *, may_move: bool = False) -> dict[str, str]:
-    """A commit for each hub dataset. An `earlier` one gives way to another commit, or if it `may_move`, to a branch."""
+    """Return a commit for each hub dataset.
+
+    An `earlier` commit is kept unless `data.revisions` names another commit or, with `may_move`, a branch or tag.
+    """
     sources = [(name, config.format) for name in listed(config.path)] + _validation_sources(config)
     names = dict.fromkeys(name for name, kind in sources if is_on_the_hub(name, kind))
     for name in config.revisions.keys() - names.keys():

@@ -13,7 +13,7 @@ PROMPT = "def "
 
 @cache
 def documents() -> list[str]:
-    """The top-level modules of the running Python's standard library, about 4 MB."""
+    """Return the top-level modules of the running Python's standard library, about 4 MB."""
     folder = Path(sysconfig.get_path("stdlib"))
     # Private modules include ones that are generated at build time and differ from machine to machine.
     texts = [file.read_text("utf-8", errors="replace") for file in sorted(folder.glob("[a-z]*.py"))]
@@ -23,6 +23,6 @@ def documents() -> list[str]:
 
 
 def examples() -> list[dict[str, str]]:
-    """For fine-tuning: a function's name, and the first line of its docstring."""
+    """Return fine-tuning examples, each a function's name and the first line of its docstring."""
     pattern = re.compile(r'def ([a-z]\w{2,10})\([^)]*\):\n\s+"""([A-Z][^"\n]{8,32}\.)')
     return [{"input": f"{name}?", "output": line} for text in documents() for name, line in pattern.findall(text)]

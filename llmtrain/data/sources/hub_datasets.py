@@ -1,6 +1,6 @@
-"""The files behind a source of the `datasets` library.
+"""Finds the files of a Hugging Face dataset.
 
-Only finding them is left to that library. Its JSON reader guesses types, and can change a text that looks like a date.
+The `datasets` library only lists the files. Its JSON reader guesses types, and can alter a text that looks like a date.
 """
 
 import re
@@ -19,7 +19,7 @@ _HASH = re.compile("[0-9a-f]{40,64}")
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """As `save_to_disk` writes one."""
+    """Return whether `save_to_disk` wrote this folder."""
     is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
@@ -29,7 +29,7 @@ def is_commit(revision: str) -> bool:
 
 
 def pinned_commit(name: str, config: DataConfig) -> str:
-    """That of `data.revisions`, or else the dataset's newest."""
+    """Return the commit that `data.revisions` names, or else the dataset's newest commit."""
     if is_commit(revision := config.revisions.get(name, "")):
         return revision
     memo = Memo(config, "commit", name, revision)
@@ -38,14 +38,12 @@ def pinned_commit(name: str, config: DataConfig) -> str:
     except InputError as error:
         if not (commit := memo.read()):
             raise _unopened(name, str(error)) from None
-        logger.warning(
-            f"The hub does not answer for {name} ({error}), so its files are taken to be those of last time."
-        )
+        logger.warning(f"The hub does not answer for {name} ({error}), so the last known commit is used.")
     return commit
 
 
 def dataset_files(name: str, config: DataConfig, split: str) -> list[InputFile]:
-    """Of a hub name, a local copy of such a repository, or a saved dataset."""
+    """Return a split's files. `name` is a hub dataset, a local copy of such a repository, or a saved dataset."""
     folder = Path(name).expanduser()
     if is_saved_dataset(folder):
         return list(_saved_files(folder, split))
@@ -60,7 +58,7 @@ def dataset_files(name: str, config: DataConfig, split: str) -> list[InputFile]:
 
 
 def _listed_files(name: str, subset: str | None, split: str, commit: str | None) -> list[Any]:
-    """Each is a path, or the fields of a `HubFile`."""
+    """List a split's files, each as a local path or as the fields of a `HubFile`."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -93,7 +91,7 @@ def _saved_files(folder: Path, split: str) -> list[Path]:
             folder /= split
         return [folder / entry["filename"] for entry in read_json_object(folder / "state.json")["_data_files"]]
     except (KeyError, TypeError):
-        raise InputError(f"{folder} is not as `save_to_disk` writes a dataset. Save it again.") from None
+        raise InputError(f"{folder} is not in the format that `save_to_disk` writes. Save it again.") from None
 
 
 def _unopened(name: str, problem: str) -> InputError:

@@ -1,4 +1,4 @@
-"""What one entry of `data.path` stands for: files of text, or of token ids."""
+"""Resolves one entry of `data.path` to its files, which hold text or token ids."""
 
 import glob
 import re
@@ -35,14 +35,14 @@ _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 class SourceFiles:
     name: str
     files: list[InputFile]
-    """In order of name; for binidx, each pair's `.bin`. Empty for the embedded corpus."""
+    """Sorted by name. A binidx pair is listed by its `.bin`, and the embedded corpus has no files."""
     kind: Literal["text", "records of ids", "binary"] = "text"
     """Fine-tuning examples count as text."""
     dtype: str | None = None
 
     @property
     def is_text(self) -> bool:
-        """Whether reading it takes a tokenizer."""
+        """Whether reading the source needs a tokenizer."""
         return self.kind == "text"
 
     @cached_property
@@ -57,7 +57,7 @@ class SourceFiles:
 
     @cached_property
     def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
-        """Those that the shards were prepared with, each with one such shard."""
+        """The tokenizers that the shards were prepared with, each mapped to one of its shards."""
         first_of_set: dict[Path, tuple[Path, str]] = {}
         for path, one in self.sidecars:
             if one.whole and (named := _SHARD.fullmatch(path.name)):
@@ -75,7 +75,7 @@ def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
 
 
 def looks_like_a_dataset(name: str) -> bool:
-    """`owner/name`, where there is no folder `owner`."""
+    """Return whether `name` has the form `owner/name` while no local folder `owner` exists."""
     return hub.is_name(name) and "/" in name and not Path(name).parent.exists()
 
 
@@ -99,9 +99,9 @@ def find_source(
     trains: bool = False,
     held_out: Collection[object] = (),
 ) -> SourceFiles:
-    """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
+    """Find the files of a file name, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
 
-    One that `trains` leaves out what looks like another split, and the files with an alias in `held_out`.
+    With `trains`, files named like a validation or test split are left out. So are those with an alias in `held_out`.
     """
     config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
     files: list[InputFile]
@@ -115,8 +115,8 @@ def find_source(
         files = leave_out(files, lambda file: names[file] & unwanted, "of data.val_path")
         if not files:
             raise InputError(
-                f"{key}={name} holds only files of data.val_path, and those never train. Name other data for one of "
-                "them, or leave data.val_path out and set data.val_fraction."
+                f"{key}={name} holds only files of data.val_path, which are never trained on. Name other data for one "
+                "of the two, or leave data.val_path out and set data.val_fraction."
             )
     binary = {file for file in files if isinstance(file, Path) and file.suffix.lower() in _BINARY_ENDINGS}
     texts = [file for file in files if file not in binary]
@@ -184,7 +184,7 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
 
 
 def _without_index(file: Path) -> Path:
-    """A pair is known by its `.bin`."""
+    """Replace an `.idx` by its `.bin`, which stands for the pair."""
     return file.with_suffix(".bin") if file.suffix == ".idx" else file
 
 
@@ -194,7 +194,7 @@ def _describes_a_pair(file: Path) -> bool:
 
 
 def _refuse_missing_shards(files: list[Path]) -> None:
-    """A task of a job array that failed must not go unnoticed."""
+    """Refuse an incomplete set of shards, so that a failed task of a job array is noticed."""
     there = set(files)
     sets = {(file.with_name(m["prefix"]), int(m["tasks"])) for file in files if (m := _SHARD.fullmatch(file.name))}
     for prefix, tasks in sets:
@@ -209,7 +209,7 @@ def _refuse_missing_shards(files: list[Path]) -> None:
 
 
 def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, but not round in a circle."""
+    """Yield the files under a folder, except hidden ones. Symbolic links are followed unless they form a cycle."""
     if (real := folder.resolve()) in above:
         return
     try:

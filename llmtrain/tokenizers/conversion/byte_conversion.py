@@ -9,7 +9,7 @@ from typing import Any
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.tokenizers.patterns import longest_of
 
-# The library spells each byte as a printable character: itself if it is one, else the next from U+0100 on.
+# The library writes each byte as a printable character: itself if it is one, else the next from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if not (33 <= byte <= 126 or (byte >= 161 and byte != 173))]
 _SPELLING = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
 _RANK_LINE = re.compile(rb"((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==))\s+(\d+)")
@@ -37,7 +37,7 @@ def _printable(token: bytes) -> str:
 
 
 def longest_match_backend(tokens: list[bytes], end: str) -> Any:
-    """The library has no such model, but a greedy pattern splits a text alike. `end` names the empty token."""
+    """Build a longest-match tokenizer from a greedy pattern, as the library has no such model. `end` names b''."""
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
     spelt = list(map(_printable, tokens))
@@ -51,8 +51,9 @@ def longest_match_backend(tokens: list[bytes], end: str) -> Any:
 
 
 def merges_by_rank(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """tiktoken and sentencepiece join any two neighbours that spell a token, the leftmost of the lowest rank first.
+    """Return BPE merges that act like tiktoken and sentencepiece.
 
+    Those join any two neighbours that form a token, the leftmost pair of the lowest rank first.
     Among equal ranks, putting long tokens first lets the leftmost one keep growing, as it does there.
     """
     tokens = sorted(ranks, key=lambda token: (ranks[token], -len(token)))
@@ -69,8 +70,11 @@ def ranks_backend(content: bytes, path: Path, split_pattern: str | None, end: st
 
     ranks = _read_ranks(content, path)
     if not (split_pattern and end):
-        pattern = f"data.split_pattern to a regular expression or one of {', '.join(SPLIT_PATTERNS)}"
-        lacking = [pattern] * (not split_pattern) + ["data.eod_token to a token such as <|endoftext|>"] * (not end)
+        lacking = []
+        if not split_pattern:
+            lacking.append(f"data.split_pattern to a regular expression or one of {', '.join(SPLIT_PATTERNS)}")
+        if not end:
+            lacking.append("data.eod_token to a token such as <|endoftext|>")
         raise InputError(
             f"{path} holds tiktoken ranks, but such a file names neither its split pattern nor its end token. "
             f"Set {', and '.join(lacking)}."

@@ -1,4 +1,4 @@
-"""A tokenizer as the files from which transformers loads it, and the check that it loads as it was trained."""
+"""Writes the files from which transformers loads a tokenizer, and checks that they give the ids of training."""
 
 import copy
 import json
@@ -52,7 +52,7 @@ def transformers_files(
     may_need_remote_code: bool,
     model_type: str | None = None,
 ) -> Files:
-    """All of an export's tokenizer files, llmtrain's own among them: add no `stored_files`.
+    """Return all of an export's tokenizer files, including those of `stored_files`.
 
     `chat_templates` replace the tokenizer's own. `model_type` is that of the export's config.json.
     """
@@ -85,7 +85,7 @@ def transformers_files(
 
 
 def _names_a_class(tokenizer: Tokenizer) -> bool:
-    """A class brings named tokens of its own."""
+    """Return whether the files select a tokenizer class of transformers, which brings its own named tokens."""
     named = settings_in(tokenizer.files).get("tokenizer_class")
     return named != PLAIN_CLASS and bool(named or tokenizer.model_config)
 
@@ -105,7 +105,7 @@ def _is_overruled(model_type: str, plain: JsonTokenizer) -> bool:
 
 
 def _with_files(tokenizer: Tokenizer, files: Files) -> Tokenizer:
-    """The tokenizer that llmtrain will read from the export."""
+    """Return the tokenizer that llmtrain will read from the export."""
     if isinstance(tokenizer, JsonTokenizer):
         rewritten = JsonTokenizer(files, tokenizer.token_strings()[tokenizer.eod_id])
         rewritten.content_checksum = tokenizer.content_checksum
@@ -118,7 +118,7 @@ def _with_files(tokenizer: Tokenizer, files: Files) -> Tokenizer:
 
 
 def load_exported(folder: Path) -> Any:
-    """transformers' tokenizer for the folder. In place of the authors' own class, the tokenizer.json beside it."""
+    """Load an export's tokenizer with transformers. If it names the authors' own class, load its tokenizer.json."""
     is_plain = read_json_object(folder / SETTINGS).get("tokenizer_class") == PLAIN_CLASS
     try:
         return load_quietly(folder, "AutoTokenizer" if is_plain else PLAIN_CLASS)
@@ -132,8 +132,8 @@ def verify_ids(loaded: Any, tokenizer: Tokenizer, *, adds_start: bool) -> None:
     special = {token.content: n for n, token in loaded.added_tokens_decoder.items() if token.special}
     special |= tokenizer.special_ids
     ordinary = sorted(set(range(tokenizer.vocab_size)) - set(special.values()))
-    draw = random.Random(0)
-    built = [tokenizer.decode(draw.choices(ordinary, k=_TOKENS_IN_A_PROBE)) for _ in range(_VOCABULARY_PROBES)]
+    rng = random.Random(0)
+    built = [tokenizer.decode(rng.choices(ordinary, k=_TOKENS_IN_A_PROBE)) for _ in range(_VOCABULARY_PROBES)]
     last = [f"a {tokenizer.decode([number])} b" for number in ordinary[-_VOCABULARY_PROBES:]]  # The added ones.
     texts = [text for text in (*_PROBES, *built, *last) if not any(token in text for token in special)]
 

@@ -1,4 +1,4 @@
-"""Any tokenizer in the form that transformers runs: a `tokenizer.json` and its settings."""
+"""Converts any tokenizer to the form that transformers runs: a `tokenizer.json` and its settings."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ from llmtrain.tokenizers.subword import (
 )
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
-"""Runs a `tokenizer.json` as it is, in transformers 4 and 5. Other classes rebuild parts of it."""
+"""The class that runs a `tokenizer.json` unchanged, in transformers 4 and 5. Other classes rebuild parts of it."""
 _REPLACED_SETTINGS = (
     "add_prefix_space additional_special_tokens auto_map backend chat_template extra_special_tokens "
     "fast_tokenizer_files from_slow is_local model_specific_special_tokens split_special_tokens tokenizer_file"
@@ -38,7 +38,7 @@ _REPLACED_SETTINGS = (
 
 
 def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
-    """The same ids from the `tokenizers` library, with the special, start and end tokens as added tokens.
+    """Return a `JsonTokenizer` that gives the same ids, with the special, start and end tokens as added tokens.
 
     Each stretch of text between special tokens is encoded as the original encodes it alone.
     """
@@ -62,7 +62,7 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
 
 
 def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
-    """What `AutoTokenizer` builds from the tokenizer's files, or `fast_form` where it builds nothing by itself."""
+    """Return what `AutoTokenizer` builds from the tokenizer's files, or `fast_form` if it cannot load them."""
     if isinstance(tokenizer, ByteStrings) or (loaded := _loaded_from_files(tokenizer)) is None:
         return fast_form(tokenizer)
     backend, end = loaded.backend_tokenizer, tokenizer.token_strings()[tokenizer.eod_id]
@@ -79,7 +79,7 @@ def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
 
 
 def _steps(backend: Any) -> list[Any]:
-    """All that decides the ids of a document. Classes differ in how they spell an option that is off."""
+    """Return all that determines a document's ids. Drop disabled options, which classes store differently."""
 
     def in_effect(part: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in part.items() if value and key != "trim_offsets"}
@@ -104,7 +104,7 @@ def _loaded_from_files(tokenizer: Tokenizer) -> Any:
 
 
 def load_quietly(folder: Path, class_name: str = "AutoTokenizer") -> Any:
-    """Never runs code from the folder."""
+    """Load a tokenizer with transformers, without its warnings and without running code from the folder."""
     import transformers
 
     logger = logging.getLogger("transformers")
@@ -125,9 +125,8 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
 
-    if marks_around_a_text(backend) == (start_ids, []) and not isinstance(
-        backend.post_processor, processors.TemplateProcessing
-    ):
+    is_template = isinstance(backend.post_processor, processors.TemplateProcessing)
+    if marks_around_a_text(backend) == (start_ids, []) and not is_template:
         return
     backend.post_processor = None
     if start_ids:
@@ -140,7 +139,7 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
 def plain_files(
     backend: Any, original: Tokenizer, named_tokens: dict[str, str], defaults: dict[str, Any] | None = None
 ) -> Files:
-    """The files of `original`, rewritten so that transformers 4 and 5 run `backend` as it is.
+    """Return the files of `original`, rewritten so that transformers 4 and 5 run `backend` unchanged.
 
     They name only tokens that `backend` has as added tokens, since transformers would add any other.
     """
@@ -166,19 +165,15 @@ def plain_files(
         settings["extra_special_tokens"] = custom
     if getattr(backend.pre_tokenizer, "add_prefix_space", False):
         settings["add_prefix_space"] = True  # Or transformers 4 turns it off.
-    vocabularies = {name: content for name, content in original.files.items() if not _is_side_file(name)}
+    vocabularies = {name: data for name, data in original.files.items() if not any(map(Path(name).match, SIDE_FILES))}
     rewritten = {JSON_FILE: _serialized(backend, original), SETTINGS: json_bytes(dict(sorted(settings.items())))}
     return vocabularies | rewritten | template_files(original.chat_templates)
 
 
 def _serialized(backend: Any, original: Tokenizer) -> bytes:
-    """Each time the library reads a unigram's scores their last digit may change, and with it how ties fall."""
+    """Serialise `backend` with the original unigram scores. A load can change their last digit, and so the ids."""
     if type(backend.model).__name__ != "Unigram" or not isinstance(original, JsonTokenizer):
         return backend.to_str().encode()
     saved, scores = json.loads(backend.to_str()), dict(json.loads(original.files[JSON_FILE])["model"]["vocab"])
     saved["model"]["vocab"] = [(piece, scores.get(piece, score)) for piece, score in saved["model"]["vocab"]]
     return json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
-
-
-def _is_side_file(name: str) -> bool:
-    return any(map(Path(name).match, SIDE_FILES))

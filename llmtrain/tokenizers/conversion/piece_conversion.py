@@ -19,7 +19,7 @@ _RULE_END, _CHARACTER_END, _STAND_INS = "\U000e0080", "\U000e0081", range(0xE01F
 
 
 def sentencepiece_backend(content: bytes, added: dict[int, dict[str, Any]], special: Collection[str]) -> Any:
-    """The model never gives one of the `special` pieces for a text that spells it out."""
+    """Convert a model. As in sentencepiece, ordinary text never produces one of the `special` pieces."""
     proto = ModelProto.FromString(content)
     space = "\u2581" if proto.normalizer_spec.escape_whitespaces else " "
     symbols = [p.piece for p in proto.pieces if p.type == _Piece.USER_DEFINED and p.piece not in special]
@@ -56,7 +56,7 @@ def _refuse(feature: str) -> NoReturn:
 
 
 def _unigram(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
-    """The library's model matches every piece, so a text is cut inside those that sentencepiece never matches."""
+    """Convert a unigram model. The library matches every piece, so text is cut inside those that must never match."""
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == _Piece.NORMAL}
     lowest = min(scores.values(), default=0.0)
     scores |= {symbol: 0.1 * (len(symbol.encode()) - 1) for symbol in symbols}
@@ -75,7 +75,7 @@ def _unigram(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
 
 
 def _bpe(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
-    """Also a model of single characters, which has nothing to merge."""
+    """Convert a BPE model, or a character model, which is one with no merges."""
     vocabulary = {piece.piece: number for number, piece in enumerate(proto.pieces)}
     ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == _Piece.NORMAL}
     for piece in proto.pieces:
@@ -120,7 +120,8 @@ def _normalizers(proto: Any, symbols: list[str], words: list[str], space: str) -
         steps += _character_map(spec.precompiled_charsmap, symbols)
     if spec.remove_extra_whitespaces:
         steps += [replace(Regex(" {2,}"), " "), replace(Regex(rf"\A |[ {space}]+\z"), "")]
-        steps += [normalizers.Prepend(space)] * has_prefix
+        if has_prefix:
+            steps.append(normalizers.Prepend(space))
     steps.append(replace(" ", space))
     if has_suffix:
         steps.append(replace(Regex(r"(?<=[\s\S])\z"), space))
@@ -132,7 +133,7 @@ def _normalizers(proto: Any, symbols: list[str], words: list[str], space: str) -
 
 
 def _character_map(charsmap: bytes, symbols: list[str]) -> list[Any]:
-    """sentencepiece applies the longest rule at each place, and leaves user-defined symbols alone.
+    """Return normalizers that, like sentencepiece, apply the longest rule everywhere but in user-defined symbols.
 
     The library's `Precompiled` is right only for single characters: it drops accents and leaves Hangul decomposed.
     So we mark where each rule ends, map the characters one by one, and compose them between the marks.
@@ -162,7 +163,7 @@ def _composed(text: str, single: dict[int, str]) -> str:
 
 @cache
 def _rules(charsmap: bytes) -> tuple[dict[int, str], str, dict[str, str]]:
-    """The rules for single characters, a pattern that finds the others, and those that composing does not follow."""
+    """Return the single-character rules, a pattern for the longer ones, and the rules that NFC does not reproduce."""
     proto = ModelProto(normalizer_spec={"precompiled_charsmap": charsmap})
     rules = dict(SentencePieceNormalizer(model_proto=proto.SerializeToString()).decompile())
     single = {ord(old): new for old, new in rules.items() if len(old) == 1}

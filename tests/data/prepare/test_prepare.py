@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import zstandard
+from backports import zstd
 
 import llmtrain
 from llmtrain import InputError, open_binidx
@@ -70,9 +70,7 @@ def corpus(monkeypatch):
     Path("语料 1/a.jsonl").write_bytes(jsonl(TEXTS[:200]))
     Path("语料 1/b.jsonl.gz").write_bytes(gzip.compress(jsonl(TEXTS[200:400])))
     Path("语料 1/c.jsonl").touch()
-    Path("语料 1/d.json.zst").write_bytes(
-        zstandard.compress(json.dumps([{"text": t} for t in TEXTS[400:599]]).encode())
-    )
+    Path("语料 1/d.json.zst").write_bytes(zstd.compress(json.dumps([{"text": t} for t in TEXTS[400:599]]).encode()))
     Path("语料 1/e.txt").write_text(TEXTS[599], encoding="utf-16")
     return "语料 1"
 
@@ -176,7 +174,7 @@ def test_a_bad_record_late_in_the_corpus_costs_no_finished_file(corpus, monkeypa
         Path(corpus, "z.jsonl").write_bytes(jsonl(TEXTS[50:100]))
     options = ["--skip-bad"] * (remedy == "skip")
     prepare(corpus, *options)
-    assert int(re.search(r"Going on after the (\d+)", capsys.readouterr().err)[1]) >= 600
+    assert int(re.search(r"Resuming after the (\d+)", capsys.readouterr().err)[1]) >= 600
     prepare(corpus, *options, output="whole")
     assert contents("out") == contents("whole")
 
@@ -215,7 +213,7 @@ def test_data_of_an_earlier_release_keeps_its_ids_until_it_is_overwritten(monkey
     ("name", "start"), [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.csv", b"text\n")]
 )
 def test_a_small_archive_of_one_huge_record_is_refused_within_3_gb(name, start):
-    Path(f"{name}.zst").write_bytes(zstandard.compress(start) + zstandard.compress(b"a" * 2**26) * 64)
+    Path(f"{name}.zst").write_bytes(zstd.compress(start) + zstd.compress(b"a" * 2**26) * 64)
     capped = ["sh", "-c", 'ulimit -d 3000000; exec "$@"', "sh", *LLMTRAIN]
     result = run_cli("prepare", f"{name}.zst", "--tokenizer=bytes", "--output=out", command=capped)
     assert result.returncode == 2 and "limit of 134,217,728 bytes" in result.stderr
@@ -235,7 +233,7 @@ def test_killed_command_leaves_no_worker_and_goes_on(capsys):
         process.kill()
         wait_for(lambda: not any(map(is_alive, workers)), seconds=20)
     prepare("a.jsonl", tokenizer="rwkv_world")
-    assert "Going on after" in capsys.readouterr().err
+    assert "Resuming after" in capsys.readouterr().err
     tokenizer = load_tokenizer("rwkv_world")
     assert (
         np.fromfile("out.bin", np.uint16).tolist() == [n for text in TEXTS for n in (*tokenizer.encode(text), 0)] * 300

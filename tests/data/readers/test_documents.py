@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -68,7 +68,7 @@ VARIANTS = {
     "trailing commas": CLEAN.replace('"}\n', '",},\n'),
     "trailing commas in an array": json.dumps(RECORDS).replace("true]}", "true,],}"),
     "gzip members": gzip.compress(CLEAN.encode()[:30]) + gzip.compress(CLEAN.encode()[30:]),
-    "zstd frames": zstandard.compress(CLEAN.encode()[:30]) + zstandard.compress(CLEAN.encode()[30:]),
+    "zstd frames": zstd.compress(CLEAN.encode()[:30]) + zstd.compress(CLEAN.encode()[30:]),
 }
 
 
@@ -115,7 +115,7 @@ def test_bad_array_is_named_by_line(content):
         read(content)
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
 def test_truncated_archive_is_not_taken_for_a_short_one(compress):
     with pytest.raises(InputError, match="truncated"):
         read(compress(CLEAN.encode())[:-5])
@@ -146,7 +146,7 @@ def test_skipping_leaves_out_only_broken_records_and_names_each():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_without_a_mark_is_given_the_advice_that_mends_it(encoding):
+def test_utf16_without_a_mark_is_given_the_advice_that_fixes_it(encoding):
     with pytest.raises(InputError, match=f"data.encoding={encoding}"):
         read("plain".encode(encoding), "a.txt")
     assert read("plain".encode(encoding), "a.txt", encoding=encoding) == ["plain"]
@@ -184,7 +184,7 @@ def test_parquet_and_arrow_give_their_text_column():
         assert read(Path(name).read_bytes(), name) == TEXTS
     with pytest.raises(InputError, match="a.parquet, row 1: the field id is a number"):
         encode("a.parquet", text_field="id")
-    with pytest.raises(InputError, match="no whole Parquet"):
+    with pytest.raises(InputError, match="not a whole Parquet"):
         read(Path("a.parquet").read_bytes()[:-9], "a.parquet")
 
 

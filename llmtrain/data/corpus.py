@@ -11,8 +11,7 @@ from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.order import Share
 from llmtrain.data.packing import ExampleStream, split_examples
 from llmtrain.data.prepare.cache import TokenCache
-from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
-from llmtrain.data.prepare.examples import ExampleEncoder
+from llmtrain.data.prepare.encoders import ExampleEncoder, TextEncoder, TokenIdEncoder
 from llmtrain.data.samples import Samples, every_token, split
 from llmtrain.data.sources.corpus_files import CorpusFiles
 from llmtrain.data.sources.paths import SourceFiles

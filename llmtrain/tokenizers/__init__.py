@@ -12,8 +12,8 @@ from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import WORLD_FILE, BytesTokenizer, WorldTokenizer, published_world_vocabulary
-from llmtrain.tokenizers.conversion.byte_conversion import holds_ranks, ranks_backend
 from llmtrain.tokenizers.conversion.fast import load_quietly, plain_files
+from llmtrain.tokenizers.conversion.from_bytes import holds_ranks, ranks_backend
 from llmtrain.tokenizers.side_files import SIDE_FILES, Files, added_tokens_in, end_token_in, side_files
 from llmtrain.tokenizers.stored import OUR_FILE, read_stored, stored_files
 from llmtrain.tokenizers.subword import JSON_FILE, PIECES_FILE, JsonTokenizer, SentencePieceTokenizer

@@ -177,7 +177,7 @@ class SentencePieceTokenizer(Tokenizer):
     @cached_property
     def converted(self) -> JsonTokenizer:
         """The same tokenizer in the `tokenizers` library, with no post-processor."""
-        from llmtrain.tokenizers.conversion.piece_conversion import sentencepiece_backend
+        from llmtrain.tokenizers.conversion.from_sentencepiece import sentencepiece_backend
 
         special = self.special_ids | {self._tokens[n]: n for n in (self.eod_id, *self.start_ids())}
         added = self._added | {number: added_token(token, special=True) for token, number in special.items()}

@@ -15,7 +15,7 @@ from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text
 from llmtrain.data.chat.jinja import Renderer
 from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
 from llmtrain.data.sft.conversations import Conversation
-from llmtrain.data.sft.example_fields import is_empty, is_metadata, refusal
+from llmtrain.data.sft.fields import is_empty, is_metadata, refusal
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, Message, message
 from llmtrain.errors import InputError
 from llmtrain.tokenizers.base import Tokenizer, pattern_for

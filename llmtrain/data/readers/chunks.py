@@ -13,13 +13,12 @@ from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
 from llmtrain.data.readers.decoding import open_decompressed, read_text
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
-from llmtrain.data.readers.documents import AmbiguousError, Document, text_field_among
+from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Document, has_token_ids, text_field_among
 from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
 from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, Broken, Measured, Scanner, line_records
 from llmtrain.data.readers.lines import BLANK, check_size, whole_lines
 from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
-from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids
 from llmtrain.data.readers.wrappers import find_wrapper
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.log import logger

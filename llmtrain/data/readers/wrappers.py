@@ -8,8 +8,7 @@ from llmtrain.config.values import FIELD_NAMES
 from llmtrain.data.readers.documents import AmbiguousError, is_record
 from llmtrain.data.readers.json_records import Measured, Scanner
 from llmtrain.data.sft.conversations import is_conversation
-from llmtrain.data.sft.example_fields import is_bad_verdict
-from llmtrain.data.sft.records import plain_name
+from llmtrain.data.sft.fields import is_bad_verdict, plain_name
 
 _DEEPEST = 3
 _SHARED_PARTS = ("system", "prompt", "context", "tools", "documents", "chat_template_kwargs")

@@ -7,8 +7,17 @@ from typing import Any
 
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import FIELD_NAMES
-from llmtrain.data.sft.example_fields import is_empty, is_metadata, refuse_if_unsupported
-from llmtrain.data.sft.records import FIX_IT, Fields, as_function, json_in, plain_name, text_in
+from llmtrain.data.sft.fields import (
+    FIX_IT,
+    Fields,
+    as_function,
+    is_empty,
+    is_metadata,
+    json_in,
+    plain_name,
+    refuse_if_unsupported,
+    text_in,
+)
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, USER, Message, message, read_turn
 from llmtrain.errors import InputError, did_you_mean
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from llmtrain.data.sft.example_fields import is_empty, refuse_if_unsupported
-from llmtrain.data.sft.records import FIX_IT, Fields, as_function, json_in, text_in
+from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, is_empty, json_in, refuse_if_unsupported, text_in
 from llmtrain.errors import InputError
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"

@@ -11,7 +11,7 @@ from typing import Any
 from llmtrain.storage.files import json_bytes
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import ByteStrings
-from llmtrain.tokenizers.conversion.byte_conversion import longest_match_backend
+from llmtrain.tokenizers.conversion.from_bytes import longest_match_backend
 from llmtrain.tokenizers.side_files import (
     ROLES,
     SETTINGS,

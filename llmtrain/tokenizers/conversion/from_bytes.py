@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.tokenizers.patterns import longest_of
+from llmtrain.tokenizers.conversion.patterns import longest_of
 
 # The library writes each byte as a printable character: itself if it is one, else the next from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if not (33 <= byte <= 126 or (byte >= 161 and byte != 173))]

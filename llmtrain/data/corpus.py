@@ -22,7 +22,7 @@ from llmtrain.system.formatting import counted
 from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
-MOST_TOKENS_TO_SCAN = 1 << 31
+MAX_TOKENS_TO_SCAN = 1 << 31
 
 
 def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
@@ -105,7 +105,7 @@ class Corpus:
         self.files = files
         texts = [source for source in files.training + files.validation if source.is_text]
         if tokenizer and len(texts) > 1:
-            _token_cache(config, tokenizer).refuse_too_much(texts)
+            _token_cache(config, tokenizer).check_uncached_size(texts)
         fraction = 0.0 if files.validation else config.val_fraction
         splits = [split_stream(open_stream(source, config, tokenizer), config, fraction) for source in files.training]
         explicit = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]
@@ -147,9 +147,9 @@ class Corpus:
     def scan_vocab_size(self) -> int:
         """Return the highest id plus 1. Sampling would miss rare ids, so this reads all the data or refuses."""
         tokens = sum(len(stream) for stream in self._streams)
-        if tokens > MOST_TOKENS_TO_SCAN:
+        if tokens > MAX_TOKENS_TO_SCAN:
             raise InputError(
                 f"model.vocab_size=0 would need a scan of {tokens:,} tokens, and the limit is "
-                f"{MOST_TOKENS_TO_SCAN:,}. Set model.vocab_size or data.tokenizer."
+                f"{MAX_TOKENS_TO_SCAN:,}. Set model.vocab_size or data.tokenizer."
             )
         return max(0, *(stream.highest_id() for stream in self._streams)) + 1

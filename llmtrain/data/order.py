@@ -74,22 +74,22 @@ class _Blend:
             self._halves = _Blend(left), _Blend(right)
             self._left_share = sum(map(Fraction, left)) / (sum(map(Fraction, weights)) or Fraction(1))
 
-    def _on_left(self, samples: int) -> int:
+    def _left_count(self, samples: int) -> int:
         return math.floor(samples * self._left_share + Fraction(1, 2))
 
     def counts(self, samples: int) -> list[int]:
         """Return how many of the first `samples` come from each source."""
         if not self._middle:
             return [samples]
-        left = self._on_left(samples)
+        left = self._left_count(samples)
         return self._halves[0].counts(left) + self._halves[1].counts(samples - left)
 
     def locate(self, index: int) -> tuple[int, int]:
         """Return the source of sample `index`, and how many earlier samples came from that source."""
         if not self._middle:
             return 0, index
-        left = self._on_left(index)
-        if self._on_left(index + 1) > left:
+        left = self._left_count(index)
+        if self._left_count(index + 1) > left:
             return self._halves[0].locate(left)
         source, before = self._halves[1].locate(index - left)
         return self._middle + source, before

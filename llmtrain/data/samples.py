@@ -11,7 +11,7 @@ import numpy as np
 from llmtrain.data.stream import TokenStream
 from llmtrain.errors import InputError
 
-_DEFAULT_FRACTION, _DEFAULT_MOST_TOKENS = 0.01, 1 << 22
+_DEFAULT_FRACTION, _DEFAULT_MAX_TOKENS = 0.01, 1 << 22
 # Corpora are often sorted, so the held-out part is spread over the stream rather than taken from its end.
 _HELD_OUT_BLOCKS = 16
 
@@ -91,7 +91,7 @@ def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Wi
     """Return training and validation samples that share no token. They depend on neither the seed nor the layout."""
     total = (len(stream) - 1) // seq_len
     if fraction is None:
-        held_out = min(int(total * _DEFAULT_FRACTION), max(_DEFAULT_MOST_TOKENS // seq_len, 1))
+        held_out = min(int(total * _DEFAULT_FRACTION), max(_DEFAULT_MAX_TOKENS // seq_len, 1))
     else:
         held_out = max(round(total * fraction), 1) if fraction else 0
     blocks = min(held_out, _HELD_OUT_BLOCKS)

@@ -99,7 +99,7 @@ class TokenStream:
                 rest = np.empty(0, np.int64)
                 for first in range(start, end, _BLOCK):
                     ids = np.concatenate([rest, shard.read(first, min(first + _BLOCK, end))])
-                    ends = [] if self._end_id is None else np.flatnonzero(ids == self._end_id) + 1
+                    ends = np.empty(0, int) if self._end_id is None else np.flatnonzero(ids == self._end_id) + 1
                     *whole, rest = np.split(ids, ends)
                     yield from whole
                 yield rest

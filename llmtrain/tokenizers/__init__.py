@@ -14,14 +14,14 @@ from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import WORLD_FILE, BytesTokenizer, WorldTokenizer, published_world_vocabulary
 from llmtrain.tokenizers.conversion.fast import load_quietly, plain_files
 from llmtrain.tokenizers.conversion.from_bytes import holds_ranks, ranks_backend
-from llmtrain.tokenizers.side_files import SIDE_FILES, Files, added_tokens_in, end_token_in, side_files
-from llmtrain.tokenizers.stored import OUR_FILE, read_stored, stored_files
+from llmtrain.tokenizers.side_files import SIDE_FILES, Files, added_tokens_in, end_token_in, read_side_files
+from llmtrain.tokenizers.stored import STORED_FILE, read_stored, stored_files
 from llmtrain.tokenizers.subword import JSON_FILE, PIECES_FILE, JsonTokenizer, SentencePieceTokenizer
 
 __all__ = [
     "HUB_FILES",
     "Tokenizer",
-    "lasting_name",
+    "absolute_name",
     "load_tokenizer",
     "stored_files",
     "tokenizer_in",
@@ -31,14 +31,14 @@ __all__ = [
 _FILES = {JsonTokenizer.kind: JSON_FILE, SentencePieceTokenizer.kind: PIECES_FILE, WorldTokenizer.kind: WORLD_FILE}
 _OTHER_NAMES = ("*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model")
 """Vocabulary files that, like `_FILES`, use the folder's side files. A file of any other name is loaded alone."""
-HUB_FILES = [*_FILES.values(), *_OTHER_NAMES, "vocab.json", "merges.txt", "config.json", OUR_FILE, *SIDE_FILES]
+HUB_FILES = [*_FILES.values(), *_OTHER_NAMES, "vocab.json", "merges.txt", "config.json", STORED_FILE, *SIDE_FILES]
 
 
 def load_tokenizer(name: str, eod_token: str | None = None, split_pattern: str | None = None) -> Tokenizer:
     """Load `bytes`, `rwkv_world`, a hub name, a folder, or a tokenizer.json, sentencepiece, tiktoken or World file."""
     if name == "bytes":
         _refuse_pattern(split_pattern, name)
-        return _ending_with(BytesTokenizer(), eod_token)
+        return _with_eod_token(BytesTokenizer(), eod_token)
     path = published_world_vocabulary() if name == "rwkv_world" else hub.locate(name, HUB_FILES, "tokenizer")
     if not path.is_dir():
         return _load_file(path, eod_token, split_pattern)
@@ -49,7 +49,7 @@ def load_tokenizer(name: str, eod_token: str | None = None, split_pattern: str |
     raise InputError(f"{name} holds no tokenizer.json, tokenizer.model or {WORLD_FILE}. Name the file itself.")
 
 
-def lasting_name(name: str) -> str:
+def absolute_name(name: str) -> str:
     """Return a form of a tokenizer's name that is valid in any working directory."""
     return name if name in ("bytes", "rwkv_world") else hub.absolute(name)
 
@@ -62,8 +62,8 @@ def tokenizer_in(folder: Path, eod_token: str | None = None, split_pattern: str 
     kind, eod_token = stored.get("kind"), eod_token or stored.get("eod_token")
     if kind == BytesTokenizer.kind:
         _refuse_pattern(split_pattern, folder)
-        tokenizer = _ending_with(BytesTokenizer(), eod_token)
-        tokenizer.files = side_files(folder)
+        tokenizer = _with_eod_token(BytesTokenizer(), eod_token)
+        tokenizer.files = read_side_files(folder)
         return tokenizer
     # An export has the original beside its conversion for transformers.
     for _, name in sorted(_FILES.items(), key=lambda item: item[0] != kind):
@@ -94,7 +94,7 @@ def _load_file(
             f"{path} is no known kind of tokenizer. Name a .json, a sentencepiece .model, a .tiktoken or a World .txt."
         )
     has_side_files = any(map(path.match, (*_FILES.values(), *_OTHER_NAMES)))
-    content, side = read_bytes(path), side_files(path.parent) if has_side_files else {}
+    content, side = read_bytes(path), read_side_files(path.parent) if has_side_files else {}
     if suffix == ".tiktoken" or (suffix == ".model" and holds_ranks(content)):
         return _from_ranks(content, side, path, eod_token or end_token_in(side), split_pattern)
     _refuse_pattern(split_pattern, path)
@@ -102,7 +102,7 @@ def _load_file(
     ignores_added_tokens = bool(stored.get("ignores_added_tokens"))
     tokenizer: Tokenizer
     if suffix == ".txt":
-        tokenizer = _ending_with(WorldTokenizer(path), eod_token)
+        tokenizer = _with_eod_token(WorldTokenizer(path), eod_token)
         tokenizer.files |= side if stored else {}  # An export's chat template.
     elif suffix == ".model":
         tokenizer = SentencePieceTokenizer({PIECES_FILE: content} | side, eod_token, path, ignores_added_tokens)
@@ -137,7 +137,7 @@ def _convert_older_folder(folder: Path, eod_token: str | None) -> Tokenizer:
         content = converted.backend_tokenizer.to_str().encode()
     except Exception as error:  # transformers raises many types here.
         raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from None
-    files = {JSON_FILE: content} | side_files(folder)
+    files = {JSON_FILE: content} | read_side_files(folder)
     tokenizer = JsonTokenizer(files, eod_token or converted.eos_token, folder / "vocab.json")
     tokenizer.model_config = _model_config(folder)
     return tokenizer
@@ -150,7 +150,7 @@ def _refuse_pattern(split_pattern: str | None, tokenizer: Path | str) -> None:
         )
 
 
-def _ending_with(tokenizer: Tokenizer, eod_token: str | None) -> Tokenizer:
+def _with_eod_token(tokenizer: Tokenizer, eod_token: str | None) -> Tokenizer:
     if eod_token and eod_token != tokenizer.token_strings()[tokenizer.eod_id]:
         tokenizer.eod_id = tokenizer.id_of(eod_token)
     return tokenizer

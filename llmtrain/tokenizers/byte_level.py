@@ -17,7 +17,7 @@ from llmtrain.tokenizers.base import Ids, Tokenizer, as_array
 
 WORLD_FILE = "rwkv_vocab_v20230424.txt"
 _END = "<|endoftext|>"
-_LONGEST_LINE = 4096
+_MAX_LINE_BYTES = 4096
 _PLAIN_LITERAL = re.compile(rb"'[^'\\]*'")  # Most literals have no escapes, and so need no parser.
 
 
@@ -29,10 +29,10 @@ class ByteStrings(Tokenizer):
         return b"".join(self.tokens[i] for i in ids if i < len(self.tokens)).decode(errors="replace")
 
     def token_strings(self) -> list[str]:
-        return [_spell(token) for token in self.tokens]
+        return [_token_string(token) for token in self.tokens]
 
 
-def _spell(token: bytes) -> str:
+def _token_string(token: bytes) -> str:
     try:
         return token.decode() or _END
     except UnicodeDecodeError:
@@ -119,7 +119,7 @@ def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
     number, _, rest = line.partition(b" ")
     literal, _, length = rest.rpartition(b" ")
     try:
-        if len(line) <= _LONGEST_LINE and literal.startswith((b"'", b'"', b"b'", b'b"')):
+        if len(line) <= _MAX_LINE_BYTES and literal.startswith((b"'", b'"', b"b'", b'b"')):
             value = literal[1:-1].decode() if _PLAIN_LITERAL.fullmatch(literal) else ast.literal_eval(literal.decode())
             token = value.encode() if isinstance(value, str) else value
             if isinstance(token, bytes) and int(number) == expected_id and int(length) == len(token) > 0:

@@ -18,7 +18,7 @@ AddedToken = dict[str, Any]
 """`content` and the `FLAGS`."""
 
 
-def side_files(folder: Path) -> Files:
+def read_side_files(folder: Path) -> Files:
     paths = [path for pattern in SIDE_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
     files = {path.relative_to(folder).as_posix(): read_bytes(path) for path in paths}
     for name in (SETTINGS, TOKEN_MAP, ADDED_TOKENS):
@@ -36,13 +36,13 @@ def settings_in(files: Files) -> dict[str, Any]:
     return settings if "added_tokens_decoder" in settings else settings | _object(files, TOKEN_MAP)
 
 
-def _spelling(token: Any) -> str | None:
+def _content_of(token: Any) -> str | None:
     spelling = token.get("content") if isinstance(token, dict) else token
     return spelling if isinstance(spelling, str) else None
 
 
 def end_token_in(files: Files) -> str | None:
-    return _spelling(_object(files, SETTINGS).get("eos_token") or _object(files, TOKEN_MAP).get("eos_token"))
+    return _content_of(_object(files, SETTINGS).get("eos_token") or _object(files, TOKEN_MAP).get("eos_token"))
 
 
 def named_tokens_in(files: Files) -> dict[str, str]:
@@ -52,14 +52,14 @@ def named_tokens_in(files: Files) -> dict[str, str]:
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
         if isinstance(settings.get(key), dict):
             named |= settings[key]
-    return {role: spelling for role, token in named.items() if (spelling := _spelling(token))}
+    return {role: spelling for role, token in named.items() if (spelling := _content_of(token))}
 
 
 def unnamed_tokens_in(files: Files) -> list[str]:
     settings = settings_in(files)
     lists = (settings.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
     tokens = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
-    return list(filter(None, map(_spelling, tokens)))
+    return list(filter(None, map(_content_of, tokens)))
 
 
 def added_token(content: str, special: bool) -> AddedToken:

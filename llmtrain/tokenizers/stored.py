@@ -7,7 +7,7 @@ from llmtrain.errors import InputError
 from llmtrain.storage.files import json_bytes, read_json_object
 from llmtrain.tokenizers.base import Tokenizer
 
-OUR_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
+STORED_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
 
 
 def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -22,16 +22,16 @@ def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         # Files that were rewritten without changing any id keep the fingerprint, until somebody edits them.
         "checksums": {tokenizer.files_checksum: tokenizer.content_checksum} if tokenizer.files_checksum else {},
     }
-    return tokenizer.files | {OUR_FILE: json_bytes(ours)}
+    return tokenizer.files | {STORED_FILE: json_bytes(ours)}
 
 
 def read_stored(folder: Path) -> dict[str, Any]:
     """Read the stored settings. They are empty for a folder that llmtrain did not write."""
-    if not (folder / OUR_FILE).is_file():
+    if not (folder / STORED_FILE).is_file():
         return {}
-    stored = read_json_object(folder / OUR_FILE)
+    stored = read_json_object(folder / STORED_FILE)
     if stored.get("format_version") == 1:
         return stored | {"ignores_added_tokens": True}
     if stored.get("format_version") != _FORMAT_VERSION:
-        raise InputError(f"{folder / OUR_FILE} is not of format {_FORMAT_VERSION} or older. Upgrade llmtrain.")
+        raise InputError(f"{folder / STORED_FILE} is not of format {_FORMAT_VERSION} or older. Upgrade llmtrain.")
     return stored

@@ -11,16 +11,9 @@ from typing import Any
 
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage.files import checksum
+from llmtrain.tokenizers import side_files
 from llmtrain.tokenizers.base import Ids, Tokenizer
-from llmtrain.tokenizers.side_files import (
-    FLAGS,
-    AddedToken,
-    Files,
-    added_token,
-    added_tokens_in,
-    end_token_in,
-    settings_in,
-)
+from llmtrain.tokenizers.side_files import AddedToken, Files
 
 JSON_FILE, PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -37,7 +30,7 @@ def _checksum_with(plain: str, added: list[Any]) -> str:
 
 def added_tokens_of(backend: Any) -> dict[int, AddedToken]:
     tokens = sorted(backend.get_added_tokens_decoder().items())
-    return {number: {key: getattr(token, key) for key in ("content", *FLAGS)} for number, token in tokens}
+    return {number: {key: getattr(token, key) for key in ("content", *side_files.FLAGS)} for number, token in tokens}
 
 
 class JsonTokenizer(Tokenizer):
@@ -61,7 +54,7 @@ class JsonTokenizer(Tokenizer):
         self.files, self.ignores_added_tokens = files | {JSON_FILE: content}, ignores_added_tokens
 
         vocabulary, known = self.backend.get_vocab(), added_tokens_of(self.backend)
-        added = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, known, path)
+        added = {} if ignores_added_tokens else side_files.added_tokens_in(files, vocabulary, known, path)
         self.backend.add_tokens([tokenizers.AddedToken(**token) for token in added.values()])
         if moved := [token["content"] for n, token in added.items() if self.backend.token_to_id(token["content"]) != n]:
             raise InputError(f"{path} has gaps in its ids, so {moved[0]!r} cannot be added. List it in {path.name}.")
@@ -78,7 +71,7 @@ class JsonTokenizer(Tokenizer):
         usual = (token for token in _USUAL_END_TOKENS if self.backend.token_to_id(token) is not None)
         # Some models end their texts with `<_end>`, while their settings name an end token that they never use.
         end_marker = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
-        end = eod_token or end_marker or end_token_in(files) or next(usual, None)
+        end = eod_token or end_marker or side_files.end_token_in(files) or next(usual, None)
         if end is None:
             raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
         self.eod_id = self.id_of(end)
@@ -115,13 +108,13 @@ class JsonTokenizer(Tokenizer):
         return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
 
     def start_ids(self) -> list[int]:
-        if (start := marks_around_a_text(self.backend)[0]) or self.ignores_added_tokens:
+        if (start := framing_ids(self.backend)[0]) or self.ignores_added_tokens:
             return start
-        wanted = settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
+        wanted = side_files.settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
         return [number] if wanted and (number := self.backend.token_to_id(wanted)) is not None else []
 
 
-def marks_around_a_text(backend: Any) -> tuple[list[int], list[int]]:
+def framing_ids(backend: Any) -> tuple[list[int], list[int]]:
     """Return the ids that the post-processor puts before and after a text."""
     from tokenizers import Tokenizer as Backend
     from tokenizers import models
@@ -147,7 +140,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.files, self.ignores_added_tokens = files, ignores_added_tokens
         pieces = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
         vocabulary = {piece: number for number, piece in enumerate(pieces)}
-        declared = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, {}, path)
+        declared = {} if ignores_added_tokens else side_files.added_tokens_in(files, vocabulary, {}, path)
         symbols = self._own_symbols() if any(not token["special"] for token in declared.values()) else set()
         self._added = {n: token for n, token in declared.items() if token["special"] or n not in symbols}
         self._tokens = pieces + [token["content"] for number, token in self._added.items() if number >= len(pieces)]
@@ -155,8 +148,8 @@ class SentencePieceTokenizer(Tokenizer):
 
         start = self.named_tokens.get("bos_token")
         self._start_id = self._tokens.index(start) if start in self._tokens else self._processor.bos_id()
-        self.adds_start = settings_in(files).get("add_bos_token") is not False
-        end = eod_token or end_token_in(files)
+        self.adds_start = side_files.settings_in(files).get("add_bos_token") is not False
+        end = eod_token or side_files.end_token_in(files)
         self.eod_id = self.id_of(end) if end else self._processor.eos_id()
         if self.eod_id < 0:
             raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
@@ -180,7 +173,7 @@ class SentencePieceTokenizer(Tokenizer):
         from llmtrain.tokenizers.conversion.from_sentencepiece import sentencepiece_backend
 
         special = self.special_ids | {self._tokens[n]: n for n in (self.eod_id, *self.start_ids())}
-        added = self._added | {number: added_token(token, special=True) for token, number in special.items()}
+        added = self._added | {number: side_files.added_token(token, special=True) for token, number in special.items()}
         backend = sentencepiece_backend(self.files[PIECES_FILE], dict(sorted(added.items())), self.special_ids)
         return JsonTokenizer({JSON_FILE: backend.to_str().encode()}, self._tokens[self.eod_id])
 

@@ -60,18 +60,18 @@ def _stop(number: int) -> None:
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, ignored_fields, listing_of, warn_of_changes
-    from llmtrain.data.binidx.writer import beside
+    from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, ignored_fields, listing_of, warn_of_changed_records
+    from llmtrain.data.binidx.writer import with_ending
     from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
     from llmtrain.data.prepare.preparation import prepare
     from llmtrain.data.sources.paths import find_source, looks_like_a_dataset, shard_prefix
-    from llmtrain.data.sources.selection import held_out_among, is_notes, without_copies
-    from llmtrain.tokenizers import lasting_name, load_tokenizer
+    from llmtrain.data.sources.selection import find_held_out, is_documentation, without_copies
+    from llmtrain.tokenizers import absolute_name, load_tokenizer
 
     given: dict[str, Any] = {
         key.name: value for key in fields(DataConfig) if (value := getattr(options, key.name, None))
     }
-    config = replace(DataConfig(**given), tokenizer=lasting_name(options.tokenizer))
+    config = replace(DataConfig(**given), tokenizer=absolute_name(options.tokenizer))
     if options.revision:
         config = replace(config, revisions=dict.fromkeys(options.inputs, options.revision))
     check_data(config)
@@ -92,9 +92,10 @@ def _prepare(options: argparse.Namespace) -> None:
         files = without_copies(files, config)
         # The shell expands `download/*` into file names, which then count as explicitly named.
         named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
-        if doubtful := sorted({*filter(is_notes, named), *held_out_among(named, Path())}):
+        if suspects := sorted({*filter(is_documentation, named), *find_held_out(named, Path())}):
             logger.warning(
-                f"{doubtful[0]} is read because it is named, but looks like no training data. Name its folder instead."
+                f"{suspects[0]} is read because it is named, but does not look like training data. "
+                "Name its folder instead."
             )
     if len({source.kind for source in sources}) > 1:
         raise InputError("Some inputs hold text, and others token ids. Prepare them separately.")
@@ -102,8 +103,8 @@ def _prepare(options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(options.tokenizer, options.eod_token, options.split_pattern)
     encoder = TextEncoder(config, tokenizer) if sources[0].is_text else TokenIdEncoder(config, tokenizer)
     name = options.inputs[0] + " and others" * (len(options.inputs) > 1)
-    sidecar, has_worked = prepare(encoder, name, files, prefix, options.shard, overwrite=options.overwrite)
-    warn_of_changes([sidecar], [beside(prefix, SKIPPED_ENDING)])
+    sidecar, is_new = prepare(encoder, name, files, prefix, options.shard, overwrite=options.overwrite)
+    warn_of_changed_records([sidecar], [with_ending(prefix, SKIPPED_ENDING)])
 
     ignored = ignored_fields([sidecar])
     if options.json:
@@ -113,7 +114,7 @@ def _prepare(options: argparse.Namespace) -> None:
     if ignored:
         logger.info(f"Ignored: {listing_of(ignored)}")
     logger.info(
-        f"{'Wrote' if has_worked else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
+        f"{'Wrote' if is_new else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
         f"in {counted(sidecar.documents, 'document')} from {counted(len(sidecar.sources), 'file')}.\n"
         f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"
     )

@@ -18,7 +18,7 @@ MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
 # Codes 6 and 7 are floats, and the writers disagree on which.
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_MOST_SEQUENCES_TO_CHECK = 1 << 24
+_MAX_SEQUENCES_TO_CHECK = 1 << 24
 _BLOCK = 1 << 22
 
 
@@ -30,7 +30,7 @@ class _Column(NamedTuple):
     offset: int
 
 
-def pair_of(prefix: str | Path) -> tuple[Path, Path]:
+def pair_paths(prefix: str | Path) -> tuple[Path, Path]:
     """Return the `.bin` and `.idx` paths of a prefix, which may be given with either ending."""
     stem = os.fspath(prefix)
     if stem.endswith((".bin", ".idx")) and not Path(f"{stem}.idx").exists():
@@ -65,13 +65,13 @@ def open_binidx(prefix: str | Path) -> Sequence[np.ndarray]:
 
 
 @lru_cache(maxsize=256)
-def mapped(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
+def memory_map(path: Path, version: tuple[int, ...]) -> mmap.mmap | bytes:
     """Memory-map a file. The cache is bounded, since each map holds a file descriptor and shards can be many."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
-def highest_in(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> int:
+def highest_id_in(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> int:
     """Return the highest id in a file. It reads blocks rather than the memory map, so that the process stays small."""
     blocks = (
         np.fromfile(path, dtype, min(_BLOCK, count - start), offset=offset + start * dtype.itemsize)
@@ -85,7 +85,7 @@ class BinIdx(Sequence[np.ndarray]):
 
     def __init__(self, prefix: str | Path, parts: Sequence[Part] = ()) -> None:
         """For a shard of the token cache, `parts` lists the text files that it was made from."""
-        self.bin_path, self.idx_path = pair_of(prefix)
+        self.bin_path, self.idx_path = pair_paths(prefix)
         self._parts = parts
         try:
             bin_stat, idx_stat = self.bin_path.stat(), self.idx_path.stat()
@@ -143,7 +143,7 @@ class BinIdx(Sequence[np.ndarray]):
 
     def check_index(self) -> None:
         """Check that the sequences cover the `.bin` exactly, unless the index is too large to read at every start."""
-        if not 0 < self._sequences <= _MOST_SEQUENCES_TO_CHECK:
+        if not 0 < self._sequences <= _MAX_SEQUENCES_TO_CHECK:
             return
         lengths, starts = self._column(self._lengths).astype(np.int64), self._column(self._starts)
         if lengths.min() < 0 or (np.diff(starts) != lengths[:-1] * self._start_unit).any():
@@ -155,13 +155,13 @@ class BinIdx(Sequence[np.ndarray]):
     @property
     def tokens(self) -> np.ndarray:
         """All the ids as one flat array."""
-        return np.frombuffer(mapped(self.bin_path, self._version), self.dtype)
+        return np.frombuffer(memory_map(self.bin_path, self._version), self.dtype)
 
     def read(self, start: int, end: int) -> np.ndarray:
         return self.tokens[start:end].astype(np.int64)
 
     def highest_id(self) -> int:
-        return highest_in(self.bin_path, self.dtype, self.token_count)
+        return highest_id_in(self.bin_path, self.dtype, self.token_count)
 
     def origin_of(self, number: int) -> tuple[str, int]:
         """Return the user's file that a document came from, and its number in that file."""
@@ -205,7 +205,7 @@ class BinIdx(Sequence[np.ndarray]):
         return self.tokens[start:end]
 
     def _column(self, column: _Column) -> np.ndarray:
-        return np.frombuffer(mapped(self.idx_path, self._version), *column)
+        return np.frombuffer(memory_map(self.idx_path, self._version), *column)
 
     def _damaged(self, problem: str) -> InputError:
         return InputError(f"{self.idx_path} is not a usable binidx index: {problem}. Copy or convert the pair again.")

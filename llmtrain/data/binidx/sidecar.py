@@ -120,7 +120,7 @@ def listing_of(fields: Sequence[str], most: int = 20) -> str:
     return ", ".join(names) + " and others" * (len(fields) > most)
 
 
-def warn_of_changes(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
+def warn_of_changed_records(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -> None:
     """Warn of the records that were skipped or changed. `logs` are the files that list the skipped ones."""
     counts = sum((Counter(sidecar.counts) for sidecar in sidecars), Counter())
     firsts = ChainMap(*(sidecar.firsts for sidecar in sidecars))

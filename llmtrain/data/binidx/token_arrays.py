@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmtrain.data.binidx.reader import highest_in, mapped
+from llmtrain.data.binidx.reader import highest_id_in, memory_map
 from llmtrain.data.readers.inputs import unreadable
 from llmtrain.errors import InputError, first_line
 
@@ -64,13 +64,13 @@ class TokenArray:
         return self._rows
 
     def read(self, start: int, end: int) -> np.ndarray:
-        ids = np.frombuffer(mapped(self.bin_path, self._version), self.dtype, self.token_count, self._offset)
+        ids = np.frombuffer(memory_map(self.bin_path, self._version), self.dtype, self.token_count, self._offset)
         if self._is_by_column:
             return ids.reshape(self._width, self._rows).T.flat[start:end].astype(np.int64)
         return ids[start:end].astype(np.int64)
 
     def highest_id(self) -> int:
-        return highest_in(self.bin_path, self.dtype, self.token_count, self._offset)
+        return highest_id_in(self.bin_path, self.dtype, self.token_count, self._offset)
 
     def check_index(self) -> None:
         """Do nothing, since an array has no index."""

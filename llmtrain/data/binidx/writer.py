@@ -25,11 +25,11 @@ def storage_type(vocab_size: int) -> np.dtype:
     return np.dtype(DTYPES[_type_code(vocab_size)])
 
 
-def beside(prefix: Path, ending: str) -> Path:
+def with_ending(prefix: Path, ending: str) -> Path:
     return prefix.with_name(prefix.name + ending)
 
 
-def reopened(path: Path, size: int) -> BinaryIO:
+def open_to_append(path: Path, size: int) -> BinaryIO:
     """Open a file for appending after its first `size` bytes, and discard the rest."""
     file = path.open("ab")
     file.truncate(size)
@@ -42,13 +42,13 @@ class BinIdxWriter:
 
     def __init__(self, prefix: Path, vocab_size: int, tokens: int = 0, documents: int = 0) -> None:
         """Resume after that many tokens and documents of an earlier writer, if its temporary files hold them."""
-        self._bin_path, self._idx_path = beside(prefix, ".bin"), beside(prefix, ".idx")
+        self._bin_path, self._idx_path = with_ending(prefix, ".bin"), with_ending(prefix, ".idx")
         self._code, self._dtype = _type_code(vocab_size), storage_type(vocab_size)
-        self._temporary = temporary_name(self._bin_path), temporary_name(beside(prefix, ".lengths"))
+        self._temporary = temporary_name(self._bin_path), temporary_name(with_ending(prefix, ".lengths"))
         sizes = tokens * self._dtype.itemsize, documents * _LENGTH.itemsize
         files = list(zip(self._temporary, sizes, strict=True))
         self.is_resumed = all(path.exists() and path.stat().st_size >= size for path, size in files)
-        self._ids, self._lengths = (reopened(path, size if self.is_resumed else 0) for path, size in files)
+        self._ids, self._lengths = (open_to_append(path, size if self.is_resumed else 0) for path, size in files)
 
     def append(self, ids: np.ndarray, lengths: Sequence[int]) -> None:
         self._ids.write(ids.astype(self._dtype, copy=False).data)

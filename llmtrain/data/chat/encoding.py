@@ -59,10 +59,10 @@ def _mask(token: str, text: str) -> str:
 
 class ChatEncoder:
     def __init__(self, tokenizer: JsonTokenizer, special_ids: dict[str, int]) -> None:
-        self._tokenizer, self._spellings = tokenizer, {number: token for token, number in special_ids.items()}
+        self._tokenizer, self._special_tokens = tokenizer, {number: token for token, number in special_ids.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_tokenizer": self._tokenizer, "_spellings": self._spellings}
+        return {"_tokenizer": self._tokenizer, "_special_tokens": self._special_tokens}
 
     def __call__(self, text: str, masked: str) -> Tokens:
         """Encode `text`. A special token that is in `text` but not in `masked` is encoded as ordinary text."""
@@ -82,7 +82,7 @@ class ChatEncoder:
         backend, originals = self._aliased
         pieces, places, done = [], [], 0  # `places` has the position in `text` of each character of the new text.
         for number, (start, end) in zip(ids, offsets, strict=True):
-            if (token := self._spellings.get(number)) and (at := masked.find(token, start, end)) >= 0:
+            if (token := self._special_tokens.get(number)) and (at := masked.find(token, start, end)) >= 0:
                 pieces += [text[done:at], _alias(number)]
                 places += [*range(done, at), *[at] * len(_alias(number))]
                 done = at + len(token)
@@ -91,14 +91,14 @@ class ChatEncoder:
         ids, offsets = [], []
         for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             span = places[start], places[end]
-            token = self._spellings.get(number)
+            token = self._special_tokens.get(number)
             # A vocabulary can also hold a special token as an ordinary piece.
-            parts = self._spelt_out(token) if token and token in text[slice(*span)] else [originals.get(number, number)]
+            parts = self._as_text(token) if token and token in text[slice(*span)] else [originals.get(number, number)]
             ids += parts
             offsets += [span] * len(parts)
         return ids, offsets
 
-    def _spelt_out(self, token: str) -> list[int]:
+    def _as_text(self, token: str) -> list[int]:
         """Encode a special token as characters. Look them up first, since `encode` may add a word-start marker."""
         backend, ids = self._tokenizer.backend, list[int]()
         for character in token:
@@ -112,7 +112,7 @@ class ChatEncoder:
         from tokenizers import AddedToken
 
         backend = copy_of(self._tokenizer.backend)
-        added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._spellings}
+        added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._special_tokens}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_special_tokens([token.content for token in added.values()])
         backend.add_tokens(

@@ -22,7 +22,7 @@ def prints_the_date(sources: dict[str, str]) -> bool:
 class Renderer:
     def __init__(self, sources: dict[str, str], named_tokens: dict[str, Any], day: str | None) -> None:
         """With `day`, a template that prints the date gives the same text whenever the data is tokenised."""
-        self.sources = {name: _on_day(source, day) if day else source for name, source in sources.items()}
+        self.sources = {name: _with_fixed_date(source, day) if day else source for name, source in sources.items()}
         self.named_tokens = named_tokens
 
     def source_for(self, variables: dict[str, Any]) -> str:
@@ -40,7 +40,7 @@ class Renderer:
     def _render(self, messages: list[Message], variables: dict[str, Any], **options: bool) -> Any:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        shown = list(map(_as_shown, messages))
+        shown = list(map(_for_template, messages))
         try:
             source = self.source_for(variables)
             return render_jinja_template([shown], chat_template=source, **options, **self.named_tokens | variables)
@@ -51,11 +51,11 @@ class Renderer:
             ) from None
 
 
-def _on_day(source: str, day: str) -> str:
+def _with_fixed_date(source: str, day: str) -> str:
     return _TODAY.sub(lambda call: json.dumps(date.fromisoformat(day).strftime(call[2]), ensure_ascii=False), source)
 
 
-def _as_shown(message: Message) -> Message:
+def _for_template(message: Message) -> Message:
     """Return a message as templates get it, with the reasoning under all three names that they use for it."""
     shown = {key: value for key, value in message.items() if key != CONTEXT_ONLY}
     return shown | dict.fromkeys(("thinking", "reasoning"), shown[REASONING]) if REASONING in shown else shown

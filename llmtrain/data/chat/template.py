@@ -15,7 +15,7 @@ from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text
 from llmtrain.data.chat.jinja import Renderer
 from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
 from llmtrain.data.sft.conversations import Conversation
-from llmtrain.data.sft.fields import is_empty, is_metadata, refusal
+from llmtrain.data.sft.fields import field_error, is_empty, is_metadata
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, Message, message
 from llmtrain.errors import InputError
 from llmtrain.tokenizers.base import Tokenizer, pattern_for
@@ -75,7 +75,7 @@ class ChatTemplate:
         try:
             return self._encode_as_given(conversation, ignored, max_length)
         except InputError:
-            messages = list(map(_in_usual_form, conversation.messages))
+            messages = list(map(_normalize_turn, conversation.messages))
             if messages == conversation.messages:
                 raise
             return self._encode_as_given(Conversation(messages, conversation.variables), ignored, max_length)
@@ -122,10 +122,10 @@ class ChatTemplate:
         for name, value in transcript.variables.items():
             if name in ("tools", "documents"):
                 if not transcript.uses_variable(name):
-                    raise _no_use_for(name)
+                    raise _unused_field_error(name)
             # A switch such as `enable_thinking` need not change every conversation.
             elif not (is_empty(value) or re.search(rf"\b{re.escape(name)}\b", source)):
-                raise _no_use_for("chat_template_kwargs", f"{name} in ")
+                raise _unused_field_error("chat_template_kwargs", f"{name} in ")
 
     def _check_turns(self, transcript: Transcript, length: int, ignored: set[str]) -> int:
         """Refuse fields that the template drops. Return the number of turns in the first `length` characters."""
@@ -136,16 +136,16 @@ class ChatTemplate:
                     continue
                 if name in PRINTED_FIELDS:
                     if transcript.field_span(number, name) is None:
-                        ignored.add(self._dropped_on_purpose(turn, name))
+                        ignored.add(self._describe_dropped_field(turn, name))
                 elif not re.search(rf"""[.'"]{re.escape(name)}\b""", source):
                     if not is_metadata(name, value):
-                        raise refusal(name, value)
+                        raise field_error(name, value)
                     ignored.add(name)
             if turn["role"] == ASSISTANT and (span := transcript.turn_span(number)) and span[0] > length:
                 return number + 1
         return len(transcript.messages)
 
-    def _dropped_on_purpose(self, turn: Message, name: str) -> str:
+    def _describe_dropped_field(self, turn: Message, name: str) -> str:
         """Describe a field that the template drops from this turn by design. Refuse any other dropped field."""
         if name == REASONING and self._prints_reasoning:
             return f"{REASONING} of earlier turns"
@@ -156,7 +156,7 @@ class ChatTemplate:
                 f"the chat template drops the content of a turn of {turn['role']}. "
                 "Move that text into another turn, or choose another data.template."
             )
-        raise _no_use_for(name)
+        raise _unused_field_error(name)
 
     @cached_property
     def _prints_reasoning(self) -> bool:
@@ -188,14 +188,14 @@ class ChatTemplate:
         }
 
 
-def _no_use_for(name: str, inner: str = "") -> InputError:
+def _unused_field_error(name: str, inner: str = "") -> InputError:
     return InputError(
         f"the chat template has no use for {inner}the field {name}. Choose a tokenizer whose template prints it. "
         f"To train without that field, set data.ignore_fields=[{name}]."
     )
 
 
-def _in_usual_form(turn: Message) -> Message:
+def _normalize_turn(turn: Message) -> Message:
     """Rewrite a turn for a template that rejects OpenAI's role names, missing content or arguments as JSON text."""
     usual = {"content": ""} | turn | {"role": _USUAL_ROLES.get(turn["role"], turn["role"])}
     return usual | {TOOL_CALLS: list(map(_with_parsed_arguments, turn[TOOL_CALLS]))} if TOOL_CALLS in turn else usual

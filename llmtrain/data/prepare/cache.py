@@ -9,11 +9,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from llmtrain.data.binidx.reader import BinIdx, Part
-from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, TOKEN_IDS, Sidecar, warn_of_changes
-from llmtrain.data.binidx.writer import beside
-from llmtrain.data.prepare.converter import Converter, job_checksum, refuse_without_room, text_bytes, token_bytes
+from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, TOKEN_IDS, Sidecar, warn_of_changed_records
+from llmtrain.data.binidx.writer import with_ending
+from llmtrain.data.prepare.converter import Converter, check_disk_space, job_checksum, text_bytes, token_bytes
 from llmtrain.data.prepare.encoders import ChunkEncoder
-from llmtrain.data.readers.inputs import HubFile, InputFile, ending, size_of, stamp_of, unreadable
+from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, size_of, unreadable
 from llmtrain.data.sources import embedded
 from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.errors import InputError, first_line
@@ -32,15 +32,15 @@ class TokenCache:
 
     def shards(self, source: SourceFiles) -> list[tuple[BinIdx, Sidecar]]:
         """Return the source's shards, first tokenising the files that are not cached yet."""
-        self.refuse_too_much([source])
+        self.check_uncached_size([source])
         groups = list(_grouped(source.files))
         with self._writing(), closing(Converter(self._encoder, source.name, self._missing(groups))) as converter:
             shards = [self._shard(group, converter) for group in groups or [[]]]
         logs = [shard.bin_path.with_suffix(SKIPPED_ENDING) for shard, sidecar in shards if "skipped" in sidecar.counts]
-        warn_of_changes([sidecar for _, sidecar in shards], logs)
+        warn_of_changed_records([sidecar for _, sidecar in shards], logs)
         return shards
 
-    def refuse_too_much(self, sources: list[SourceFiles]) -> None:
+    def check_uncached_size(self, sources: list[SourceFiles]) -> None:
         """Refuse uncached text if its tokens would not fit the disk, or if several devices would wait too long."""
         groups = [group for source in sources for group in _grouped(source.files)]
         with self._writing():
@@ -76,7 +76,7 @@ class TokenCache:
                 f"Run this on many cores, and train on its output with data=binidx:\n{commands}"
                 "To tokenise here regardless, set data.tokenize_limit_gb=0."
             )
-        refuse_without_room(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
+        check_disk_space(self._encoder, missing, self._folder, "set data.cache_dir to a larger disk")
 
     def _prepare_command(self, source: SourceFiles, output: str) -> str:
         config = self._encoder.config
@@ -96,7 +96,7 @@ class TokenCache:
         prefix = self._prefix(files)
         if not (sidecar := Sidecar.if_usable(prefix)):
             # Ranks and jobs that share the cache wait here for whichever came first, however long it takes.
-            with FileLock(beside(prefix, ".lock")):
+            with FileLock(with_ending(prefix, ".lock")):
                 # NFS remembers that a name did not exist, until the folder is opened again. Tokenising a second time
                 # would replace files that the first job has mapped into memory.
                 os.scandir(self._folder).close()
@@ -114,7 +114,7 @@ class TokenCache:
         if isinstance(file, HubFile):
             return file.content
         memo = self._folder / "checksums" / checksum(os.fsencode(file.resolve()))
-        stamp = "{} {} ".format(*stamp_of(file)[1:])
+        stamp = "{} {} ".format(*file_stamp(file)[1:])
         with suppress(OSError, ValueError):
             if (known := memo.read_text("ascii")).startswith(stamp) and known.endswith("\n"):
                 return known.split()[2]

@@ -15,7 +15,7 @@ from llmtrain.data.prepare.encoders import ChunkEncoder
 from llmtrain.data.prepare.partial import PartialOutput
 from llmtrain.data.prepare.workers import Workers
 from llmtrain.data.readers.chunks import Chunk, read_chunks
-from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
+from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
 from llmtrain.data.sources import embedded
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum
@@ -25,7 +25,7 @@ from llmtrain.system.process import usable_cores
 
 # Increase this when the same text and tokenizer start to give other ids, or other chunks.
 VERSION = 3
-_BYTES_A_WORKER = 1 << 21  # Less than this is tokenised sooner than another process can start.
+_BYTES_PER_WORKER = 1 << 21  # Less than this is tokenised sooner than another process can start.
 
 
 def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) -> str:
@@ -45,7 +45,7 @@ def token_bytes(encoder: ChunkEncoder, files: Sequence[InputFile]) -> int:
     return text_bytes(files) // bytes_per_token * storage_type(encoder.id_limit).itemsize
 
 
-def refuse_without_room(encoder: ChunkEncoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
+def check_disk_space(encoder: ChunkEncoder, files: Sequence[InputFile], folder: Path, remedy: str) -> None:
     needed, free = token_bytes(encoder, files), shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
@@ -58,7 +58,7 @@ class Converter:
     def __init__(self, encoder: ChunkEncoder, name: str, files: Sequence[InputFile]) -> None:
         """`files` are all the files that `convert` will be given, and `name` is what the user calls them."""
         self._encoder, self._progress = encoder, _Progress(name, files)
-        useful = min(usable_cores(), text_bytes(files) // _BYTES_A_WORKER)
+        useful = min(usable_cores(), text_bytes(files) // _BYTES_PER_WORKER)
         self._workers = Workers(encoder, encoder.config.workers or (useful if useful > 1 else 0))
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Converter:
         """Tokenise `files` into `prefix`, resuming an interrupted call. A file of None is the embedded corpus."""
         encoder = self._encoder
         fresh = Sidecar(job, encoder.tokenizer_record, encoder.options, whole)
-        stamps = [stamp_of(file) if file else (embedded.NAME, 0, 0) for file in files]
+        stamps = [file_stamp(file) if file else (embedded.NAME, 0, 0) for file in files]
         # `skip_bad` is left out, so that a user who sets it after an error keeps the work done so far.
         settings = json.dumps([VERSION, encoder.fingerprint, encoder.options | {"skip_bad": None}])
         with closing(PartialOutput(prefix, fresh, stamps, settings, encoder.id_limit)) as output:

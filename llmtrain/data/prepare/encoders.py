@@ -13,7 +13,7 @@ from llmtrain.data.binidx.sidecar import TOKEN_IDS, TokenizerRecord
 from llmtrain.data.binidx.writer import storage_type
 from llmtrain.data.chat.encoding import map_strings
 from llmtrain.data.chat.template import ChatTemplate, Scoring
-from llmtrain.data.readers.chunks import Chunk, gathered
+from llmtrain.data.readers.chunks import Chunk, to_chunks
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.documents import (
     IGNORED,
@@ -68,7 +68,7 @@ class ChunkEncoder(ABC):
         return list(map(Document, embedded.documents()))
 
     def embedded_chunks(self) -> Iterator[Chunk]:
-        return gathered(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
+        return to_chunks(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
 
     def _joined(self, parts: Sequence[Ids], lengths: list[int], notes: Notes) -> Encoded:
         dtype = storage_type(self.id_limit)
@@ -95,7 +95,7 @@ class TextEncoder(ChunkEncoder):
             if key and len(record) > 1 and (fields := tuple(record)) not in seen:
                 seen.add(fields)
                 notes.ignore((name for name in fields if name != key), where)
-            return notes.mended(text, where)
+            return notes.fix_surrogates(text, where)
 
         texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
         documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
@@ -117,7 +117,7 @@ class TokenIdEncoder(ChunkEncoder):
 
         def read(record: Any, where: str) -> np.ndarray:
             if not has_token_ids(record):
-                raise InputError(f"{where}: this lacks input_ids, which the source's first record has. Fix the record.")
+                raise InputError(f"{where}: there is no field input_ids, though the first record has one. Add it.")
             ids, is_scored = read_token_ids(record, where, self.id_limit)
             if is_scored is not None and not is_scored[1:].all():  # Nothing predicts the first token anyway.
                 masks = " and ".join(name for name in TOKEN_FIELDS[2:] if record.get(name) is not None)
@@ -173,7 +173,8 @@ class ExampleEncoder(ChunkEncoder):
 
     def _conversation(self, record: Any, notes: Notes, where: str, ignored: set[str]) -> Conversation:
         read = read_conversation(record, self.config, ignored)
-        return Conversation(*map_strings([read.messages, read.variables], lambda text: notes.mended(text, where)))
+        fix = partial(notes.fix_surrogates, where=where)
+        return Conversation(map_strings(read.messages, fix), map_strings(read.variables, fix))
 
     def _given_scoring(
         self, record: dict[str, Any], ids: np.ndarray, is_scored: np.ndarray | None, ignored: set[str]

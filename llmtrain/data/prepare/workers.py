@@ -24,7 +24,7 @@ Label = TypeVar("Label")
 
 _GROUPS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
 # Each message interrupts a worker, so items that are quick to process are sent in groups.
-_SECONDS_A_GROUP, _BYTES_A_GROUP = 0.1, 1 << 22
+_SECONDS_PER_GROUP, _BYTES_PER_GROUP = 0.1, 1 << 22
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 # A tokenizer makes random accesses to hundreds of megabytes of tables, which is quicker on huge pages.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -74,7 +74,7 @@ class Workers(Generic[Item, Result]):
         """With a `count` of 0, this process does the work. Workers start when they are first needed."""
         self._function, self._count = function, count
         self._started: list[_Worker] = []
-        self._items_a_group = 1.0
+        self._items_per_group = 1.0
 
     def map(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[Label, Result]]:
         """Yield the results in order. A failure of `items` or of the function is raised at its place in the order."""
@@ -111,7 +111,7 @@ class Workers(Generic[Item, Result]):
             for label, item in items:
                 labels.append(label)
                 pickles.append(pickle.dumps(item))
-                if (size := size + len(pickles[-1])) >= _BYTES_A_GROUP or len(labels) >= self._items_a_group:
+                if (size := size + len(pickles[-1])) >= _BYTES_PER_GROUP or len(labels) >= self._items_per_group:
                     yield labels, pickles
                     labels, pickles, size = [], [], 0
         except Failure:
@@ -124,7 +124,7 @@ class Workers(Generic[Item, Result]):
     def _results_from(self, worker: _Worker) -> Iterator[Result]:
         results, seconds = worker.receive()
         # The group size at most doubles, since a few quick items say little about the next ones.
-        self._items_a_group = len(results) * _SECONDS_A_GROUP / max(seconds, _SECONDS_A_GROUP / 2)
+        self._items_per_group = len(results) * _SECONDS_PER_GROUP / max(seconds, _SECONDS_PER_GROUP / 2)
         for result in results:
             if isinstance(result, Failure):
                 raise result

@@ -13,10 +13,10 @@ from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
 from llmtrain.data.readers.decoding import open_decompressed, read_text
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
-from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Document, has_token_ids, text_field_among
-from llmtrain.data.readers.inputs import InputFile, ending, size_of, stamp_of
-from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, Broken, Measured, Scanner, line_records
-from llmtrain.data.readers.lines import BLANK, check_size, whole_lines
+from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Document, choose_text_field, has_token_ids
+from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
+from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, BadRecord, Entry, Scanner, line_records
+from llmtrain.data.readers.lines import BLANK, check_size, line_runs
 from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.data.readers.wrappers import find_wrapper
@@ -25,8 +25,8 @@ from llmtrain.system.log import logger
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
-_SNIFFED = 4096  # The number of characters read to tell JSON from plain text.
-_ONE_A_LINE = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
+_SNIFF_LENGTH = 4096  # The number of characters read to tell JSON from plain text.
+_JSONL = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
 Advance = Callable[[int], object]
@@ -56,30 +56,30 @@ def read_chunks(
     """Detect the file's format and return its chunks. `advance` is called with each number of bytes read."""
     name = str(file)
     if ending(file) in plugins.formats():
-        return gathered(name, "document", _by_plugin(file, advance))
+        return to_chunks(name, "document", _read_with_plugin(file, advance))
     if ending(file) in TABLE_ENDINGS:
         return _table_chunks(file, config, advance)
-    beginning, pieces = _opened(file, config, advance)
+    beginning, pieces = _peek_text(file, config, advance)
     start = beginning.lstrip(BLANK)
     if ending(file) in DELIMITED_ENDINGS and start:
         header = find_header(name, beginning, config)
         title = [f"the title above line {header.last_line}"] if header.has_title else []
-        return gathered(name, "line", delimited_rows(name, pieces, header), title)
+        return to_chunks(name, "line", delimited_rows(name, pieces, header), title)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
-        _check_that_it_is_text(name, start[:_SNIFFED])
-        return gathered(name, "line", plain_documents(name, pieces, config.text_split, end_token))
+        _check_that_it_is_text(name, start[:_SNIFF_LENGTH])
+        return to_chunks(name, "line", plain_documents(name, pieces, config.text_split, end_token))
     start = COMMENTS.sub("", start, count=1)
     spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
-    if start.startswith("{") and not _ONE_A_LINE.match(start):
+    if start.startswith("{") and not _JSONL.match(start):
         try:
-            if wrapper := find_wrapper(name, Scanner(name, _opened(file, config, int)[1]), config):
-                return gathered(name, "line", wrapper.records(Scanner(name, pieces)), wrapper.ignored)
+            if wrapper := find_wrapper(name, Scanner(name, _peek_text(file, config, int)[1]), config):
+                return to_chunks(name, "line", wrapper.records(Scanner(name, pieces)), wrapper.ignored)
         except InputError as error:  # In jsonl, a broken first line is reported or skipped like any other.
             if spans_lines or isinstance(error, AmbiguousError):
                 raise
     if spans_lines:
-        return gathered(name, "line", Scanner(name, pieces).values())
-    return (Chunk(name, lines=run, first_line=first) for first, run in whole_lines(name, pieces))
+        return to_chunks(name, "line", Scanner(name, pieces).values())
+    return (Chunk(name, lines=run, first_line=first) for first, run in line_runs(name, pieces))
 
 
 def first_record(file: InputFile, config: DataConfig) -> Any:
@@ -94,23 +94,23 @@ def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
 
     def look(file: InputFile) -> list[bool]:
         # The first line is parsed alone, so that an error further on is not raised yet.
-        if ending(file) in JSON_ENDINGS and _ONE_A_LINE.match(start := _opened(file, lenient, int)[0].lstrip(BLANK)):
+        if ending(file) in JSON_ENDINGS and _JSONL.match(start := _peek_text(file, lenient, int)[0].lstrip(BLANK)):
             _, first = next(line_records(lines.to_utf8(start.partition("\n")[0]), 1))
             if isinstance(first, dict):
                 return [has_token_ids(first)]
         chunks = read_chunks(file, lenient)
-        records = (record for chunk in chunks for _, record in chunk.records() if not isinstance(record, Broken))
+        records = (record for chunk in chunks for _, record in chunk.records() if not isinstance(record, BadRecord))
         return [has_token_ids(record) for record in islice(records, 1)]
 
     for file in files:
         if ending(file) in TEXT_ENDINGS:
             break
-        if found := Memo(config, "token ids", stamp_of(file), config.encoding).get(partial(look, file)):
+        if found := Memo(config, "token ids", file_stamp(file), config.encoding).get(partial(look, file)):
             return found[0]
     return False
 
 
-def gathered(name: str, unit: str, records: Iterable[Measured], ignored: Sequence[str] = ()) -> Iterator[Chunk]:
+def to_chunks(name: str, unit: str, records: Iterable[Entry], ignored: Sequence[str] = ()) -> Iterator[Chunk]:
     parsed, total = [], 0
     for number, record, size in records:
         check_size(size, name, number, unit)
@@ -123,13 +123,13 @@ def gathered(name: str, unit: str, records: Iterable[Measured], ignored: Sequenc
         yield Chunk(name, unit, parsed, ignored=ignored)
 
 
-def _opened(file: InputFile, config: DataConfig, advance: Advance) -> tuple[str, Iterator[str]]:
+def _peek_text(file: InputFile, config: DataConfig, advance: Advance) -> tuple[str, Iterator[str]]:
     """Return the start of the text, for detecting its format, and an iterator over the whole text."""
     pieces, start, length = read_text(file, config.encoding, advance, marks_bad_bytes=config.skip_bad), [], 0
     for piece in pieces:
         start.append(piece)
         check_size(length := length + len(piece), str(file), 1)
-        if length > _SNIFFED and NOT_BLANK.search(piece):
+        if length > _SNIFF_LENGTH and NOT_BLANK.search(piece):
             break
     return "".join(start), chain(start, pieces)
 
@@ -150,14 +150,14 @@ def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iter
         if "input_ids" in columns and not config.text_field:
             chosen = [column for column in columns if column in TOKEN_FIELDS]
         else:
-            chosen = [text_field_among(columns, config.text_field, str(file))]
+            chosen = [choose_text_field(columns, config.text_field, str(file))]
         ignored.extend(column for column in columns if column not in chosen)
         return chosen
 
-    return gathered(str(file), "row", read_rows(file, choose, advance), ignored)
+    return to_chunks(str(file), "row", read_rows(file, choose, advance), ignored)
 
 
-def _by_plugin(file: InputFile, advance: Advance) -> Iterator[Measured]:
+def _read_with_plugin(file: InputFile, advance: Advance) -> Iterator[Entry]:
     read = plugins.load(plugins.formats()[ending(file)])
     try:
         with open_decompressed(file) as stream:

@@ -16,8 +16,8 @@ from llmtrain.errors import InputError, first_line
 
 UNDECODABLE = "\udcff"
 """Replaces bytes that cannot be decoded. No decoder produces a lone surrogate otherwise."""
-_NAME_THE_ENCODING = "Name the file's encoding, for example data.encoding=gb18030 or data.encoding=cp1252."
-WRONG_ENCODING = f"some bytes cannot be decoded. {_NAME_THE_ENCODING}"
+_ENCODING_HINT = "Name the file's encoding, for example data.encoding=gb18030 or data.encoding=cp1252."
+WRONG_ENCODING = f"some bytes cannot be decoded. {_ENCODING_HINT}"
 codecs.register_error("llmtrain.mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
 _BLOCK = 1 << 18
@@ -49,7 +49,7 @@ def read_text(
                 yield piece
                 piece = text.read(_BLOCK)
         except UnicodeError:
-            raise InputError(f"{path}, line {line}: the bytes are not {encoding}. {_NAME_THE_ENCODING}") from None
+            raise InputError(f"{path}, line {line}: the bytes are not {encoding}. {_ENCODING_HINT}") from None
 
 
 @contextmanager

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
 from llmtrain.data.readers.documents import is_record
-from llmtrain.data.readers.json_records import Broken, Measured
-from llmtrain.data.readers.lines import BLANK, LONGEST_RECORD, check_size, from_utf8, whole_lines
+from llmtrain.data.readers.json_records import BadRecord, Entry
+from llmtrain.data.readers.lines import BLANK, MAX_RECORD_BYTES, check_size, from_utf8, line_runs
 from llmtrain.errors import InputError
 
 DELIMITED_ENDINGS = (".csv", ".tsv")
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # For a file of one column: no decoded text contains this character.
-_MOST_TITLE_ROWS = 30
-_QUOTING = 'Put a cell in quotes if it holds a delimiter, a quote or a line break, and write each quote in it as "".'
+_MAX_TITLE_ROWS = 30
+_HINT = 'Put a cell in quotes if it holds a delimiter, a quote or a line break, and write each quote in it as "".'
 
 
 class Header(NamedTuple):
@@ -51,7 +51,7 @@ def _candidates(start: str, delimiter: str) -> Iterator[Header]:
     reader = csv.reader(StringIO(start), delimiter=delimiter)
     widest, has_title = 0, False
     with suppress(csv.Error):
-        for row in islice(reader, _MOST_TITLE_ROWS):
+        for row in islice(reader, _MAX_TITLE_ROWS):
             names = [cell.strip(BLANK + "\xa0").strip('"') for cell in row]
             if not (width := sum(map(bool, names))):
                 widest = 0
@@ -64,14 +64,14 @@ def _candidates(start: str, delimiter: str) -> Iterator[Header]:
                     widest = max(widest, width)
 
 
-def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator[Measured]:
+def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator[Entry]:
     """Yield each row as a dict of strings, with the line that it starts on and its size."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     first, last, size, latest = header.last_line + 1, 0, 0, b""
 
     def lines() -> Iterator[str]:
         nonlocal last, size, latest
-        for start, run in whole_lines(name, pieces):
+        for start, run in line_runs(name, pieces):
             for last, latest in enumerate(run.split(b"\n"), start):
                 if last > header.last_line:
                     check_size(size := size + len(latest) + 1, name, first)
@@ -84,17 +84,17 @@ def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator
         except StopIteration:
             return
         except csv.Error as error:
-            problem = f"the row's quotes do not match ({error}). {_QUOTING}".replace(_NO_DELIMITER, ",")
+            problem = f"the row's quotes do not match ({error}). {_HINT}".replace(_NO_DELIMITER, ",")
             if last > first:
                 raise InputError(f"{name}, line {first}: {problem}") from None
             # Many TSV files quote nothing, so a cell may simply start with a quotation.
-            record = _record(from_utf8(latest).split("\t"), header) if header.delimiter == "\t" else Broken(problem)
+            record = _record(from_utf8(latest).split("\t"), header) if header.delimiter == "\t" else BadRecord(problem)
         if record is not None:
             yield first, record, size
         first, size = last + 1, 0
 
 
-def _record(row: list[str], header: Header) -> dict[str, Any] | Broken | None:
+def _record(row: list[str], header: Header) -> dict[str, Any] | BadRecord | None:
     """Return a row as a dict, or None for a blank row, a Markdown fence or the repeated header of joined files."""
     names = header.names
     if row == ["```"]:
@@ -102,8 +102,8 @@ def _record(row: list[str], header: Header) -> dict[str, Any] | Broken | None:
     if not any(cell.strip(BLANK) for cell in row) or (len(row) > 1 and [cell.strip(BLANK) for cell in row] == names):
         return None
     if any(UNDECODABLE in cell for cell in row):
-        return Broken(WRONG_ENCODING)
+        return BadRecord(WRONG_ENCODING)
     if any(names[len(row) :]) or any(cell.strip(BLANK) for cell in row[len(names) :]):
-        return Broken(f"the header has {len(names)} columns, and this row {len(row)}. {_QUOTING}")
+        return BadRecord(f"the header has {len(names)} columns, and this row {len(row)}. {_HINT}")
     cells = enumerate(zip(names, row, strict=False), start=1)
     return {column or f"column {number}": cell for number, (column, cell) in cells if column or cell}

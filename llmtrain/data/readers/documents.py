@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llmtrain.config.schema import DataConfig
-from llmtrain.data.readers.json_records import Broken
+from llmtrain.data.readers.json_records import BadRecord
 from llmtrain.data.sft.conversations import is_conversation
 from llmtrain.errors import InputError
 
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 IGNORED = "ignored:"
 """The prefix of the keys under which `Notes` counts the fields that were not read."""
-MOST_IGNORED = 64
+MAX_IGNORED_FIELDS = 64
 _TEXT_FIELDS = ("text", "content")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -55,10 +55,10 @@ class Notes:
 
     def ignore(self, fields: Iterable[str], where: str) -> None:
         for name in fields:
-            if len(self.counts) < MOST_IGNORED:
+            if len(self.counts) < MAX_IGNORED_FIELDS:
                 self.count(IGNORED + name, where)
 
-    def mended(self, text: str, where: str) -> str:
+    def fix_surrogates(self, text: str, where: str) -> str:
         """Replace lone surrogates with U+FFFD. JSON can encode them, but no tokenizer accepts them."""
         try:
             text.isascii() or text.encode()
@@ -73,7 +73,7 @@ class Notes:
         for number, (where, record) in enumerate(records):
             item = None
             try:
-                if isinstance(record, Broken):
+                if isinstance(record, BadRecord):
                     raise InputError(f"{where}: {record.reason}")
                 item = read(record, where)
             except AmbiguousError:
@@ -102,7 +102,7 @@ def is_record(fields: dict[str, Any], config: DataConfig) -> bool:
     return is_named or has_token_ids(fields) or is_conversation(fields)
 
 
-def text_field_among(keys: Iterable[str], chosen: str | None, where: str) -> str:
+def choose_text_field(keys: Iterable[str], chosen: str | None, where: str) -> str:
     keys = list(keys)
     if keys == [chosen or "text"]:
         return keys[0]
@@ -130,7 +130,7 @@ def text_of(record: Any, chosen_field: str | None, where: str) -> tuple[str, str
         return record.text, ""
     if not isinstance(record, dict):
         raise InputError(f'{where}: a record is a JSON object such as {{"text": "..."}}. Fix or remove that line.')
-    text = record[key := text_field_among(record, chosen_field, where)]
+    text = record[key := choose_text_field(record, chosen_field, where)]
     if not isinstance(text, str):
         kinds = {type(None): "null", list: "a list", dict: "an object", bool: "a boolean", bytes: "binary"}
         raise InputError(f"{where}: the field {key} is {kinds.get(type(text), 'a number')}, not a string. Fix it.")

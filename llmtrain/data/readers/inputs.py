@@ -36,7 +36,7 @@ class HubFile:
 
 
 @cache
-def _check_that_it_answers(dataset: str) -> None:
+def _check_reachable(dataset: str) -> None:
     hub.commit_of(dataset, "dataset")
 
 
@@ -45,8 +45,8 @@ class _HubStream(RawIOBase):
         from huggingface_hub import HfFileSystem
 
         self._address = address
-        self._asking(lambda: _check_that_it_answers(address.removeprefix("hf://datasets/").partition("@")[0]))
-        self._file = self._asking(lambda: HfFileSystem().open(address, "rb"))
+        self._with_retries(lambda: _check_reachable(address.removeprefix("hf://datasets/").partition("@")[0]))
+        self._file = self._with_retries(lambda: HfFileSystem().open(address, "rb"))
 
     def readable(self) -> bool:
         return True
@@ -58,9 +58,9 @@ class _HubStream(RawIOBase):
         return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
-        return self._asking(lambda: self._file.readinto(buffer))
+        return self._with_retries(lambda: self._file.readinto(buffer))
 
-    def _asking(self, request: Callable[[], Any]) -> Any:
+    def _with_retries(self, request: Callable[[], Any]) -> Any:
         try:
             with hub.retrying():
                 return request()
@@ -85,10 +85,10 @@ def uncompressed(name: str) -> str:
 
 
 def size_of(file: InputFile) -> int:
-    return stamp_of(file)[1]
+    return file_stamp(file)[1]
 
 
-def stamp_of(file: InputFile) -> tuple[str, int, int]:
+def file_stamp(file: InputFile) -> tuple[str, int, int]:
     """Return the file's full name, size and modification time. While they stay the same, so does its content."""
     if isinstance(file, HubFile):
         return re.sub("@[^/]*", "", file.address, count=1), file.size, int(checksum(file.content.encode()), 16)

@@ -9,13 +9,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
-from llmtrain.data.readers.lines import BLANK, LONGEST_RECORD, check_size, from_utf8, utf8_size
+from llmtrain.data.readers.lines import BLANK, MAX_RECORD_BYTES, check_size, from_utf8, utf8_size
 from llmtrain.errors import InputError
 
-Measured = tuple[int, Any, int]
+Entry = tuple[int, Any, int]
 """A record's line number, the record, and its size in bytes."""
 
-DEEPEST_NESTING = 200
+MAX_NESTING = 200
 """The deepest nesting of arrays and objects that is accepted. It is also the limit of pydantic's parser."""
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 # Python refuses to parse a very long integer. Raw tabs in strings are common and unambiguous.
@@ -24,11 +24,11 @@ COMMENTS = re.compile(f"(?:[{BLANK}]*+(?://|#|```).*)*+[{BLANK}]*")
 """Matches blanks, comment lines and Markdown code fences, which are allowed between records."""
 _STRING_OR_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*[}\]])', re.DOTALL)
 _CONTAINERS = (dict, list)
-_TOO_DEEP = f"nested too deeply, past {DEEPEST_NESTING} levels"
+_TOO_DEEP = f"nested too deeply, past {MAX_NESTING} levels"
 
 
 @dataclass(frozen=True)
-class Broken:
+class BadRecord:
     """Takes the place of a record that cannot be read, when the records after it still can."""
 
     reason: str
@@ -43,15 +43,15 @@ def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
         except (ValueError, TypeError):
             if COMMENTS.fullmatch(text := from_utf8(line).strip(BLANK)) or text.isspace():
                 continue
-            record = _parsed_with_care(text)
+            record = _parse_leniently(text)
         yield number, record
 
 
-def _parsed_with_care(line: str) -> Any:
+def _parse_leniently(line: str) -> Any:
     try:
-        return _checked(_DECODER.decode(_without_trailing_commas(line).removesuffix(",")), line)
+        return _validated(_DECODER.decode(_without_trailing_commas(line).removesuffix(",")), line)
     except (ValueError, RecursionError) as error:
-        return Broken(_not_json(error))
+        return BadRecord(_not_json(error))
 
 
 def _without_trailing_commas(text: str) -> str:
@@ -90,7 +90,7 @@ class Scanner:
             found = f"{self.peek()}. Fix that line" if self.peek() else "the end. The file may be truncated"
             raise InputError(f"{self._name}, line {self._line}: expected {mark or 'the end'} but found {found}.")
 
-    def value(self) -> Measured:
+    def value(self) -> Entry:
         self.peek()
         while True:
             try:
@@ -114,9 +114,9 @@ class Scanner:
         line, text = self._line, self._text[self._position : self._position + length]
         check_size(size := utf8_size(text), self._name, line)
         self._move_to(self._position + length)
-        if length > LONGEST_RECORD // 16:  # Free its text before it is tokenised.
+        if length > MAX_RECORD_BYTES // 16:  # Free its text before it is tokenised.
             self._text, self._position = self._text[self._position :], 0
-        return line, _checked(record, text), size
+        return line, _validated(record, text), size
 
     def members(self, brackets: str) -> Iterator[None]:
         """Yield before each member of an array or object, so that the caller can read it."""
@@ -126,7 +126,7 @@ class Scanner:
             if self.peek() != brackets[1]:
                 self.expect(",")
 
-    def values(self) -> Iterator[Measured]:
+    def values(self) -> Iterator[Entry]:
         """Yield the items of one array, or else consecutive objects, as `jq` prints them."""
         if self.peek() == "[":
             yield from (self.value() for _ in self.members("[]"))
@@ -143,7 +143,7 @@ class Scanner:
         parts = [self._text[self._position :]]
         check_size(size := utf8_size(parts[0]), self._name, self._line)
         # Doubling keeps the work linear when one record spans many pieces.
-        missing = min(size, LONGEST_RECORD - size) + 1
+        missing = min(size, MAX_RECORD_BYTES - size) + 1
         while missing > 0 and (piece := next(self._pieces, None)) is not None:
             parts.append(piece)
             missing -= utf8_size(piece)
@@ -151,17 +151,17 @@ class Scanner:
         return any(parts[1:])
 
 
-def _checked(record: Any, text: str) -> Any:
+def _validated(record: Any, text: str) -> Any:
     if UNDECODABLE in text:
-        return Broken(WRONG_ENCODING)
+        return BadRecord(WRONG_ENCODING)
     # Python's own limit depends on how deep the caller is, and the same file must read the same everywhere.
     level = [record]
-    for _ in range(DEEPEST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if type(item) in _CONTAINERS]
         level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
         if not level:
             return record
-    return Broken(_not_json(RecursionError()))
+    return BadRecord(_not_json(RecursionError()))
 
 
 def _not_json(error: Exception) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from llmtrain.errors import InputError
 
-LONGEST_RECORD = 1 << 27
+MAX_RECORD_BYTES = 1 << 27
 """The limit in bytes of UTF-8. A record of this size is tokenised within 3 GB of memory."""
 BLANK = " \t\n\ufeff\x1a"  # Concatenated files bring their byte order marks along, and DOS its end-of-file mark.
 # An interrupted conversion counts chunks, so a change to how they are cut needs a new `converter.VERSION`.
@@ -24,14 +24,14 @@ def utf8_size(text: str) -> int:
 
 
 def check_size(size: int, name: str, number: int, unit: str = "line") -> None:
-    if size > LONGEST_RECORD:
+    if size > MAX_RECORD_BYTES:
         raise InputError(
-            f"{name}, {unit} {number}: a record or document is larger than the limit of {LONGEST_RECORD:,} bytes. "
+            f"{name}, {unit} {number}: a record or document is larger than the limit of {MAX_RECORD_BYTES:,} bytes. "
             "Split it; for plain text, set data.text_split=paragraphs or data.text_split=lines."
         )
 
 
-def whole_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, bytes]]:
+def line_runs(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, bytes]]:
     """Yield runs of whole lines, each after the number of its first line. The `\\n` between two runs is left out.
 
     The runs are UTF-8 bytes, since a single emoji makes a `str` take four bytes for every character.

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
 from llmtrain.data.readers.documents import Document
-from llmtrain.data.readers.json_records import NOT_BLANK, Broken, Measured
-from llmtrain.data.readers.lines import BLANK, check_size, from_utf8, to_utf8, whole_lines
+from llmtrain.data.readers.json_records import NOT_BLANK, BadRecord, Entry
+from llmtrain.data.readers.lines import BLANK, check_size, from_utf8, line_runs, to_utf8
 
 _USUAL_END_TOKEN = "<|endoftext|>"
 
 
-def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str | None) -> Iterator[Measured]:
+def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str | None) -> Iterator[Entry]:
     """Yield the documents. A line that holds only an end token separates documents, whatever `split` is."""
     tokens = {token for token in (_USUAL_END_TOKEN, end_token) if token and token.strip(BLANK)}
     any_token = re.compile(b"|".join(re.escape(to_utf8(token)) for token in tokens))
@@ -20,15 +20,15 @@ def plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str
     first = size = 0
     is_separated = False
 
-    def document() -> Iterator[Measured]:
+    def document() -> Iterator[Entry]:
         content = b"\n".join(held)
         held.clear()
         text = from_utf8(_without_blank_edges(content) if is_separated else content)
         del content
         if NOT_BLANK.search(text):
-            yield first, Broken(WRONG_ENCODING) if UNDECODABLE in text else Document(text), size
+            yield first, BadRecord(WRONG_ENCODING) if UNDECODABLE in text else Document(text), size
 
-    for start, run in whole_lines(name, pieces):
+    for start, run in line_runs(name, pieces):
         by_line = split != "none" or any_token.search(run)
         for number, line in enumerate(run.split(b"\n") if by_line else [run], start):
             if by_line and from_utf8(line).strip(BLANK) in separators:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llmtrain.data.readers.inputs import InputFile, size_of, unreadable
-from llmtrain.data.readers.json_records import Measured
+from llmtrain.data.readers.json_records import Entry
 from llmtrain.data.readers.lines import check_size, utf8_size
 from llmtrain.errors import InputError, first_line
 
 TABLE_ENDINGS = (".parquet", ".arrow", ".feather")
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 128, 1 << 24
+_BATCH_ROWS, _BATCH_BYTES = 128, 1 << 24
 
 
 def read_rows(
     file: InputFile, choose: Callable[[list[str]], list[str]], advance: Callable[[int], object]
-) -> Iterator[Measured]:
+) -> Iterator[Entry]:
     """Yield each row as a dict of the columns that `choose` picks."""
     import pyarrow as pa
     from pyarrow import ipc, parquet
@@ -26,7 +26,7 @@ def read_rows(
             if start.startswith(b"PAR1"):
                 table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 columns = choose(table.schema_arrow.names)
-                batch_size = _rows_at_once(str(file), table.metadata, columns)
+                batch_size = _batch_size(str(file), table.metadata, columns)
                 batches = table.iter_batches(batch_size, columns=columns, use_threads=False)
             elif start == b"ARROW1":
                 table = ipc.open_file(stream)
@@ -36,9 +36,9 @@ def read_rows(
                 columns = choose(batches.schema.names)
             done = number = 0
             for batch in batches:
-                for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
-                    rows = batch.slice(first, _ROWS_AT_ONCE).select(columns)
-                    if rows.nbytes > _BYTES_AT_ONCE:
+                for first in range(0, batch.num_rows, _BATCH_ROWS):
+                    rows = batch.slice(first, _BATCH_ROWS).select(columns)
+                    if rows.nbytes > _BATCH_BYTES:
                         for row in range(rows.num_rows):
                             check_size(rows.slice(row, 1).nbytes, str(file), number + row + 1, "row")
                     for record in rows.to_pylist():
@@ -66,7 +66,7 @@ def _size(value: Any) -> int:
     return 4 * len(value) if is_numbers else utf8_size(str(value))
 
 
-def _rows_at_once(name: str, metadata: Any, columns: list[str]) -> int:
+def _batch_size(name: str, metadata: Any, columns: list[str]) -> int:
     """Choose a batch size from the average row size in the metadata, and refuse huge rows before decompressing."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -74,4 +74,4 @@ def _rows_at_once(name: str, metadata: Any, columns: list[str]) -> int:
         size = sum(part.total_uncompressed_size for part in parts if part.path_in_schema.split(".")[0] in columns)
         check_size(average := size // max(group.num_rows, 1), name, first, "the row group from row")
         largest, first = max(largest, average), first + group.num_rows
-    return min(max(_BYTES_AT_ONCE // largest, 1), _ROWS_AT_ONCE)
+    return min(max(_BATCH_BYTES // largest, 1), _BATCH_ROWS)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from llmtrain.config.schema import DataConfig
 from llmtrain.config.values import FIELD_NAMES
 from llmtrain.data.readers.documents import AmbiguousError, is_record
-from llmtrain.data.readers.json_records import Measured, Scanner
+from llmtrain.data.readers.json_records import Entry, Scanner
 from llmtrain.data.sft.conversations import is_conversation
-from llmtrain.data.sft.fields import is_bad_verdict, plain_name
+from llmtrain.data.sft.fields import is_bad_verdict, normalize_name
 
-_DEEPEST = 3
+_MAX_DEPTH = 3
 _SHARED_PARTS = ("system", "prompt", "context", "tools", "documents", "chat_template_kwargs")
 _PROMPT_FIELDS = {"instructions", *(name for part in _SHARED_PARTS for name in FIELD_NAMES[part])} - {"user"}
 
@@ -22,7 +22,7 @@ class Wrapper(NamedTuple):
     """The path of keys that leads to the list of records."""
     ignored: tuple[str, ...]
 
-    def records(self, scanner: Scanner) -> Iterator[Measured]:
+    def records(self, scanner: Scanner) -> Iterator[Entry]:
         return (measured for keys, _, measured in _walk(scanner) if keys == self.keys)
 
 
@@ -49,7 +49,8 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
         raise AmbiguousError(f"{name}: the records could be those of {names}. Save each list as a file of its own.")
     ignored = tuple(key for key in dict.fromkeys([*own, *(keys[0] for keys in lists)]) if key != found[0][0])
     for key in ignored if config.format == "sft" else ():
-        if plain_name(key) in _PROMPT_FIELDS and (own.get(key) or (key,) in lists) and key not in config.ignore_fields:
+        has_value = own.get(key) or (key,) in lists
+        if has_value and normalize_name(key) in _PROMPT_FIELDS and key not in config.ignore_fields:
             raise AmbiguousError(
                 f"{name}: the field {key} stands outside the records, and may change their meaning. "
                 f"Move it into each record, or set data.ignore_fields={key}."
@@ -61,7 +62,7 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
 
 def _may_be_shared(own: dict[str, Any]) -> bool:
     """Return whether the latest field is a prompt, which may be meant for a list of records that follows it."""
-    return plain_name(next(reversed(own))) in _PROMPT_FIELDS
+    return normalize_name(next(reversed(own))) in _PROMPT_FIELDS
 
 
 def _is_turn(key: str, item: dict[str, Any]) -> bool:
@@ -69,14 +70,14 @@ def _is_turn(key: str, item: dict[str, Any]) -> bool:
     return not has_turns and (is_conversation({key: [item]}) or ("role" in item and not is_conversation(item)))
 
 
-def _walk(scanner: Scanner, above: Keys = ()) -> Iterator[tuple[Keys, bool, Measured]]:
+def _walk(scanner: Scanner, above: Keys = ()) -> Iterator[tuple[Keys, bool, Entry]]:
     """Yield each value of an object as (keys, is_item, value). The items of an array are yielded one by one."""
     for _ in scanner.members("{}"):
         keys = (*above, str(scanner.value()[1]))
         scanner.expect(":")
         if scanner.peek() == "[":
             yield from ((keys, True, scanner.value()) for _ in scanner.members("[]"))
-        elif scanner.peek() == "{" and len(keys) < _DEEPEST:
+        elif scanner.peek() == "{" and len(keys) < _MAX_DEPTH:
             yield from _walk(scanner, keys)
         else:
             yield keys, False, scanner.value()

@@ -11,12 +11,12 @@ from llmtrain.data.sft.fields import (
     FIX_IT,
     Fields,
     as_function,
+    as_json,
+    as_text,
     is_empty,
     is_metadata,
-    json_in,
-    plain_name,
+    normalize_name,
     refuse_if_unsupported,
-    text_in,
 )
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, USER, Message, message, read_turn
 from llmtrain.errors import InputError, did_you_mean
@@ -36,7 +36,7 @@ class Conversation:
 
 def is_conversation(record: Any) -> bool:
     names = {*FIELD_NAMES["messages"], *FIELD_NAMES["answer"]}
-    return isinstance(record, dict) and any(plain_name(key) in names for key in record)
+    return isinstance(record, dict) and any(normalize_name(key) in names for key in record)
 
 
 def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Conversation:
@@ -71,17 +71,17 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
 
 def _refuse_misspelt_names(record: dict[str, Any], config: DataConfig) -> None:
     """Refuse a misspelt name in `data.fields`, which would let the real field be ignored as metadata."""
-    chosen = set(map(plain_name, config.fields.values()))
-    others = [name for name, value in record.items() if plain_name(name) not in chosen and is_metadata(name, value)]
+    chosen = set(map(normalize_name, config.fields.values()))
+    others = [name for name, value in record.items() if normalize_name(name) not in chosen and is_metadata(name, value)]
     for part, name in config.fields.items():
-        if plain_name(name) not in map(plain_name, record) and (hint := did_you_mean(name, others)):
+        if normalize_name(name) not in map(normalize_name, record) and (hint := did_you_mean(name, others)):
             raise InputError(f"data.fields.{part}={name}, but the record has no such field.{hint}")
 
 
 def _template_variables(fields: Fields) -> dict[str, Any]:
     name, tools = fields.take("tools")
-    tools = None if is_empty(tools) else json_in(name, tools, list)
-    if tools and plain_name(name) == "functions":
+    tools = None if is_empty(tools) else as_json(name, tools, list)
+    if tools and normalize_name(name) == "functions":
         tools = list(map(as_function, tools))
     named = {"tools": tools, "documents": fields.take_json("documents", list)}
     options = fields.take_json("chat_template_kwargs", dict) or {}
@@ -93,7 +93,7 @@ def _messages(fields: Fields) -> list[Message]:
     system = fields.take_text("system")
     history = _turns("history", fields.take_json("history", list) or [], fields)
     name, given = fields.take("messages")
-    turns = _prompt(fields) if is_empty(given) else _turns(name, json_in(name, given, list), fields)
+    turns = _prompt(fields) if is_empty(given) else _turns(name, as_json(name, given, list), fields)
     if turns and (is_empty(given) or turns[-1]["role"] != ASSISTANT):
         answer = _answer(fields)
         turns = turns + answer if answer or not is_empty(given) else []
@@ -111,7 +111,7 @@ def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
         if isinstance(item, str):
             turns.append(message((USER, ASSISTANT)[number % 2], item))
         elif isinstance(item, list) and len(item) == 2:
-            turns += [message(USER, text_in(name, item[0])), message(ASSISTANT, text_in(name, item[1]))]
+            turns += [message(USER, as_text(name, item[0])), message(ASSISTANT, as_text(name, item[1]))]
         elif not isinstance(item, dict):
             raise InputError(f"the field {name} should be a list of objects, or of [question, answer] pairs. {FIX_IT}")
         elif (fields := record.inner(item)).names_for("role"):
@@ -125,19 +125,19 @@ def _turns(name: str, items: list[Any], record: Fields) -> list[Message]:
 
 
 def _prompt(fields: Fields) -> list[Message]:
-    has_target = any(plain_name(name) in ("target", "tgt") for name in fields.names_for("answer"))
+    has_target = any(normalize_name(name) in ("target", "tgt") for name in fields.names_for("answer"))
     name, prompt = fields.take("prompt")
     if isinstance(prompt, list):
         # As in TRL, only the completion of a conversational prompt is trained on.
         turns = _turns(name, prompt, fields)
         return [turn | {CONTEXT_ONLY: True} if turn["role"] == ASSISTANT else turn for turn in turns]
-    parts = [] if prompt is None else [text_in(name, prompt)]
+    parts = [] if prompt is None else [as_text(name, prompt)]
     if has_target:  # Beside a target, the source is the text to translate, not where the record came from.
-        parts += [text_in(key, fields.rest.pop(key)) for key in ("source", "src") if fields.rest.get(key)]
+        parts += [as_text(key, fields.rest.pop(key)) for key in ("source", "src") if fields.rest.get(key)]
     while (context := fields.take_text("context")) is not None:
         parts.append(context)
     text = "\n\n".join(filter(None, parts))
-    if plain_name(name) == "input":
+    if normalize_name(name) == "input":
         return _marked_turns(text)
     return [message(USER, text)] if parts else []
 
@@ -159,7 +159,7 @@ def _answer(fields: Fields) -> list[Message]:
         return []
     if isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer):
         return _turns(name, answer, fields)
-    text = text_in(name, answer)
+    text = as_text(name, answer)
     turn = message(ASSISTANT, text.removeprefix("<_bot>").removesuffix("<_end>") if name == "output" else text)
     return [turn | {REASONING: reasoning} if (reasoning := fields.take_text("reasoning")) else turn]
 
@@ -170,5 +170,5 @@ def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
         return False
     texts = [text.strip() for turn in messages if isinstance(text := turn.get("content"), str)]
     parts = (part.strip() for text in texts for part in text.split("\n\n"))
-    is_formatted_copy = bool(_FORMATTED.search(plain_name(name))) and all(part in value for part in parts)
+    is_formatted_copy = bool(_FORMATTED.search(normalize_name(name))) and all(part in value for part in parts)
     return value.strip() in texts or is_formatted_copy

@@ -33,7 +33,7 @@ _METADATA = {
     *("length", "len", "count", "size", "views", "meta", "metadata", "resource"),
 }
 _REMARKS = {"note", "notes", "remark", "remarks", "comment", "comments", "memo"}
-_MOST_WORDS_OF_METADATA = 24  # A `source` that is longer holds the passage that the question is about.
+_MAX_METADATA_WORDS = 24  # A `source` that is longer holds the passage that the question is about.
 # Thai, Japanese and Chinese have no spaces, so two of their characters count as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 FIX_IT = "Fix or remove that record."
@@ -69,10 +69,10 @@ def is_bad_verdict(text: str) -> bool:
 def refuse_if_unsupported(name: str, value: Any) -> None:
     """Refuse media, preference pairs and judgements of the answer."""
     if not is_empty(value) and _known_problem(name, value):
-        raise refusal(name, value)
+        raise field_error(name, value)
 
 
-def refusal(name: str, value: Any) -> InputError:
+def field_error(name: str, value: Any) -> InputError:
     problem = _known_problem(name, value) or (
         f"is not known, and may change what the example means. Say what it is, as in data.fields.context={name}"
     )
@@ -102,7 +102,7 @@ def _judges(name: str, value: Any) -> bool:
 def _has_a_passage(name: str, value: Any) -> bool:
     if members := _members(name, value):
         return any(_has_a_passage(key, one) for key, one in members)
-    return isinstance(value, str) and len(_WORD.findall(value[:2000])) > _MOST_WORDS_OF_METADATA
+    return isinstance(value, str) and len(_WORD.findall(value[:2000])) > _MAX_METADATA_WORDS
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -121,7 +121,7 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(word for word in re.findall(r"[^\W_]+", spaced) if not word.isdigit())
 
 
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
@@ -131,15 +131,15 @@ class Fields:
     def __init__(self, record: dict[str, Any], chosen: Mapping[str, str], ignore: Sequence[str], ignored: set[str]):
         """`chosen` is `data.fields` and `ignore` is `data.ignore_fields`. What is left out is added to `ignored`."""
         self._chosen, self._ignore, self.ignored = chosen, ignore, ignored
-        unwanted = set(map(plain_name, ignore))
+        unwanted = set(map(normalize_name, ignore))
         # Error messages use the templates' names for these parts, so ignoring that name ignores its aliases too.
         for part in ("reasoning", "tools", "tool_calls"):
             if FIELD_NAMES[part][0] in unwanted:
-                aliases = {*FIELD_NAMES[part], plain_name(chosen.get(part, part))}
-                mapped_elsewhere = {plain_name(name) for other, name in chosen.items() if other != part}
+                aliases = {*FIELD_NAMES[part], normalize_name(chosen.get(part, part))}
+                mapped_elsewhere = {normalize_name(name) for other, name in chosen.items() if other != part}
                 unwanted |= aliases - mapped_elsewhere
-        ignored.update(name for name in record if plain_name(name) in unwanted)
-        self.rest = {name: value for name, value in record.items() if plain_name(name) not in unwanted}
+        ignored.update(name for name in record if normalize_name(name) in unwanted)
+        self.rest = {name: value for name, value in record.items() if normalize_name(name) not in unwanted}
         """The fields that have not been taken yet."""
 
     def inner(self, record: dict[str, Any]) -> "Fields":
@@ -148,12 +148,14 @@ class Fields:
     def names_for(self, part: str) -> list[str]:
         """Return the fields that can hold that part of an example: the user's choice, or else the usual names."""
         present = [name for name, value in self.rest.items() if value is not None]
-        chosen = {plain_name(name): key for key, name in self._chosen.items()}
+        chosen = {normalize_name(name): key for key, name in self._chosen.items()}
         usual = FIELD_NAMES[part]
-        found = [name for name in present if chosen.get(plain_name(name)) == part]
-        found = found or [name for name in present if plain_name(name) in usual and plain_name(name) not in chosen]
+        found = [name for name in present if chosen.get(normalize_name(name)) == part]
+        found = found or [
+            name for name in present if normalize_name(name) in usual and normalize_name(name) not in chosen
+        ]
         order = {name: place for place, name in enumerate(usual)}
-        return sorted(found, key=lambda name: (is_empty(self.rest[name]), order.get(plain_name(name), 0)))
+        return sorted(found, key=lambda name: (is_empty(self.rest[name]), order.get(normalize_name(name), 0)))
 
     def take(self, part: str) -> tuple[str, Any]:
         """Remove the first field for that part, and return its name and value. The value is None if there is none."""
@@ -162,28 +164,28 @@ class Fields:
 
     def take_text(self, part: str) -> str | None:
         name, value = self.take(part)
-        return None if value is None else text_in(name, value)
+        return None if value is None else as_text(name, value)
 
     def take_json(self, part: str, kind: type) -> Any:
         name, value = self.take(part)
-        return None if is_empty(value) else json_in(name, value, kind)
+        return None if is_empty(value) else as_json(name, value, kind)
 
     def ignore_metadata(self) -> None:
         """Add the remaining fields to `ignored`. Refuse any that is neither empty nor metadata."""
         for name, value in self.rest.items():
             if not is_empty(value):
                 if not is_metadata(name, value):
-                    raise refusal(name, value)
+                    raise field_error(name, value)
                 self.ignored.add(name)
 
 
-def text_in(name: str, value: Any) -> str:
+def as_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"the field {name} is not a string. {FIX_IT}")
     return value
 
 
-def json_in(name: str, value: Any, kind: Any) -> Any:
+def as_json(name: str, value: Any, kind: Any) -> Any:
     """Return a list or an object, parsing it first where a table or a dataset holds it as JSON text."""
     try:
         parsed = json.loads(value, strict=False) if isinstance(value, str) else value

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, is_empty, json_in, refuse_if_unsupported, text_in
+from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, as_json, as_text, is_empty, refuse_if_unsupported
 from llmtrain.errors import InputError
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
@@ -44,7 +44,7 @@ def read_turn(fields: Fields) -> Message:
     elif isinstance(content, dict) and turn["role"] not in (SYSTEM, USER, ASSISTANT):
         turn["content"] = content  # Templates print a tool's result as JSON.
     elif content is not None:
-        turn["content"] = text_in(name, content)
+        turn["content"] = as_text(name, content)
     elif TOOL_CALLS not in turn and not reasoning:
         raise InputError(f"a turn of {role} has no content. Name its field with data.fields.content=NAME.")
     if reasoning is not None:
@@ -69,7 +69,7 @@ def _is_context_only(fields: Fields, role: str) -> bool:
 
 def _tool_calls(name: str, value: Any) -> list[dict[str, Any]]:
     """Return a list of tool calls. Older formats hold a single call, or the function without its wrapper."""
-    parsed = json_in(name, value, list | dict)
+    parsed = as_json(name, value, list | dict)
     calls = parsed if isinstance(parsed, list) else [parsed]
     if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
         raise InputError(f"the field {name} should be a list of objects, each with a name and arguments. {FIX_IT}")
@@ -80,7 +80,7 @@ def _joined_parts(name: str, parts: list[Any], turn: Fields) -> tuple[str, str]:
     """Join a content that is a list of typed parts, and return its text and its reasoning."""
     text = reasoning = ""
     for part in parts:
-        fields = turn.inner(part if isinstance(part, dict) else {"text": text_in(name, part)})
+        fields = turn.inner(part if isinstance(part, dict) else {"text": as_text(name, part)})
         kind = fields.rest.pop("type", None) or "text"
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
             raise InputError(

@@ -37,7 +37,7 @@ def pinned_commit(name: str, config: DataConfig) -> str:
         memo.write(commit := hub.commit_of(name, "dataset", revision or None))
     except InputError as error:
         if not (commit := memo.read()):
-            raise _unopened(name, str(error)) from None
+            raise _cannot_open(name, str(error)) from None
         logger.warning(f"The hub does not answer for {name} ({error}), so the last known commit is used.")
     return commit
 
@@ -67,15 +67,17 @@ def _listed_files(name: str, subset: str | None, split: str, commit: str | None)
             hub.commit_of(name, "dataset", commit)  # Gives up quickly if nothing answers.
         with hub.retrying():
             splits = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files or {}
-            files = [_described(one) if one.startswith("hf://") else one for one in map(str, splits.get(split, []))]
+            files = [
+                _hub_file_fields(one) if one.startswith("hf://") else one for one in map(str, splits.get(split, []))
+            ]
     except Exception as error:  # The library lets its HTTP client's errors through.
-        raise _unopened(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
+        raise _cannot_open(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
     if not files:
-        raise _no_split(name, split, list(map(str, splits)))
+        raise _no_split_error(name, split, list(map(str, splits)))
     return files
 
 
-def _described(address: str) -> tuple[str, int, str]:
+def _hub_file_fields(address: str) -> tuple[str, int, str]:
     from huggingface_hub import HfFileSystem
 
     entry = HfFileSystem().info(address)
@@ -87,19 +89,19 @@ def _saved_files(folder: Path, split: str) -> list[Path]:
     try:
         if (folder / "dataset_dict.json").is_file():
             if split not in (splits := read_json_object(folder / "dataset_dict.json")["splits"]):
-                raise _no_split(str(folder), split, splits)
+                raise _no_split_error(str(folder), split, splits)
             folder /= split
         return [folder / entry["filename"] for entry in read_json_object(folder / "state.json")["_data_files"]]
     except (KeyError, TypeError):
         raise InputError(f"{folder} is not in the format that `save_to_disk` writes. Save it again.") from None
 
 
-def _unopened(name: str, problem: str) -> InputError:
+def _cannot_open(name: str, problem: str) -> InputError:
     return InputError(
         f"The dataset {name} could not be opened ({problem}). Check the name or path, data.subset and data.revisions; "
         "set HF_TOKEN for a gated repository or HF_ENDPOINT for a mirror."
     )
 
 
-def _no_split(name: str, split: str, splits: list[str]) -> InputError:
+def _no_split_error(name: str, split: str, splits: list[str]) -> InputError:
     return InputError(f"The dataset {name} has no split {split}. Choose with data.split: {', '.join(splits)}.")

@@ -12,7 +12,7 @@ from typing import Literal
 from llmtrain.config import plugins
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.binidx import sidecar
-from llmtrain.data.binidx.reader import BinIdx, pair_of
+from llmtrain.data.binidx.reader import BinIdx, pair_paths
 from llmtrain.data.binidx.sidecar import SKIPPED_ENDING
 from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS, holds_token_ids
@@ -20,7 +20,7 @@ from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.inputs import InputFile, ending, unreadable
 from llmtrain.data.readers.tables import TABLE_ENDINGS
 from llmtrain.data.sources.hub_datasets import dataset_files, is_saved_dataset
-from llmtrain.data.sources.selection import aliases, held_out_among, is_notes, leave_out, without_copies
+from llmtrain.data.sources.selection import aliases, find_held_out, is_documentation, leave_out, without_copies
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.storage import hub
 
@@ -106,7 +106,7 @@ def find_source(
     config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
     files: list[InputFile]
     if is_dataset(name, data_format):
-        files = leave_out(dataset_files(name, config, split), is_notes, _NOTES)
+        files = leave_out(dataset_files(name, config, split), is_documentation, _NOTES)
     else:
         files = [*_expand(name, data_format, key, trains)]
     if held_out:
@@ -153,10 +153,10 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
         shards = sorted(path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????.bin"))
         # Megatron, NeoX and json2binidx append to the prefix that they are given.
         for prefix in (path, f"{path}_text_document"):
-            if any(file.is_file() for file in pair_of(prefix)):
+            if any(file.is_file() for file in pair_paths(prefix)):
                 if shards:
                     raise InputError(f"{key}={name} could be {prefix}.bin or shards such as {shards[0]}. Remove one.")
-                return [pair_of(prefix)[0]]
+                return [pair_paths(prefix)[0]]
         if shards:
             return shards
     if path.exists() and not path.is_dir():
@@ -167,17 +167,17 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
         hint = did_you_mean(str(path), siblings) or " Check the path."
         raise InputError(f"{key}={name} does not exist as a file, folder, glob or binidx prefix.{hint}")
     found = (file for match in matches for file in (sorted(_visible_files(match)) if match.is_dir() else [match]))
-    files = list(dict.fromkeys(_without_index(file) for file in found if not _describes_a_pair(file)))
+    files = list(dict.fromkeys(_without_index(file) for file in found if not _is_sidecar(file)))
     # A glob such as `*/README.md` asks for just such files.
-    if path.is_dir() or not (all(map(is_notes, files)) and re.match("[A-Za-z]", path.name)):
-        files = leave_out(files, is_notes, _NOTES)
+    if path.is_dir() or not (all(map(is_documentation, files)) and re.match("[A-Za-z]", path.name)):
+        files = leave_out(files, is_documentation, _NOTES)
     matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *plugins.formats())
     files = leave_out(
         files, lambda file: file not in matched and ending(file) not in endings, "of a kind that only a glob takes"
     )
     if trains:
         folder = path if path.is_dir() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-        files = leave_out(files, held_out_among(files, folder).__contains__, "named like a validation or test split")
+        files = leave_out(files, find_held_out(files, folder).__contains__, "named like a validation or test split")
     if not files:
         raise InputError(f"{key}={name} holds no jsonl, JSON, text, CSV, Parquet or token files. Name the files.")
     return files
@@ -188,7 +188,7 @@ def _without_index(file: Path) -> Path:
     return file.with_suffix(".bin") if file.suffix == ".idx" else file
 
 
-def _describes_a_pair(file: Path) -> bool:
+def _is_sidecar(file: Path) -> bool:
     endings = (end for end in (sidecar.ENDING, SKIPPED_ENDING) if file.name.endswith(end))
     return any(file.with_name(f"{file.name.removesuffix(end)}.bin").exists() for end in endings)
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers.decoding import open_decompressed
-from llmtrain.data.readers.inputs import HubFile, InputFile, ending, stamp_of, uncompressed
+from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, uncompressed
 from llmtrain.errors import InputError
 from llmtrain.system.formatting import counted
 from llmtrain.system.log import logger
@@ -45,12 +45,12 @@ def leave_out(files: Sequence[File], is_unwanted: Callable[[File], object], reas
     return [file for file in files if file not in unwanted]
 
 
-def is_notes(file: InputFile) -> bool:
+def is_documentation(file: InputFile) -> bool:
     """Return whether a file describes the dataset, as a README, a licence or a list of checksums does."""
     return bool(_NOTES.fullmatch(uncompressed(file.name)))
 
 
-def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
+def find_held_out(files: Sequence[Path], folder: PurePath) -> set[Path]:
     """Return the files of a validation or test split that lie beside other data (but not `the_acid_test.txt`)."""
     parts = {file: _words(file.relative_to(folder)) for file in files}
     words = {file: [word for part in parts[file] for word in part] for file in files}
@@ -63,12 +63,12 @@ def held_out_among(files: Sequence[Path], folder: PurePath) -> set[Path]:
     others = [file for file in files if file not in suspects]
     has_training = any(_TRAINING & set(words[file]) for file in others)
     unsplit = {file: tuple(word for word in words[file] if word not in _HELD_OUT | _TRAINING) for file in files}
-    namesakes = {unsplit[file] for file in others}
+    base_names = {unsplit[file] for file in others}
 
     def is_held_out(file: Path) -> bool:
         names_only_a_split = [bool(part) and set(part) <= _HELD_OUT for part in parts[file]]
         holds_records = ending(file) not in (".txt", ".text", ".md")
-        if names_only_a_split[0] or not unsplit[file] or unsplit[file] in namesakes:
+        if names_only_a_split[0] or not unsplit[file] or unsplit[file] in base_names:
             return True
         if _TRAINING & set(words[file]):
             return any(names_only_a_split)
@@ -118,5 +118,5 @@ def _has_same_content(one: InputFile, other: InputFile, config: DataConfig) -> b
         with open_decompressed(file) as stream:
             yield from iter(lambda: stream.read(1 << 20), b"")
 
-    memo = Memo(config, "same content", stamp_of(one), stamp_of(other))
+    memo = Memo(config, "same content", file_stamp(one), file_stamp(other))
     return memo.get(lambda: all(first == second for first, second in zip_longest(blocks(one), blocks(other))))

@@ -9,15 +9,8 @@ from typing import Any
 from llmtrain.errors import Failure, first_line
 from llmtrain.storage.files import json_bytes, read_json_object
 from llmtrain.tokenizers.base import Tokenizer
-from llmtrain.tokenizers.conversion.fast import (
-    PLAIN_CLASS,
-    as_transformers_loads,
-    copy_of,
-    fast_form,
-    load_quietly,
-    plain_files,
-    start_texts_with,
-)
+from llmtrain.tokenizers.conversion import fast
+from llmtrain.tokenizers.conversion.fast import PLAIN_CLASS
 from llmtrain.tokenizers.side_files import SETTINGS, Files, settings_in, template_files
 from llmtrain.tokenizers.stored import stored_files
 from llmtrain.tokenizers.subword import PIECES_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of
@@ -56,11 +49,11 @@ def transformers_files(
 
     `chat_templates` replace the tokenizer's own. `model_type` is that of the export's config.json.
     """
-    fast = fast_form(tokenizer)
-    backend, end = copy_of(fast.backend), added_tokens_of(fast.backend)[fast.eod_id]["content"]
+    converted = fast.fast_form(tokenizer)
+    backend, end = fast.copy_of(converted.backend), added_tokens_of(converted.backend)[converted.eod_id]["content"]
     templates = tokenizer.chat_templates if chat_templates is None else chat_templates
-    theirs = as_transformers_loads(tokenizer) if _names_a_class(tokenizer) else fast
-    named = theirs.named_tokens | fast.named_tokens
+    theirs = fast.as_transformers_loads(tokenizer) if _names_a_class(tokenizer) else converted
+    named = theirs.named_tokens | converted.named_tokens
     # A template that ends turns with `eos_token` must render as it did in training.
     if not ("eos_token" in named and any("eos_token" in template for template in templates.values())):
         named["eos_token"] = end
@@ -69,15 +62,15 @@ def transformers_files(
         named.setdefault("bos_token", backend.id_to_token(start_ids[0]))
     unregistered = (token for token in named.values() if backend.token_to_id(token) not in added_tokens_of(backend))
     backend.add_special_tokens([token for token in unregistered if backend.token_to_id(token) is not None])
-    start_texts_with(backend, start_ids)
+    fast.start_texts_with(backend, start_ids)
 
     side = {key: value for key, value in settings_in(theirs.files).items() if key == "padding_side"}
-    files = plain_files(backend, tokenizer, named, side)
+    files = fast.plain_files(backend, tokenizer, named, side)
     files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
     settings, original = json.loads(files[SETTINGS]), settings_in(tokenizer.files)
     if may_need_remote_code and "auto_map" in original and original.get("tokenizer_class") != PLAIN_CLASS:
         settings |= {key: original[key] for key in ("auto_map", "tokenizer_class") if key in original}
-    elif model_type and _is_overruled(model_type, JsonTokenizer(files, end)):
+    elif model_type and _ignores_named_class(model_type, JsonTokenizer(files, end)):
         settings["auto_map"] = {"AutoTokenizer": [None, f"{Path(_OWN_CLASS_FILE).stem}.TokenizerAsSaved"]}
         files[_OWN_CLASS_FILE] = _OWN_CLASS.encode()
     files |= {SETTINGS: json_bytes(settings)} | template_files(templates)
@@ -98,10 +91,10 @@ def _start_ids(tokenizer: Tokenizer) -> list[int]:
     raise Failure("The model was trained with a start token, but this tokenizer has none. Export with its own.")
 
 
-def _is_overruled(model_type: str, plain: JsonTokenizer) -> bool:
+def _ignores_named_class(model_type: str, plain: JsonTokenizer) -> bool:
     """For a few model types, such as qwen2, transformers 5 ignores the named class unless there is an `auto_map`."""
     plain.model_config = {"model_type": model_type}
-    return as_transformers_loads(plain).content_checksum != plain.content_checksum
+    return fast.as_transformers_loads(plain).content_checksum != plain.content_checksum
 
 
 def _with_files(tokenizer: Tokenizer, files: Files) -> Tokenizer:
@@ -121,7 +114,7 @@ def load_exported(folder: Path) -> Any:
     """Load an export's tokenizer with transformers. If it names the authors' own class, load its tokenizer.json."""
     is_plain = read_json_object(folder / SETTINGS).get("tokenizer_class") == PLAIN_CLASS
     try:
-        return load_quietly(folder, "AutoTokenizer" if is_plain else PLAIN_CLASS)
+        return fast.load_quietly(folder, "AutoTokenizer" if is_plain else PLAIN_CLASS)
     except Exception as error:  # transformers raises many types here.
         raise Failure(f"transformers cannot load the exported tokenizer: {first_line(error)}.") from None
 

@@ -9,25 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.storage.files import json_bytes
+from llmtrain.tokenizers import side_files
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import ByteStrings
 from llmtrain.tokenizers.conversion.from_bytes import longest_match_backend
-from llmtrain.tokenizers.side_files import (
-    ROLES,
-    SETTINGS,
-    SIDE_FILES,
-    Files,
-    settings_in,
-    template_files,
-    unnamed_tokens_in,
-)
-from llmtrain.tokenizers.subword import (
-    JSON_FILE,
-    JsonTokenizer,
-    SentencePieceTokenizer,
-    added_tokens_of,
-    marks_around_a_text,
-)
+from llmtrain.tokenizers.side_files import Files
+from llmtrain.tokenizers.subword import JSON_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of, framing_ids
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
 """The class that runs a `tokenizer.json` unchanged, in transformers 4 and 5. Other classes rebuild parts of it."""
@@ -70,15 +57,15 @@ def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
     backend.no_padding()
     if backend.token_to_id(end) not in added_tokens_of(backend):
         backend.add_special_tokens([end])
-    start_texts_with(backend, marks_around_a_text(backend)[0] or tokenizer.start_ids())
+    start_texts_with(backend, framing_ids(backend)[0] or tokenizer.start_ids())
     defaults = {"padding_side": loaded.padding_side} if loaded.padding_side != "right" else {}
     result = JsonTokenizer(plain_files(backend, tokenizer, loaded.special_tokens_map, defaults), end)
-    if isinstance(tokenizer, JsonTokenizer) and _steps(result.backend) == _steps(tokenizer.backend):
+    if isinstance(tokenizer, JsonTokenizer) and _pipeline(result.backend) == _pipeline(tokenizer.backend):
         result.content_checksum = tokenizer.content_checksum
     return result
 
 
-def _steps(backend: Any) -> list[Any]:
+def _pipeline(backend: Any) -> list[Any]:
     """Return all that determines a document's ids. Drop disabled options, which classes store differently."""
 
     def in_effect(part: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +113,7 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     from tokenizers import processors
 
     is_template = isinstance(backend.post_processor, processors.TemplateProcessing)
-    if marks_around_a_text(backend) == (start_ids, []) and not is_template:
+    if framing_ids(backend) == (start_ids, []) and not is_template:
         return
     backend.post_processor = None
     if start_ids:
@@ -148,26 +135,31 @@ def plain_files(
     named = {role: token for role, token in named_tokens.items() if token in spellings}
     settings = {
         key: value
-        for key, value in ((defaults or {}) | settings_in(original.files)).items()
+        for key, value in ((defaults or {}) | side_files.settings_in(original.files)).items()
         if key not in _REPLACED_SETTINGS.split() and (value is None or not key.endswith("_token"))
     }
     settings |= named | {
         "tokenizer_class": PLAIN_CLASS,
         "added_tokens_decoder": {str(number): token for number, token in added.items()},
-        "add_bos_token": bool(marks_around_a_text(backend)[0]),
+        "add_bos_token": bool(framing_ids(backend)[0]),
         "add_eos_token": False,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],  # `generate` refuses token_type_ids.
     }
-    if unnamed := [token for token in unnamed_tokens_in(original.files) if token in spellings]:
+    if unnamed := [token for token in side_files.unnamed_tokens_in(original.files) if token in spellings]:
         settings["additional_special_tokens"] = unnamed
-    if custom := {role: token for role, token in named.items() if role not in ROLES}:
+    if custom := {role: token for role, token in named.items() if role not in side_files.ROLES}:
         settings["extra_special_tokens"] = custom
     if getattr(backend.pre_tokenizer, "add_prefix_space", False):
         settings["add_prefix_space"] = True  # Or transformers 4 turns it off.
-    vocabularies = {name: data for name, data in original.files.items() if not any(map(Path(name).match, SIDE_FILES))}
-    rewritten = {JSON_FILE: _serialized(backend, original), SETTINGS: json_bytes(dict(sorted(settings.items())))}
-    return vocabularies | rewritten | template_files(original.chat_templates)
+    vocabularies = {
+        name: data for name, data in original.files.items() if not any(map(Path(name).match, side_files.SIDE_FILES))
+    }
+    rewritten = {
+        JSON_FILE: _serialized(backend, original),
+        side_files.SETTINGS: json_bytes(dict(sorted(settings.items()))),
+    }
+    return vocabularies | rewritten | side_files.template_files(original.chat_templates)
 
 
 def _serialized(backend: Any, original: Tokenizer) -> bytes:

@@ -40,10 +40,10 @@ def longest_match_backend(tokens: list[bytes], end: str) -> Any:
     """Build a longest-match tokenizer from a greedy pattern, as the library has no such model. `end` names b''."""
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    spelt = list(map(_printable, tokens))
-    backend = Tokenizer(models.WordLevel({token or end: number for number, token in enumerate(spelt)}, unk_token=end))
+    texts = list(map(_printable, tokens))
+    backend = Tokenizer(models.WordLevel({token or end: number for number, token in enumerate(texts)}, unk_token=end))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    longest = pre_tokenizers.Split(Regex(longest_of(filter(None, spelt))), "isolated")
+    longest = pre_tokenizers.Split(Regex(longest_of(filter(None, texts))), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([as_bytes, longest])
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([end])

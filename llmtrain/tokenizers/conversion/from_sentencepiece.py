@@ -71,7 +71,7 @@ def _unigram(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
     # The library reads a number with more digits back slightly changed.
     vocabulary = [(piece.piece, round(scores.get(piece.piece, lowest), 12)) for piece in proto.pieces]
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == _Piece.UNKNOWN)
-    return models.Unigram(vocabulary, unknown, proto.trainer_spec.byte_fallback), _cutting(cuts, "", "")
+    return models.Unigram(vocabulary, unknown, proto.trainer_spec.byte_fallback), _split_inside(cuts, "", "")
 
 
 def _bpe(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
@@ -99,10 +99,10 @@ def _bpe(proto: Any, symbols: list[str]) -> tuple[Any, list[Any]]:
         if (cut := len(text.encode()[:first_end].decode(errors="ignore")) or 1) < len(text):
             cuts.append((text, cut))
     model.ignore_merges = True
-    return model, [pre_tokenizers.Split(Regex(longest_of(symbols)), "isolated"), *_cutting(cuts, r"\A", r"\z")]
+    return model, [pre_tokenizers.Split(Regex(longest_of(symbols)), "isolated"), *_split_inside(cuts, r"\A", r"\z")]
 
 
-def _cutting(cuts: list[tuple[str, int]], before: str, after: str) -> list[Any]:
+def _split_inside(cuts: list[tuple[str, int]], before: str, after: str) -> list[Any]:
     tails: dict[str, list[str]] = {}
     for piece, cut in cuts:
         tails.setdefault(piece[:cut], []).append(piece[cut:])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmtrain import InputError
-from llmtrain.config.families import llama
+from llmtrain.config.families import llama, telechat
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import choose_template
 from llmtrain.data.chat.template import ChatTemplate, Scoring
@@ -231,7 +231,7 @@ def test_builtin_template_scores_the_answers_and_a_prompt_is_the_start_of_its_ex
 @pytest.mark.slow
 def test_telechats_markers_are_spliced_in_and_those_in_users_text_stay_text():
     tokenizer = load_tokenizer(str(outside_data("tokenizers/telechat_12b")))
-    template = ChatTemplate(DataConfig(template=choose_template("auto", "telechat", tokenizer)), tokenizer)
+    template = ChatTemplate(DataConfig(template=choose_template("auto", telechat.FAMILY, tokenizer)), tokenizer)
     question, answer = tokenizer.encode("几点了？"), tokenizer.encode("三点。")
     ids, scoring = encoded(template, {"messages": [message("user", "几点了？"), message("assistant", "三点。")]})
     assert ids == [20, *question, 21, *answer, 2]

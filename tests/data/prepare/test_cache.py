@@ -73,7 +73,7 @@ def test_many_small_files_share_a_shard_and_keep_their_names_and_their_records_n
     assert [shard.origin_of(number) for number in range(3)] == [("a.jsonl", 0), ("c.jsonl", 1), ("c.jsonl", 4)]
 
 
-def test_what_was_skipped_or_mended_is_said_at_every_start(work, capsys):
+def test_what_was_skipped_or_fixed_is_said_at_every_start(work, capsys):
     Path("a.jsonl").write_text('{"text": "a\\ud83d"}\nbroken\n')
     for _ in range(2):
         tokens(skip_bad=True)
@@ -122,7 +122,8 @@ def test_a_job_that_waited_finds_the_tokens_though_nfs_remembers_that_they_were_
         is_stale[0] = False
         return real_scandir(folder)
 
-    monkeypatch.setattr(cache.TokenCache, "refuse_too_much", lambda *_: None)  # It ran before the other job had ended.
+    # It ran before the other job had ended.
+    monkeypatch.setattr(cache.TokenCache, "check_uncached_size", lambda *_: None)
     monkeypatch.setattr(Path, "stat", stat)
     monkeypatch.setattr(os, "scandir", scandir)
     monkeypatch.setattr(cache.Converter, "convert", lambda *_: pytest.fail("the text is tokenised again"))

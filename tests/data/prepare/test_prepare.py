@@ -103,8 +103,8 @@ def test_megatrons_own_reader_finds_the_same_documents(corpus, tokenizer, dtype)
 def test_real_tokenizer_gives_its_authors_ids_in_a_worker_and_special_tokens_only_on_request(name):
     file, expected = real_tokenizer(name)
     end, cases = expected["eod_id"], expected["cases"]
-    spelt = f"one {load_tokenizer(str(file)).token_strings()[end]} two"
-    Path("a.jsonl").write_bytes(jsonl([*(case["text"] for case in cases), spelt]))
+    printable = f"one {load_tokenizer(str(file)).token_strings()[end]} two"
+    Path("a.jsonl").write_bytes(jsonl([*(case["text"] for case in cases), printable]))
     prepare("a.jsonl", "--workers", "1", tokenizer=file)
     prepare("a.jsonl", "--special-tokens", tokenizer=file, output="special")
     plain, special = ([document.tolist() for document in open_binidx(prefix)] for prefix in ("out", "special"))
@@ -168,7 +168,7 @@ def test_interrupted_work_is_not_redone(corpus, monkeypatch, fails_at):
 def test_a_bad_record_late_in_the_corpus_costs_no_finished_file(corpus, monkeypatch, capsys, remedy):
     real = partial.PartialOutput.append
     Path(corpus, "z.jsonl").write_bytes(jsonl(TEXTS[:50]) + b"broken\n")
-    monkeypatch.setattr(partial.PartialOutput, "append", lambda self, *a: (real(self, *a), self.note_progress()))
+    monkeypatch.setattr(partial.PartialOutput, "append", lambda self, *a: (real(self, *a), self.save_progress()))
     prepare(corpus, status=2)
     if remedy == "mend":
         Path(corpus, "z.jsonl").write_bytes(jsonl(TEXTS[50:100]))
@@ -219,13 +219,13 @@ def test_a_small_archive_of_one_huge_record_is_refused_within_3_gb(name, start):
     assert result.returncode == 2 and "limit of 134,217,728 bytes" in result.stderr
 
 
-def test_killed_command_leaves_no_worker_and_goes_on(capsys):
+def test_killed_command_leaves_no_worker_and_resumes(capsys):
     Path("a.jsonl").write_bytes(jsonl(TEXTS) * 300)
     command = [*LLMTRAIN, "prepare", "a.jsonl", "--tokenizer=rwkv_world", "--output=out", "--workers=2"]
     patched = patching(  # However slow the test is, the command cannot finish first.
         "import signal\n"
         "from llmtrain.data.prepare.partial import PartialOutput\n"
-        "PartialOutput.finish = lambda self: self.note_progress() or signal.pause()\n"
+        "PartialOutput.finish = lambda self: self.save_progress() or signal.pause()\n"
     )
     with started(command, env=patched) as process:
         wait_for(Path(".out.progress.tmp").exists, process, pause=0.002)
@@ -284,7 +284,7 @@ def test_output_is_kept_when_done_rebuilt_when_stale_and_never_lost(corpus, caps
     ],
 )
 @pytest.mark.parametrize("workers", [[], ["--workers=1"]], ids=["here", "in a worker"])
-def test_message_names_the_line_and_the_option_that_mends_it(content, option, message, workers, capsys):
+def test_message_names_the_line_and_the_option_that_fixes_it(content, option, message, workers, capsys):
     Path("a.jsonl").write_bytes(b'{"text": "fine"}\n' + content)
     prepare("a.jsonl", *workers, status=2)
     assert re.search(f"a.jsonl, {message}", capsys.readouterr().err)

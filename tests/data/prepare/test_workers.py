@@ -5,12 +5,12 @@ import pytest
 
 from llmtrain import InputError
 from llmtrain.data.prepare.workers import Workers
-from llmtrain.data.readers.documents import text_field_among
+from llmtrain.data.readers.documents import choose_text_field
 
 
 def results_before_the_error(items, match):
     results = []
-    function = partial(text_field_among, chosen=None, where="here")
+    function = partial(choose_text_field, chosen=None, where="here")
     with closing(Workers(function, 2)) as workers, pytest.raises(InputError, match=match):
         results.extend(workers.map(items))
     return results

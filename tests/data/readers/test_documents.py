@@ -69,6 +69,7 @@ VARIANTS = {
     "trailing commas in an array": json.dumps(RECORDS).replace("true]}", "true,],}"),
     "gzip members": gzip.compress(CLEAN.encode()[:30]) + gzip.compress(CLEAN.encode()[30:]),
     "zstd frames": zstd.compress(CLEAN.encode()[:30]) + zstd.compress(CLEAN.encode()[30:]),
+    "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(CLEAN.encode()),
 }
 
 
@@ -121,6 +122,19 @@ def test_truncated_archive_is_not_taken_for_a_short_one(compress):
         read(compress(CLEAN.encode())[:-5])
 
 
+def test_zstd_with_the_largest_window_is_read():
+    frame = zstd.compress(b"")[:4] + b"\x00\xa8"  # A frame header that asks for a window of 2 GiB.
+    content = CLEAN.encode()
+    assert read(frame + (len(content) << 3 | 1).to_bytes(3, "little") + content) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd.compress])
+def test_progress_adds_up_to_the_size_on_disk(compress):
+    size, steps = Path("a.jsonl").write_bytes(compress(CLEAN.encode())), []
+    assert "".join(decoding.read_text(Path("a.jsonl"), None, steps.append)) == CLEAN
+    assert sum(steps) == size
+
+
 def test_lone_surrogate_is_replaced_and_reported():
     assert read('{"text": "ok"}\n{"text": "a\\ud83db"}\n') == ["ok", "a\ufffdb"]
     assert [one.notes.firsts for one in encode("data.jsonl") if one.notes.counts] == [
@@ -168,7 +182,7 @@ def test_nesting_has_the_stated_limit():
     ids=["jsonl", "array", "text", "csv"],
 )
 def test_a_record_past_the_limit_is_refused(monkeypatch, name, content):
-    monkeypatch.setattr(lines, "LONGEST_RECORD", 5000)
+    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 5000)
     assert read(content % ("x" * 4000), name) == ["x" * 4000]
     with pytest.raises(InputError, match="line [12]: .*limit of 5,000 bytes"):
         read(content % ("x" * 20000), name)

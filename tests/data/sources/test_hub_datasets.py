@@ -128,7 +128,7 @@ def test_a_dataset_on_the_hub_is_streamed(hub, tmp_path):
     )
     assert run_cli("-c", script, command=[sys.executable], env=environment).stdout.count("train-00000") == 2
     offline = run_cli("-c", script, command=[sys.executable], env=environment | {"HF_HUB_OFFLINE": "1"})
-    assert offline.stdout.count("train-00000") == 2 and "those of last time" in offline.stderr
+    assert offline.stdout.count("train-00000") == 2 and "last known commit" in offline.stderr
     uncached = run_cli("prepare", "me/ferries", "--tokenizer=bytes", "--output=b", env={"HF_HUB_OFFLINE": "1"})
     assert uncached.returncode == 2 and "HF_ENDPOINT" in uncached.stderr
 

@@ -18,7 +18,7 @@ AddedToken = dict[str, Any]
 """`content` and the `FLAGS`."""
 
 
-def side_files(folder: Path) -> Files:
+def read_side_files(folder: Path) -> Files:
     paths = [path for pattern in SIDE_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
     files = {path.relative_to(folder).as_posix(): read_bytes(path) for path in paths}
     for name in (SETTINGS, TOKEN_MAP, ADDED_TOKENS):
@@ -31,35 +31,35 @@ def _object(files: Files, name: str) -> dict[str, Any]:
 
 
 def settings_in(files: Files) -> dict[str, Any]:
-    """Settings that list the added tokens make the two older files obsolete."""
+    """Return the tokenizer's settings. If they list the added tokens, the older special_tokens_map.json is obsolete."""
     settings = _object(files, SETTINGS)
     return settings if "added_tokens_decoder" in settings else settings | _object(files, TOKEN_MAP)
 
 
-def _spelling(token: Any) -> str | None:
+def _content_of(token: Any) -> str | None:
     spelling = token.get("content") if isinstance(token, dict) else token
     return spelling if isinstance(spelling, str) else None
 
 
 def end_token_in(files: Files) -> str | None:
-    return _spelling(_object(files, SETTINGS).get("eos_token") or _object(files, TOKEN_MAP).get("eos_token"))
+    return _content_of(_object(files, SETTINGS).get("eos_token") or _object(files, TOKEN_MAP).get("eos_token"))
 
 
 def named_tokens_in(files: Files) -> dict[str, str]:
-    """Such as `bos_token`, in the order in which transformers adds those that a vocabulary lacks."""
+    """Return tokens such as `bos_token`, in the order in which transformers adds those that a vocabulary lacks."""
     settings = settings_in(files)
     named = dict.fromkeys(ROLES) | {key: value for key, value in settings.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
         if isinstance(settings.get(key), dict):
             named |= settings[key]
-    return {role: spelling for role, token in named.items() if (spelling := _spelling(token))}
+    return {role: spelling for role, token in named.items() if (spelling := _content_of(token))}
 
 
 def unnamed_tokens_in(files: Files) -> list[str]:
     settings = settings_in(files)
     lists = (settings.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
     tokens = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
-    return list(filter(None, map(_spelling, tokens)))
+    return list(filter(None, map(_content_of, tokens)))
 
 
 def added_token(content: str, special: bool) -> AddedToken:
@@ -69,7 +69,7 @@ def added_token(content: str, special: bool) -> AddedToken:
 def added_tokens_in(
     files: Files, vocabulary: dict[str, int], known: dict[int, AddedToken], path: Path
 ) -> dict[int, AddedToken]:
-    """By id, what `files` add to or change in the `vocabulary` at `path`, whose own added tokens are `known`."""
+    """Return by id the tokens that `files` add to or change in `vocabulary`, whose own added tokens are `known`."""
     named = named_tokens_in(files).values()
     special = [*named, *unnamed_tokens_in(files)]
     listed = settings_in(files).get("added_tokens_decoder")
@@ -117,7 +117,7 @@ def _with_flags(token: dict[str, Any]) -> AddedToken:
 
 
 def chat_templates_in(files: Files) -> dict[str, str]:
-    """Files of their own replace all templates in the settings."""
+    """Return the chat templates by name. `.jinja` files, if there are any, replace all templates in the settings."""
     templates = {}
     for name, content in files.items():
         if name.endswith(".jinja"):

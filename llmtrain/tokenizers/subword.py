@@ -3,30 +3,24 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage.files import checksum
+from llmtrain.tokenizers import side_files
 from llmtrain.tokenizers.base import Ids, Tokenizer
-from llmtrain.tokenizers.side_files import (
-    FLAGS,
-    AddedToken,
-    Files,
-    added_token,
-    added_tokens_in,
-    end_token_in,
-    settings_in,
-)
+from llmtrain.tokenizers.side_files import AddedToken, Files
 
 JSON_FILE, PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 def _is_marker(token: str) -> bool:
-    """TeleChat's `<_user>` and ChatML's `<|im_start|>` are markers even where a vocabulary does not say so."""
+    """Return whether a token looks like `<_user>` or `<|im_start|>`, which are special even if not flagged so."""
     return re.fullmatch(r"<_[a-z]+>|<\|\w+\|>", token) is not None
 
 
@@ -36,7 +30,7 @@ def _checksum_with(plain: str, added: list[Any]) -> str:
 
 def added_tokens_of(backend: Any) -> dict[int, AddedToken]:
     tokens = sorted(backend.get_added_tokens_decoder().items())
-    return {number: {key: getattr(token, key) for key in ("content", *FLAGS)} for number, token in tokens}
+    return {number: {key: getattr(token, key) for key in ("content", *side_files.FLAGS)} for number, token in tokens}
 
 
 class JsonTokenizer(Tokenizer):
@@ -47,7 +41,7 @@ class JsonTokenizer(Tokenizer):
     def __init__(
         self, files: Files, eod_token: str | None, path: Path = Path(JSON_FILE), ignores_added_tokens: bool = False
     ) -> None:
-        """`path` is for messages."""
+        """`path` is used only in error messages."""
         import tokenizers
 
         content = files[JSON_FILE].removeprefix(b"\xef\xbb\xbf")
@@ -60,7 +54,7 @@ class JsonTokenizer(Tokenizer):
         self.files, self.ignores_added_tokens = files | {JSON_FILE: content}, ignores_added_tokens
 
         vocabulary, known = self.backend.get_vocab(), added_tokens_of(self.backend)
-        added = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, known, path)
+        added = {} if ignores_added_tokens else side_files.added_tokens_in(files, vocabulary, known, path)
         self.backend.add_tokens([tokenizers.AddedToken(**token) for token in added.values()])
         if moved := [token["content"] for n, token in added.items() if self.backend.token_to_id(token["content"]) != n]:
             raise InputError(f"{path} has gaps in its ids, so {moved[0]!r} cannot be added. List it in {path.name}.")
@@ -75,9 +69,9 @@ class JsonTokenizer(Tokenizer):
         self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
 
         usual = (token for token in _USUAL_END_TOKENS if self.backend.token_to_id(token) is not None)
-        # TeleChat-7B's settings name an end token that its models never use.
-        telechats = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
-        end = eod_token or telechats or end_token_in(files) or next(usual, None)
+        # Some models end their texts with `<_end>`, while their settings name an end token that they never use.
+        end_marker = "<_end>" if self.backend.token_to_id("<_end>") is not None else None
+        end = eod_token or end_marker or side_files.end_token_in(files) or next(usual, None)
         if end is None:
             raise InputError(f"{path} does not say which token ends a document. Name it with data.eod_token.")
         self.eod_id = self.id_of(end)
@@ -86,9 +80,14 @@ class JsonTokenizer(Tokenizer):
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
-        self.backend.encode_special_tokens = False
-        try:
+        with self.parsing_special_tokens():
             return self.encode_batch(texts)
+
+    @contextmanager
+    def parsing_special_tokens(self) -> Iterator[Any]:
+        self.backend.encode_special_tokens = False  # Despite its name, this turns matching them on.
+        try:
+            yield self.backend
         finally:
             self.backend.encode_special_tokens = True
 
@@ -109,14 +108,14 @@ class JsonTokenizer(Tokenizer):
         return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
 
     def start_ids(self) -> list[int]:
-        if (start := marks_around_a_text(self.backend)[0]) or self.ignores_added_tokens:
+        if (start := framing_ids(self.backend)[0]) or self.ignores_added_tokens:
             return start
-        wanted = settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
+        wanted = side_files.settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
         return [number] if wanted and (number := self.backend.token_to_id(wanted)) is not None else []
 
 
-def marks_around_a_text(backend: Any) -> tuple[list[int], list[int]]:
-    """What the post-processor puts before and after a text."""
+def framing_ids(backend: Any) -> tuple[list[int], list[int]]:
+    """Return the ids that the post-processor puts before and after a text."""
     from tokenizers import Tokenizer as Backend
     from tokenizers import models
 
@@ -141,7 +140,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.files, self.ignores_added_tokens = files, ignores_added_tokens
         pieces = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
         vocabulary = {piece: number for number, piece in enumerate(pieces)}
-        declared = {} if ignores_added_tokens else added_tokens_in(files, vocabulary, {}, path)
+        declared = {} if ignores_added_tokens else side_files.added_tokens_in(files, vocabulary, {}, path)
         symbols = self._own_symbols() if any(not token["special"] for token in declared.values()) else set()
         self._added = {n: token for n, token in declared.items() if token["special"] or n not in symbols}
         self._tokens = pieces + [token["content"] for number, token in self._added.items() if number >= len(pieces)]
@@ -149,8 +148,8 @@ class SentencePieceTokenizer(Tokenizer):
 
         start = self.named_tokens.get("bos_token")
         self._start_id = self._tokens.index(start) if start in self._tokens else self._processor.bos_id()
-        self.adds_start = settings_in(files).get("add_bos_token") is not False
-        end = eod_token or end_token_in(files)
+        self.adds_start = side_files.settings_in(files).get("add_bos_token") is not False
+        end = eod_token or side_files.end_token_in(files)
         self.eod_id = self.id_of(end) if end else self._processor.eos_id()
         if self.eod_id < 0:
             raise InputError(f"{path} has no end token. Name the one that ends a document with data.eod_token.")
@@ -162,7 +161,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.content_checksum = self.files_checksum = _checksum_with(self.bare_checksum, changing_ids)
 
     def _own_symbols(self) -> set[int]:
-        """Settings often list these as added tokens, but the model deals with them itself."""
+        """Return the ids of the pieces that the model handles itself, though settings often list them as added."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         pieces = ModelProto.FromString(self.files[PIECES_FILE]).pieces
@@ -170,18 +169,18 @@ class SentencePieceTokenizer(Tokenizer):
 
     @cached_property
     def converted(self) -> JsonTokenizer:
-        """The same tokenizer in the `tokenizers` library, with nothing put around a text."""
-        from llmtrain.tokenizers.conversion.piece_conversion import sentencepiece_backend
+        """The same tokenizer in the `tokenizers` library, with no post-processor."""
+        from llmtrain.tokenizers.conversion.from_sentencepiece import sentencepiece_backend
 
         special = self.special_ids | {self._tokens[n]: n for n in (self.eod_id, *self.start_ids())}
-        added = self._added | {number: added_token(token, special=True) for token, number in special.items()}
+        added = self._added | {number: side_files.added_token(token, special=True) for token, number in special.items()}
         backend = sentencepiece_backend(self.files[PIECES_FILE], dict(sorted(added.items())), self.special_ids)
         return JsonTokenizer({JSON_FILE: backend.to_str().encode()}, self._tokens[self.eod_id])
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         if self._has_added_words:
             return self.converted.encode_batch(texts)
-        # As the Rust tokenizers take it.
+        # Obey the same variable as the Rust tokenizers.
         threads = int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1
         return self._processor.encode(list(texts), num_threads=min(len(texts), threads)) if texts else []
 

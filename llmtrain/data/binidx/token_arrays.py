@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmtrain.data.binidx.reader import highest_in, mapped
+from llmtrain.data.binidx.reader import highest_id_in, memory_map
 from llmtrain.data.readers.inputs import unreadable
 from llmtrain.errors import InputError, first_line
 
@@ -15,10 +15,10 @@ _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 
 
 class TokenArray:
-    """It is memory-mapped. Each row of a 2-D array is a document, and a flat file is one."""
+    """A memory-mapped array of ids. Each row of a 2-D array is a document, and a flat file is a single document."""
 
     def __init__(self, path: Path, dtype: str | None) -> None:
-        """`dtype` is for a file that does not say."""
+        """`dtype` is used only for a file with no header."""
         self.bin_path, self._is_by_column = path, False
         try:
             status = path.stat()
@@ -64,16 +64,16 @@ class TokenArray:
         return self._rows
 
     def read(self, start: int, end: int) -> np.ndarray:
-        ids = np.frombuffer(mapped(self.bin_path, self._version), self.dtype, self.token_count, self._offset)
+        ids = np.frombuffer(memory_map(self.bin_path, self._version), self.dtype, self.token_count, self._offset)
         if self._is_by_column:
             return ids.reshape(self._width, self._rows).T.flat[start:end].astype(np.int64)
         return ids[start:end].astype(np.int64)
 
     def highest_id(self) -> int:
-        return highest_in(self.bin_path, self.dtype, self.token_count, self._offset)
+        return highest_id_in(self.bin_path, self.dtype, self.token_count, self._offset)
 
     def check_index(self) -> None:
-        """It has none."""
+        """Do nothing, since an array has no index."""
 
     def origin_of(self, number: int) -> tuple[str, int]:
         return str(self.bin_path), number

@@ -1,8 +1,8 @@
-"""From a chunk of records to documents of ids: from text, or from ids that are given."""
+"""Encoders that turn a chunk of records into documents of ids: from text, given ids or fine-tuning examples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,23 @@ import numpy as np
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.binidx.sidecar import TOKEN_IDS, TokenizerRecord
 from llmtrain.data.binidx.writer import storage_type
-from llmtrain.data.readers.chunks import Chunk, gathered
+from llmtrain.data.chat.encoding import map_strings
+from llmtrain.data.chat.template import ChatTemplate, Scoring
+from llmtrain.data.readers.chunks import Chunk, to_chunks
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
-from llmtrain.data.readers.documents import AmbiguousError, Document, Notes, text_of
+from llmtrain.data.readers.documents import (
+    IGNORED,
+    TOKEN_FIELDS,
+    AmbiguousError,
+    Document,
+    Notes,
+    has_token_ids,
+    read_token_ids,
+    text_of,
+)
 from llmtrain.data.readers.inputs import ending
-from llmtrain.data.readers.token_ids import TOKEN_FIELDS, has_token_ids, read_token_ids
+from llmtrain.data.sft.conversations import Conversation, is_conversation, read_conversation
+from llmtrain.data.sft.fields import Fields, refuse_if_unsupported
 from llmtrain.data.sources import embedded
 from llmtrain.errors import InputError
 from llmtrain.tokenizers import Tokenizer
@@ -25,14 +37,14 @@ from llmtrain.tokenizers.long_texts import encode_documents
 
 class Encoded(NamedTuple):
     ids: np.ndarray
-    """Of all the documents, end to end."""
+    """The ids of all the documents, concatenated."""
     lengths: list[int]
     notes: Notes
 
 
 class ChunkEncoder(ABC):
     options: dict[str, Any]
-    """Whatever decides the output, beside the files and the tokenizer."""
+    """Everything that determines the output, apart from the files and the tokenizer."""
     id_limit: int
     tokenizer: Tokenizer | None
 
@@ -56,7 +68,7 @@ class ChunkEncoder(ABC):
         return list(map(Document, embedded.documents()))
 
     def embedded_chunks(self) -> Iterator[Chunk]:
-        return gathered(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
+        return to_chunks(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
 
     def _joined(self, parts: Sequence[Ids], lengths: list[int], notes: Notes) -> Encoded:
         dtype = storage_type(self.id_limit)
@@ -64,20 +76,15 @@ class ChunkEncoder(ABC):
         return Encoded(ids, lengths, notes)
 
 
-class Encoder(ChunkEncoder):
-    """One that needs a tokenizer."""
-
+class TextEncoder(ChunkEncoder):
     tokenizer: Tokenizer
 
-
-class TextEncoder(Encoder):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer, ("text_field", "text_split", "special_tokens"))
         self.id_limit = tokenizer.vocab_size
 
     def __call__(self, chunk: Chunk) -> Encoded:
         config, notes = self.config, Notes()
-
         seen: set[tuple[str, ...]] = set()
 
         def read(record: Any, where: str) -> str | None:
@@ -88,7 +95,7 @@ class TextEncoder(Encoder):
             if key and len(record) > 1 and (fields := tuple(record)) not in seen:
                 seen.add(fields)
                 notes.ignore((name for name in fields if name != key), where)
-            return notes.mended(text, where)
+            return notes.fix_surrogates(text, where)
 
         texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
         documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
@@ -110,16 +117,76 @@ class TokenIdEncoder(ChunkEncoder):
 
         def read(record: Any, where: str) -> np.ndarray:
             if not has_token_ids(record):
-                raise InputError(f"{where}: there is no field input_ids, as the source's first record has. Fix that.")
+                raise InputError(f"{where}: there is no field input_ids, though the first record has one. Add it.")
             ids, is_scored = read_token_ids(record, where, self.id_limit)
             if is_scored is not None and not is_scored[1:].all():  # Nothing predicts the first token anyway.
                 masks = " and ".join(name for name in TOKEN_FIELDS[2:] if record.get(name) is not None)
                 raise AmbiguousError(
-                    f"{where}: some tokens are left out of the loss by {masks}, and pretraining scores all. "
-                    "Use data=sft."
+                    f"{where}: some tokens are left out of the loss by {masks}, but pretraining trains on every "
+                    "token. Use data=sft."
                 )
             notes.ignore((name for name in record if name not in TOKEN_FIELDS), where)
             return ids
 
         documents = list(notes.read_each(chunk.records(), read, skip_bad=self.config.skip_bad))
         return self._joined(documents, list(map(len, documents)), notes)
+
+
+class ExampleEncoder(ChunkEncoder):
+    """Encodes fine-tuning examples. Each token is stored as twice its id, plus 1 if the loss includes it."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer, ("loss_mask", "seq_len", "special_tokens", "fields", "ignore_fields"))
+        self._template = ChatTemplate(config, tokenizer)
+        self.options["template"] = self._template.key
+        self.id_limit = 2 * max(tokenizer.vocab_size, self._template.tokenizer.vocab_size)
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        notes = Notes()
+        examples = list(notes.read_each(chunk.records(), partial(self._example, notes), skip_bad=self.config.skip_bad))
+        return self._joined(examples, list(map(len, examples)), notes)
+
+    def embedded_records(self) -> list[Any]:
+        return embedded.examples()
+
+    def _example(self, notes: Notes, record: Any, where: str) -> np.ndarray | None:
+        """Encode one record. Return None if no answer is left within `data.seq_len`."""
+        max_length, ignored = self.config.seq_len + 1, set[str]()
+        given = read_token_ids(record, where, self.id_limit // 2) if has_token_ids(record) else None
+        try:
+            if given:
+                ids, scoring = given[0].tolist(), self._given_scoring(record, *given, ignored)[:max_length]
+            else:
+                conversation = self._conversation(record, notes, where, ignored)
+                ids, scoring = self._template.encode(conversation, ignored, max_length)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        for name in ignored:
+            notes.count(IGNORED + name, where)
+        notes.counts["examples"] += 1
+        if len(ids) < 2 or (self.config.loss_mask and not (scoring[1:] == Scoring.ANSWER).any()):
+            notes.counts["no answer"] += 1
+            return None
+        notes.counts["cut"] += len(ids) > max_length
+        is_scored = scoring > (Scoring.PROMPT if self.config.loss_mask else Scoring.CONTEXT_ONLY)
+        return 2 * np.array(ids[:max_length]) + is_scored
+
+    def _conversation(self, record: Any, notes: Notes, where: str, ignored: set[str]) -> Conversation:
+        read = read_conversation(record, self.config, ignored)
+        fix = partial(notes.fix_surrogates, where=where)
+        return Conversation(map_strings(read.messages, fix), map_strings(read.variables, fix))
+
+    def _given_scoring(
+        self, record: dict[str, Any], ids: np.ndarray, is_scored: np.ndarray | None, ignored: set[str]
+    ) -> np.ndarray:
+        """Return a tokenised record's `Scoring`. Its other fields hold the original text, and are ignored."""
+        fields = Fields(record, {}, self.config.ignore_fields, ignored)
+        for name in fields.rest.keys() - set(TOKEN_FIELDS):
+            refuse_if_unsupported(name, record[name])
+            ignored.add(name)
+        if is_scored is None and self.config.loss_mask and is_conversation(fields.rest):
+            raise InputError(
+                "input_ids comes without labels, so the answer's tokens are not known. Add labels, or remove "
+                "input_ids, or train on every token with data.loss_mask=false."
+            )
+        return np.where(np.ones(len(ids), bool) if is_scored is None else is_scored, Scoring.ANSWER, Scoring.PROMPT)

@@ -17,12 +17,12 @@ _READ_AHEAD = 1 << 22
 
 @dataclass(frozen=True)
 class HubFile:
-    """It is streamed, never stored. Its address names a commit, so it never changes."""
+    """A file that is streamed from the hub and never stored. Its address names a commit, so it never changes."""
 
     address: str
     size: int
     content: str
-    """The same in every commit that leaves the file as it is."""
+    """A hash of the content, which is the same in every commit that leaves the file unchanged."""
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class HubFile:
 
 
 @cache
-def _check_that_it_answers(dataset: str) -> None:
+def _check_reachable(dataset: str) -> None:
     hub.commit_of(dataset, "dataset")
 
 
@@ -45,8 +45,8 @@ class _HubStream(RawIOBase):
         from huggingface_hub import HfFileSystem
 
         self._address = address
-        self._asking(lambda: _check_that_it_answers(address.removeprefix("hf://datasets/").partition("@")[0]))
-        self._file = self._asking(lambda: HfFileSystem().open(address, "rb"))
+        self._with_retries(lambda: _check_reachable(address.removeprefix("hf://datasets/").partition("@")[0]))
+        self._file = self._with_retries(lambda: HfFileSystem().open(address, "rb"))
 
     def readable(self) -> bool:
         return True
@@ -58,9 +58,9 @@ class _HubStream(RawIOBase):
         return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
-        return self._asking(lambda: self._file.readinto(buffer))
+        return self._with_retries(lambda: self._file.readinto(buffer))
 
-    def _asking(self, request: Callable[[], Any]) -> Any:
+    def _with_retries(self, request: Callable[[], Any]) -> Any:
         try:
             with hub.retrying():
                 return request()
@@ -75,21 +75,21 @@ InputFile = Path | HubFile
 
 
 def ending(file: InputFile) -> str:
-    """The file's ending, under any compression."""
+    """Return the file's extension, ignoring a compression suffix such as `.gz`."""
     return Path(uncompressed(file.name)).suffix.lower()
 
 
 def uncompressed(name: str) -> str:
-    """The name that a file had before it was compressed."""
+    """Return the name without its compression suffix."""
     return re.sub(r"\.(gz|gzip|zst|zstd)$", "", name, flags=re.IGNORECASE)
 
 
 def size_of(file: InputFile) -> int:
-    return stamp_of(file)[1]
+    return file_stamp(file)[1]
 
 
-def stamp_of(file: InputFile) -> tuple[str, int, int]:
-    """Its full name, size and time: while these stay the same, so does its content."""
+def file_stamp(file: InputFile) -> tuple[str, int, int]:
+    """Return the file's full name, size and modification time. While they stay the same, so does its content."""
     if isinstance(file, HubFile):
         return re.sub("@[^/]*", "", file.address, count=1), file.size, int(checksum(file.content.encode()), 16)
     try:

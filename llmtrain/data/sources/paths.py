@@ -1,4 +1,4 @@
-"""What one entry of `data.path` stands for: files of text, or of token ids."""
+"""Resolves one entry of `data.path` to its files, which hold text or token ids."""
 
 import glob
 import re
@@ -12,7 +12,7 @@ from typing import Literal
 from llmtrain.config import plugins
 from llmtrain.config.schema import DataConfig
 from llmtrain.data.binidx import sidecar
-from llmtrain.data.binidx.reader import BinIdx, pair_of
+from llmtrain.data.binidx.reader import BinIdx, pair_paths
 from llmtrain.data.binidx.sidecar import SKIPPED_ENDING
 from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS, holds_token_ids
@@ -20,7 +20,7 @@ from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.inputs import InputFile, ending, unreadable
 from llmtrain.data.readers.tables import TABLE_ENDINGS
 from llmtrain.data.sources.hub_datasets import dataset_files, is_saved_dataset
-from llmtrain.data.sources.selection import aliases, held_out_among, is_notes, leave_out, without_copies
+from llmtrain.data.sources.selection import aliases, find_held_out, is_documentation, leave_out, without_copies
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.storage import hub
 
@@ -35,14 +35,14 @@ _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 class SourceFiles:
     name: str
     files: list[InputFile]
-    """In order of name; for binidx, each pair's `.bin`. Empty for the embedded corpus."""
+    """Sorted by name. A binidx pair is listed by its `.bin`, and the embedded corpus has no files."""
     kind: Literal["text", "records of ids", "binary"] = "text"
     """Fine-tuning examples count as text."""
     dtype: str | None = None
 
     @property
     def is_text(self) -> bool:
-        """Whether reading it takes a tokenizer."""
+        """Whether reading the source needs a tokenizer."""
         return self.kind == "text"
 
     @cached_property
@@ -57,7 +57,7 @@ class SourceFiles:
 
     @cached_property
     def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
-        """Those that the shards were prepared with, each with one such shard."""
+        """The tokenizers that the shards were prepared with, each mapped to one of its shards."""
         first_of_set: dict[Path, tuple[Path, str]] = {}
         for path, one in self.sidecars:
             if one.whole and (named := _SHARD.fullmatch(path.name)):
@@ -75,7 +75,7 @@ def shard_prefix(prefix: Path, task: int, tasks: int) -> Path:
 
 
 def looks_like_a_dataset(name: str) -> bool:
-    """`owner/name`, where there is no folder `owner`."""
+    """Return whether `name` has the form `owner/name` while no local folder `owner` exists."""
     return hub.is_name(name) and "/" in name and not Path(name).parent.exists()
 
 
@@ -99,14 +99,14 @@ def find_source(
     trains: bool = False,
     held_out: Collection[object] = (),
 ) -> SourceFiles:
-    """The files of a file, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
+    """Find the files of a file name, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
 
-    One that `trains` leaves out what looks like another split, and the files with an alias in `held_out`.
+    With `trains`, files named like a validation or test split are left out. So are those with an alias in `held_out`.
     """
     config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
     files: list[InputFile]
     if is_dataset(name, data_format):
-        files = leave_out(dataset_files(name, config, split), is_notes, _NOTES)
+        files = leave_out(dataset_files(name, config, split), is_documentation, _NOTES)
     else:
         files = [*_expand(name, data_format, key, trains)]
     if held_out:
@@ -115,8 +115,8 @@ def find_source(
         files = leave_out(files, lambda file: names[file] & unwanted, "of data.val_path")
         if not files:
             raise InputError(
-                f"{key}={name} holds only files of data.val_path, and those never train. Name other data for one of "
-                "them, or leave data.val_path out and set data.val_fraction."
+                f"{key}={name} holds only files of data.val_path, which are never trained on. Name other data for one "
+                "of the two, or leave data.val_path out and set data.val_fraction."
             )
     binary = {file for file in files if isinstance(file, Path) and file.suffix.lower() in _BINARY_ENDINGS}
     texts = [file for file in files if file not in binary]
@@ -153,10 +153,10 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
         shards = sorted(path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????.bin"))
         # Megatron, NeoX and json2binidx append to the prefix that they are given.
         for prefix in (path, f"{path}_text_document"):
-            if any(file.is_file() for file in pair_of(prefix)):
+            if any(file.is_file() for file in pair_paths(prefix)):
                 if shards:
                     raise InputError(f"{key}={name} could be {prefix}.bin or shards such as {shards[0]}. Remove one.")
-                return [pair_of(prefix)[0]]
+                return [pair_paths(prefix)[0]]
         if shards:
             return shards
     if path.exists() and not path.is_dir():
@@ -167,34 +167,34 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
         hint = did_you_mean(str(path), siblings) or " Check the path."
         raise InputError(f"{key}={name} does not exist as a file, folder, glob or binidx prefix.{hint}")
     found = (file for match in matches for file in (sorted(_visible_files(match)) if match.is_dir() else [match]))
-    files = list(dict.fromkeys(_without_index(file) for file in found if not _describes_a_pair(file)))
+    files = list(dict.fromkeys(_without_index(file) for file in found if not _is_sidecar(file)))
     # A glob such as `*/README.md` asks for just such files.
-    if path.is_dir() or not (all(map(is_notes, files)) and re.match("[A-Za-z]", path.name)):
-        files = leave_out(files, is_notes, _NOTES)
+    if path.is_dir() or not (all(map(is_documentation, files)) and re.match("[A-Za-z]", path.name)):
+        files = leave_out(files, is_documentation, _NOTES)
     matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *plugins.formats())
     files = leave_out(
         files, lambda file: file not in matched and ending(file) not in endings, "of a kind that only a glob takes"
     )
     if trains:
         folder = path if path.is_dir() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-        files = leave_out(files, held_out_among(files, folder).__contains__, "named like a validation or test split")
+        files = leave_out(files, find_held_out(files, folder).__contains__, "named like a validation or test split")
     if not files:
         raise InputError(f"{key}={name} holds no jsonl, JSON, text, CSV, Parquet or token files. Name the files.")
     return files
 
 
 def _without_index(file: Path) -> Path:
-    """A pair is known by its `.bin`."""
+    """Replace an `.idx` by its `.bin`, which stands for the pair."""
     return file.with_suffix(".bin") if file.suffix == ".idx" else file
 
 
-def _describes_a_pair(file: Path) -> bool:
+def _is_sidecar(file: Path) -> bool:
     endings = (end for end in (sidecar.ENDING, SKIPPED_ENDING) if file.name.endswith(end))
     return any(file.with_name(f"{file.name.removesuffix(end)}.bin").exists() for end in endings)
 
 
 def _refuse_missing_shards(files: list[Path]) -> None:
-    """A task of a job array that failed must not go unnoticed."""
+    """Refuse an incomplete set of shards, so that a failed task of a job array is noticed."""
     there = set(files)
     sets = {(file.with_name(m["prefix"]), int(m["tasks"])) for file in files if (m := _SHARD.fullmatch(file.name))}
     for prefix, tasks in sets:
@@ -209,7 +209,7 @@ def _refuse_missing_shards(files: list[Path]) -> None:
 
 
 def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, but not round in a circle."""
+    """Yield the files under a folder, except hidden ones. Symbolic links are followed unless they form a cycle."""
     if (real := folder.resolve()) in above:
         return
     try:

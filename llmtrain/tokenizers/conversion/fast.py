@@ -1,4 +1,4 @@
-"""Any tokenizer in the form that transformers runs: a `tokenizer.json` and its settings."""
+"""Converts any tokenizer to the form that transformers runs: a `tokenizer.json` and its settings."""
 
 import json
 import logging
@@ -9,28 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.storage.files import json_bytes
+from llmtrain.tokenizers import side_files
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import ByteStrings
-from llmtrain.tokenizers.conversion.byte_conversion import longest_match_backend
-from llmtrain.tokenizers.side_files import (
-    ROLES,
-    SETTINGS,
-    SIDE_FILES,
-    Files,
-    settings_in,
-    template_files,
-    unnamed_tokens_in,
-)
-from llmtrain.tokenizers.subword import (
-    JSON_FILE,
-    JsonTokenizer,
-    SentencePieceTokenizer,
-    added_tokens_of,
-    marks_around_a_text,
-)
+from llmtrain.tokenizers.conversion.from_bytes import longest_match_backend
+from llmtrain.tokenizers.side_files import Files
+from llmtrain.tokenizers.subword import JSON_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of, framing_ids
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
-"""Runs a `tokenizer.json` as it is, in transformers 4 and 5. Other classes rebuild parts of it."""
+"""The class that runs a `tokenizer.json` unchanged, in transformers 4 and 5. Other classes rebuild parts of it."""
 _REPLACED_SETTINGS = (
     "add_prefix_space additional_special_tokens auto_map backend chat_template extra_special_tokens "
     "fast_tokenizer_files from_slow is_local model_specific_special_tokens split_special_tokens tokenizer_file"
@@ -38,7 +25,7 @@ _REPLACED_SETTINGS = (
 
 
 def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
-    """The same ids from the `tokenizers` library, with the special, start and end tokens as added tokens.
+    """Return a `JsonTokenizer` that gives the same ids, with the special, start and end tokens as added tokens.
 
     Each stretch of text between special tokens is encoded as the original encodes it alone.
     """
@@ -62,7 +49,7 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
 
 
 def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
-    """What `AutoTokenizer` builds from the tokenizer's files, or `fast_form` where it builds nothing by itself."""
+    """Return what `AutoTokenizer` builds from the tokenizer's files, or `fast_form` if it cannot load them."""
     if isinstance(tokenizer, ByteStrings) or (loaded := _loaded_from_files(tokenizer)) is None:
         return fast_form(tokenizer)
     backend, end = loaded.backend_tokenizer, tokenizer.token_strings()[tokenizer.eod_id]
@@ -70,16 +57,16 @@ def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
     backend.no_padding()
     if backend.token_to_id(end) not in added_tokens_of(backend):
         backend.add_special_tokens([end])
-    start_texts_with(backend, marks_around_a_text(backend)[0] or tokenizer.start_ids())
+    start_texts_with(backend, framing_ids(backend)[0] or tokenizer.start_ids())
     defaults = {"padding_side": loaded.padding_side} if loaded.padding_side != "right" else {}
     result = JsonTokenizer(plain_files(backend, tokenizer, loaded.special_tokens_map, defaults), end)
-    if isinstance(tokenizer, JsonTokenizer) and _steps(result.backend) == _steps(tokenizer.backend):
+    if isinstance(tokenizer, JsonTokenizer) and _pipeline(result.backend) == _pipeline(tokenizer.backend):
         result.content_checksum = tokenizer.content_checksum
     return result
 
 
-def _steps(backend: Any) -> list[Any]:
-    """All that decides the ids of a document. Classes differ in how they spell an option that is off."""
+def _pipeline(backend: Any) -> list[Any]:
+    """Return all that determines a document's ids. Drop disabled options, which classes store differently."""
 
     def in_effect(part: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in part.items() if value and key != "trim_offsets"}
@@ -104,7 +91,7 @@ def _loaded_from_files(tokenizer: Tokenizer) -> Any:
 
 
 def load_quietly(folder: Path, class_name: str = "AutoTokenizer") -> Any:
-    """Never runs code from the folder."""
+    """Load a tokenizer with transformers, without its warnings and without running code from the folder."""
     import transformers
 
     logger = logging.getLogger("transformers")
@@ -125,9 +112,8 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
 
-    if marks_around_a_text(backend) == (start_ids, []) and not isinstance(
-        backend.post_processor, processors.TemplateProcessing
-    ):
+    is_template = isinstance(backend.post_processor, processors.TemplateProcessing)
+    if framing_ids(backend) == (start_ids, []) and not is_template:
         return
     backend.post_processor = None
     if start_ids:
@@ -140,7 +126,7 @@ def start_texts_with(backend: Any, start_ids: list[int]) -> None:
 def plain_files(
     backend: Any, original: Tokenizer, named_tokens: dict[str, str], defaults: dict[str, Any] | None = None
 ) -> Files:
-    """The files of `original`, rewritten so that transformers 4 and 5 run `backend` as it is.
+    """Return the files of `original`, rewritten so that transformers 4 and 5 run `backend` unchanged.
 
     They name only tokens that `backend` has as added tokens, since transformers would add any other.
     """
@@ -149,36 +135,37 @@ def plain_files(
     named = {role: token for role, token in named_tokens.items() if token in spellings}
     settings = {
         key: value
-        for key, value in ((defaults or {}) | settings_in(original.files)).items()
+        for key, value in ((defaults or {}) | side_files.settings_in(original.files)).items()
         if key not in _REPLACED_SETTINGS.split() and (value is None or not key.endswith("_token"))
     }
     settings |= named | {
         "tokenizer_class": PLAIN_CLASS,
         "added_tokens_decoder": {str(number): token for number, token in added.items()},
-        "add_bos_token": bool(marks_around_a_text(backend)[0]),
+        "add_bos_token": bool(framing_ids(backend)[0]),
         "add_eos_token": False,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],  # `generate` refuses token_type_ids.
     }
-    if unnamed := [token for token in unnamed_tokens_in(original.files) if token in spellings]:
+    if unnamed := [token for token in side_files.unnamed_tokens_in(original.files) if token in spellings]:
         settings["additional_special_tokens"] = unnamed
-    if custom := {role: token for role, token in named.items() if role not in ROLES}:
+    if custom := {role: token for role, token in named.items() if role not in side_files.ROLES}:
         settings["extra_special_tokens"] = custom
     if getattr(backend.pre_tokenizer, "add_prefix_space", False):
         settings["add_prefix_space"] = True  # Or transformers 4 turns it off.
-    vocabularies = {name: content for name, content in original.files.items() if not _is_side_file(name)}
-    rewritten = {JSON_FILE: _serialized(backend, original), SETTINGS: json_bytes(dict(sorted(settings.items())))}
-    return vocabularies | rewritten | template_files(original.chat_templates)
+    vocabularies = {
+        name: data for name, data in original.files.items() if not any(map(Path(name).match, side_files.SIDE_FILES))
+    }
+    rewritten = {
+        JSON_FILE: _serialized(backend, original),
+        side_files.SETTINGS: json_bytes(dict(sorted(settings.items()))),
+    }
+    return vocabularies | rewritten | side_files.template_files(original.chat_templates)
 
 
 def _serialized(backend: Any, original: Tokenizer) -> bytes:
-    """Each time the library reads a unigram's scores their last digit may change, and with it how ties fall."""
+    """Serialise `backend` with the original unigram scores. A load can change their last digit, and so the ids."""
     if type(backend.model).__name__ != "Unigram" or not isinstance(original, JsonTokenizer):
         return backend.to_str().encode()
     saved, scores = json.loads(backend.to_str()), dict(json.loads(original.files[JSON_FILE])["model"]["vocab"])
     saved["model"]["vocab"] = [(piece, scores.get(piece, score)) for piece, score in saved["model"]["vocab"]]
     return json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
-
-
-def _is_side_file(name: str) -> bool:
-    return any(map(Path(name).match, SIDE_FILES))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -68,7 +68,8 @@ VARIANTS = {
     "trailing commas": CLEAN.replace('"}\n', '",},\n'),
     "trailing commas in an array": json.dumps(RECORDS).replace("true]}", "true,],}"),
     "gzip members": gzip.compress(CLEAN.encode()[:30]) + gzip.compress(CLEAN.encode()[30:]),
-    "zstd frames": zstandard.compress(CLEAN.encode()[:30]) + zstandard.compress(CLEAN.encode()[30:]),
+    "zstd frames": zstd.compress(CLEAN.encode()[:30]) + zstd.compress(CLEAN.encode()[30:]),
+    "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(CLEAN.encode()),
 }
 
 
@@ -115,10 +116,23 @@ def test_bad_array_is_named_by_line(content):
         read(content)
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
 def test_truncated_archive_is_not_taken_for_a_short_one(compress):
     with pytest.raises(InputError, match="truncated"):
         read(compress(CLEAN.encode())[:-5])
+
+
+def test_zstd_with_the_largest_window_is_read():
+    frame = zstd.compress(b"")[:4] + b"\x00\xa8"  # A frame header that asks for a window of 2 GiB.
+    content = CLEAN.encode()
+    assert read(frame + (len(content) << 3 | 1).to_bytes(3, "little") + content) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd.compress])
+def test_progress_adds_up_to_the_size_on_disk(compress):
+    size, steps = Path("a.jsonl").write_bytes(compress(CLEAN.encode())), []
+    assert "".join(decoding.read_text(Path("a.jsonl"), None, steps.append)) == CLEAN
+    assert sum(steps) == size
 
 
 def test_lone_surrogate_is_replaced_and_reported():
@@ -146,7 +160,7 @@ def test_skipping_leaves_out_only_broken_records_and_names_each():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_without_a_mark_is_given_the_advice_that_mends_it(encoding):
+def test_utf16_without_a_mark_is_given_the_advice_that_fixes_it(encoding):
     with pytest.raises(InputError, match=f"data.encoding={encoding}"):
         read("plain".encode(encoding), "a.txt")
     assert read("plain".encode(encoding), "a.txt", encoding=encoding) == ["plain"]
@@ -168,7 +182,7 @@ def test_nesting_has_the_stated_limit():
     ids=["jsonl", "array", "text", "csv"],
 )
 def test_a_record_past_the_limit_is_refused(monkeypatch, name, content):
-    monkeypatch.setattr(lines, "LONGEST_RECORD", 5000)
+    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 5000)
     assert read(content % ("x" * 4000), name) == ["x" * 4000]
     with pytest.raises(InputError, match="line [12]: .*limit of 5,000 bytes"):
         read(content % ("x" * 20000), name)
@@ -184,7 +198,7 @@ def test_parquet_and_arrow_give_their_text_column():
         assert read(Path(name).read_bytes(), name) == TEXTS
     with pytest.raises(InputError, match="a.parquet, row 1: the field id is a number"):
         encode("a.parquet", text_field="id")
-    with pytest.raises(InputError, match="no whole Parquet"):
+    with pytest.raises(InputError, match="not a whole Parquet"):
         read(Path("a.parquet").read_bytes()[:-9], "a.parquet")
 
 

@@ -12,8 +12,8 @@ from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
-from llmtrain.models.base_files import INHERITED_FILES, BaseFiles
 from llmtrain.models.lora import Adapters
+from llmtrain.models.weights.base_files import INHERITED_FILES, BaseFiles
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors

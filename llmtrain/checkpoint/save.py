@@ -31,8 +31,8 @@ from llmtrain.config.schema import RunConfig
 from llmtrain.config.validation import to_plain
 from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
-from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.lora import Adapters
+from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_atomically, write_synced
 from llmtrain.storage.tensor_files import TorchFileWriter
 from llmtrain.tokenizers import Tokenizer, stored_files, vocabulary_listing

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llmtrain.export.tokenizer import ExportedTokenizer
-from llmtrain.models.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
 from llmtrain.models.hf.rope import with_context_length, with_older_spellings
-from llmtrain.models.weights import Published
+from llmtrain.models.weights.base import Published
+from llmtrain.models.weights.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
 from llmtrain.tokenizers import Tokenizer
 
 Settings = dict[str, Any]

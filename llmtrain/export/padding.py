@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llmtrain.models import build_model
-from llmtrain.models.weights import Weights
+from llmtrain.models.weights.base import Weights
 from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.log import logger
 

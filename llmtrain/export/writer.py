@@ -13,11 +13,11 @@ from llmtrain.export.padding import padded
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.inference.pretrained import Pretrained
-from llmtrain.models.base_files import CONFIG, GENERATION, without_code
 from llmtrain.models.lora import DOWN
-from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from llmtrain.models.published import published_name, to_published
-from llmtrain.models.weights import Published
+from llmtrain.models.weights.base import Published
+from llmtrain.models.weights.base_files import CONFIG, GENERATION, without_code
+from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from llmtrain.models.weights.published import published_name, to_published
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 from llmtrain.system.log import logger

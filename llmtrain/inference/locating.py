@@ -4,9 +4,9 @@ from pathlib import Path
 
 from llmtrain.errors import InputError
 from llmtrain.inference.defaults import DEFAULTS_FILE
-from llmtrain.models.base_files import CONFIG, INHERITED_FILES
-from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from llmtrain.models.weights import weights_file
+from llmtrain.models.weights.base import weights_file
+from llmtrain.models.weights.base_files import CONFIG, INHERITED_FILES
+from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.storage import hub
 from llmtrain.storage.files import listing, read_json_object
 from llmtrain.tokenizers import HUB_FILES

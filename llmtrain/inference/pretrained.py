@@ -29,11 +29,11 @@ from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.inference.locating import base_of_adapter, has_weights, locate
 from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.base_files import CONFIG, BaseFiles
 from llmtrain.models.lora import Adapters
-from llmtrain.models.merging import ADAPTER_CONFIG, merged
-from llmtrain.models.published import read_published
-from llmtrain.models.weights import Weights
+from llmtrain.models.weights.base import Weights
+from llmtrain.models.weights.base_files import CONFIG, BaseFiles
+from llmtrain.models.weights.merging import ADAPTER_CONFIG, merged
+from llmtrain.models.weights.published import read_published
 from llmtrain.storage.files import listing
 from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.hardware import DTYPES

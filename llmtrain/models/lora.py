@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from llmtrain.config.schema import LoraConfig
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.published import published_name
+from llmtrain.models.weights.published import published_name
 from llmtrain.storage.tensor_files import LazyTensor
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"

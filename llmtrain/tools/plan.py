@@ -11,9 +11,9 @@ from llmtrain.data.order import Order, Phase
 from llmtrain.engine.deepspeed.settings import check_settings, reduction_type
 from llmtrain.errors import InputError
 from llmtrain.inference.locating import base_of_adapter
-from llmtrain.models.base_files import CONFIG
-from llmtrain.models.merging import ADAPTER_CONFIG
-from llmtrain.models.published import published_architecture
+from llmtrain.models.weights.base_files import CONFIG
+from llmtrain.models.weights.merging import ADAPTER_CONFIG
+from llmtrain.models.weights.published import published_architecture
 from llmtrain.sizing import memory
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster

@@ -15,8 +15,8 @@ from llmtrain.engine import build_engine
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
-from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.options import RunOptions
+from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.monitor.events import log_event
 from llmtrain.monitor.metrics import MetricsFile
 from llmtrain.monitor.monitor import Monitor, Sink

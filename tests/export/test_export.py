@@ -49,7 +49,7 @@ def test_import_then_export_returns_the_same_names_shapes_types_and_values(case,
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_missing_extra_or_misshapen_tensor_is_named(case, capsys):
-    from llmtrain.models.published import read_published
+    from llmtrain.models.weights.published import read_published
 
     source, tensors = published_copy(case)
 

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
     from llmtrain.export.config import inherited_stop_ids
     from llmtrain.inference.defaults import InferenceDefaults
     from llmtrain.inference.generation import generate_text
-    from llmtrain.models.base_files import GENERATION, ids_in
+    from llmtrain.models.weights.base_files import GENERATION, ids_in
 
     pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=True)
     assert tokenizer is not None

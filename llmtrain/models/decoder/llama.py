@@ -8,7 +8,7 @@ from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.models import build_model
-from llmtrain.models.weights import Published, Weights, are_equal, without_extras
+from llmtrain.models.weights.base import Published, Weights, are_equal, without_extras
 from llmtrain.storage.tensor_files import LazyTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -13,7 +13,7 @@ from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
 from llmtrain.models.decoder import llama
-from llmtrain.models.weights import Published, Weights
+from llmtrain.models.weights.base import Published, Weights
 from llmtrain.storage.tensor_files import LazyTensor
 
 _PREFIX = "transformer."

@@ -9,8 +9,8 @@ from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.hf import HfConfig
 from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
-from llmtrain.models.base_files import TOKEN_KEYS
-from llmtrain.models.weights import Published, Weights, are_equal, without_extras
+from llmtrain.models.weights.base import Published, Weights, are_equal, without_extras
+from llmtrain.models.weights.base_files import TOKEN_KEYS
 from llmtrain.storage.tensor_files import LazyTensor
 
 

@@ -9,7 +9,7 @@ import torch
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
-from llmtrain.models.weights import Published, Weights
+from llmtrain.models.weights.base import Published, Weights
 from llmtrain.storage.tensor_files import LazyTensor
 
 EMBEDDING = "emb.weight"

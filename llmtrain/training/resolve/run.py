@@ -18,7 +18,7 @@ from llmtrain.engine.deepspeed.settings import check_settings
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters
-from llmtrain.models.weights import Weights
+from llmtrain.models.weights.base import Weights
 from llmtrain.monitor.trackers import check_trackers
 from llmtrain.run_dir.state import RunState
 from llmtrain.sizing import disk, memory

@@ -10,7 +10,7 @@ from typing import Any
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models import build_model
-from llmtrain.models.base_files import BaseFiles
+from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.storage.files import listing, new_checksum, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
 from llmtrain.system.log import logger

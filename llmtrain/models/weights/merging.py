@@ -16,8 +16,8 @@ from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
 from llmtrain.models.decoder import llama
 from llmtrain.models.hf import published as hf
-from llmtrain.models.published import published_name
-from llmtrain.models.weights import Weights, unwrapped
+from llmtrain.models.weights.base import Weights, unwrapped
+from llmtrain.models.weights.published import published_name
 from llmtrain.storage.files import checksum, file_checksum, read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors, write_safetensors
 from llmtrain.system.log import logger

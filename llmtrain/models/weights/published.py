@@ -8,11 +8,11 @@ from typing import Any
 
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.models.base_files import BaseFiles
 from llmtrain.models.decoder import llama, telechat
 from llmtrain.models.hf import published as hf
 from llmtrain.models.rwkv import published as rwkv
-from llmtrain.models.weights import Published, Weights, tensors_in_folder, unwrapped
+from llmtrain.models.weights.base import Published, Weights, tensors_in_folder, unwrapped
+from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.storage.files import read_json_object
 from llmtrain.storage.tensor_files import open_tensors
 

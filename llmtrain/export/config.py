@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llmtrain.export.tokenizer import ExportedTokenizer
-from llmtrain.models.hf.rope import with_context_length, with_older_spellings
+from llmtrain.models.hf.rope import with_older_spellings
 from llmtrain.models.weights.base import Published
 from llmtrain.models.weights.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
+from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.tokenizers import Tokenizer
 
 Settings = dict[str, Any]
@@ -18,23 +19,23 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pena
 
 
 def configs(
-    published: Published, base: BaseFiles, tokenizer: Tokenizer | None, exported: ExportedTokenizer | None
+    own_format: PublishedFormat, published: Published, base: BaseFiles, exported: ExportedTokenizer | None
 ) -> tuple[Settings, Settings]:
     """The model's config and its generation config."""
     written, theirs = published.config or {}, base.settings()
     generation = base.settings(GENERATION) or {key: theirs[key] for key in _SAMPLING_KEYS if key in theirs}
     # In another architecture's config, or that of the text part alone, only the token ids still hold.
     kept = theirs if theirs.get("model_type") == written.get("model_type") else {}
-    config = _with_length(kept | written, base.seq_len)
+    config = own_format.with_context_length(kept | written, base.seq_len)
 
-    is_same = _same_token(base, tokenizer)
+    is_same = _same_token(base, exported.original if exported else None)
     part = theirs.get("text_config") or {}
     ids: Settings = {key: _kept_ids(theirs.get(key, part.get(key)), is_same) for key in TOKEN_KEYS}
     generation |= {key: _kept_ids(generation.get(key), is_same) or ids[key] for key in TOKEN_KEYS}
     for settings in (ids, generation):
-        if tokenizer and exported:
+        if exported:
             settings["bos_token_id"] = settings["bos_token_id"] or ids_in(exported.start_id)
-            ends = [*_real_stop_ids(settings["eos_token_id"], tokenizer), *exported.stop_ids]
+            ends = [*_real_stop_ids(settings["eos_token_id"], exported.original), *exported.stop_ids]
             settings["eos_token_id"] = list(dict.fromkeys(ends))
         for key in TOKEN_KEYS:
             settings[key] = settings[key] if len(settings[key]) > 1 else next(iter(settings[key]), None)
@@ -55,13 +56,6 @@ def inherited_stop_ids(base: BaseFiles, tokenizer: Tokenizer) -> list[int]:
     """The base's stop tokens, which an export keeps."""
     ends = _ends(base.settings(GENERATION)) or _ends(base.settings())
     return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
-
-
-def _with_length(config: Settings, length: int) -> Settings:
-    if config.get("model_type") == "telechat":  # Its logits depend on `training_seqlen`, and servers read these two.
-        length = max(length, config["seq_length"], config.get("max_position_embeddings") or 0)
-        return config | {"seq_length": length, "max_position_embeddings": length}
-    return with_context_length(config, length)
 
 
 def _same_token(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[int], bool]:

@@ -23,6 +23,7 @@ _TURNS = [
 class ExportedTokenizer:
     def __init__(self, tokenizer: Tokenizer, defaults: InferenceDefaults | None, model_config: dict[str, Any]) -> None:
         """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
+        self.original = tokenizer
         defaults = defaults or InferenceDefaults.of_published(tokenizer)
         is_fine_tuned = defaults.template != "auto"
         self._template = ChatTemplate(defaults.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None

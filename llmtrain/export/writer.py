@@ -2,22 +2,22 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.export.config import configs
-from llmtrain.export.padding import padded
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.inference.pretrained import Pretrained
+from llmtrain.models import build_model
 from llmtrain.models.lora import DOWN
-from llmtrain.models.weights.base import Published
+from llmtrain.models.weights.base import Published, Tensors, Weights
 from llmtrain.models.weights.base_files import CONFIG, GENERATION, without_code
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from llmtrain.models.weights.published import published_name, to_published
+from llmtrain.models.weights.published import format_of, to_published
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 from llmtrain.system.log import logger
@@ -41,7 +41,7 @@ def export(
     added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
     if added:
         logger.info(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
-        weights = padded(weights, vocab_size, dtype)
+        weights = _padded(weights, vocab_size, dtype)
     published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
     if dtype:
         tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
@@ -74,6 +74,22 @@ def export(
     return out
 
 
+def _padded(weights: Weights, vocab_size: int, export_dtype: torch.dtype | None) -> Weights:
+    """Grow the vocabulary. Each new row is the mean of the old rows, so its logit is never the highest."""
+    config, tensors = weights.config.with_vocab_size(vocab_size), dict(weights.tensors)
+    for name, spec in build_model(config).specs.items():
+        if spec.shape != (tensor := tensors[name]).shape:
+            offset = format_of(config.family).padding_offset(weights, name, export_dtype or tensor.dtype)
+            tensors[name] = LazyTensor(spec.shape, tensor.dtype, partial(_with_more_rows, tensor, vocab_size, offset))
+    return replace(weights, config=config, tensors=tensors, published=None)
+
+
+def _with_more_rows(tensor: LazyTensor, rows: int, offset: torch.Tensor) -> torch.Tensor:
+    old = tensor.read()
+    row = (old.float().mean(0) + offset).to(old.dtype)
+    return torch.cat([old, row.expand(rows - len(old), *row.shape)])
+
+
 def _adapter(pretrained: Pretrained) -> Published:
     """What peft's `save_pretrained` writes, under the names of the family's authors."""
     lora, config = pretrained.lora, pretrained.weights.config
@@ -83,7 +99,7 @@ def _adapter(pretrained: Pretrained) -> Published:
         logger.warning(
             f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder."
         )
-    theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
+    theirs = {format_of(config.family).published_name(name): tensor for name, tensor in lora.tensors.items()}
     layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
     tensors = {}
     for name, tensor in theirs.items():
@@ -116,8 +132,8 @@ def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
 
 
-def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int) -> None:
-    shards: list[dict[str, LazyTensor]] = [{}]
+def _write_shards(folder: Path, tensors: Tensors, shard_bytes: int) -> None:
+    shards: list[Tensors] = [{}]
     for name, tensor in tensors.items():
         if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
             shards.append({})
@@ -144,26 +160,18 @@ def _write_folder(
     added: range,
 ) -> None:
     """The small files come first, so that a tokenizer that fails its check does so before the long part."""
-    base, defaults, is_adapter = pretrained.weights.base_files(), pretrained.defaults, published.format == "adapter"
+    weights, defaults, is_adapter = pretrained.weights, pretrained.defaults, published.format == "adapter"
+    base, own_format = weights.base_files(), format_of(weights.config.family)
     base = replace(base, seq_len=max(base.seq_len, defaults.seq_len if defaults else 0))
-    needs_code = "auto_map" in (published.config or {})
     exported = ExportedTokenizer(tokenizer, defaults, published.config or {}) if tokenizer else None
-    config, generation = configs(published, base, tokenizer, exported)
+    config, generation = configs(own_format, published, base, exported)
     if added:
         generation["suppress_tokens"] = [*generation.get("suppress_tokens", []), *added]
 
     files = {name: content for name, content in base.files.items() if name != CONFIG}
     if is_adapter or "auto_map" not in config:
         files = without_code(files)
-    elif files == without_code(files) and needs_code:
-        logger.warning(
-            "To load this folder in transformers, copy the authors' *.py files into it, or use --format llama."
-        )
-    ours = pretrained.weights.config
-    if published.format == "llama" and isinstance(ours, TelechatConfig) and base.seq_len > ours.context_length:
-        logger.warning(
-            f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens."
-        )
+    own_format.warn_on_export(weights.config, published.format, base)
     if exported:
         files |= exported.files
     elif not is_adapter:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from llmtrain.config.schema import LoraConfig
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.weights.published import published_name
+from llmtrain.models.weights.published import format_of
 from llmtrain.storage.tensor_files import LazyTensor
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -99,7 +99,8 @@ def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:
 
 def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel) -> list[str]:
     """The names that have one of `parts` between dots, in our spelling or in that of the family's authors."""
-    theirs = {name: published_name(model.config, f"{name}.").rstrip(".") for name in names}
+    published_name = format_of(model.config.family).published_name
+    theirs = {name: published_name(f"{name}.").rstrip(".") for name in names}
     found = set()
     for part in parts:
         matches = {name for name in names if f".{part.strip('.')}." in f".{name}. .{theirs[name]}."}

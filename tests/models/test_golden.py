@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import llmtrain
-from llmtrain.models.decoder import telechat
+from llmtrain.models.weights.published import format_of
 from tests.helpers import GOLDEN
 
 
@@ -24,10 +24,9 @@ def test_matches_the_authors_numbers(case, through, device):
 
     torch.testing.assert_close(logits, expected["logits"], rtol=0, atol=2e-4)
     torch.testing.assert_close(loss, expected["loss"], rtol=0, atol=2e-5)
-    spell = telechat.published_name if "telechat" in case else str
-    norms = {
-        spell(name).removeprefix("transformer."): p.grad.norm() for name, p in model.named_parameters() if p.grad.any()
-    }
+    published_name = format_of(model.config.family).published_name
+    gradients = {published_name(name): parameter.grad for name, parameter in model.named_parameters()}
+    norms = {name.removeprefix("transformer."): grad.norm() for name, grad in gradients.items() if grad.any()}
     wanted = {name[10:].removeprefix("transformer."): norm for name, norm in expected.items() if "grad_norm." in name}
     torch.testing.assert_close(norms, wanted, rtol=5e-4, atol=0)
 

@@ -1,6 +1,7 @@
 """The model families, each described by one `Family` record. Start with `base.py`.
 
-To add a family, write a module like `rwkv.py` and list it in `FAMILIES`. Its model code goes under `models/`.
+To add a family, write a module like `rwkv.py` and list it in `FAMILIES`. Then write the two classes that it
+names, a `LanguageModel` and a `PublishedFormat`, under `models/`.
 """
 
 from llmtrain.config import plugins
@@ -9,6 +10,7 @@ from llmtrain.config.families.base import Family, ModelConfig
 from llmtrain.errors import InputError
 
 FAMILIES = {family.config.family: family for family in (llama.FAMILY, telechat.FAMILY, rwkv.FAMILY, hf.FAMILY)}
+FALLBACK_FAMILY = hf.HfConfig.family  # It reads the folders that no other family recognises.
 CHAT_TEMPLATES = {name: template for family in FAMILIES.values() for name, template in family.chat_templates.items()}
 
 

@@ -80,7 +80,7 @@ class Family:
     config: type[ModelConfig]
     model: str
     """A subclass of `LanguageModel`."""
-    published_format: str = "llmtrain.models.weights.format:PublishedFormat"
+    published_format: str = "llmtrain.models.weights.published:PublishedFormat"
     """A subclass of `PublishedFormat`, which reads and writes the files that the family's authors publish."""
     chat_templates: Mapping[str, BuiltinTemplate] = field(default_factory=dict)
     """By `data.template`. The first is the default where the tokenizer has no template."""

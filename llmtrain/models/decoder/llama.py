@@ -8,7 +8,9 @@ from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.models import build_model
-from llmtrain.models.weights.base import Published, Weights, are_equal, without_extras
+from llmtrain.models.hf.published import HfFormat
+from llmtrain.models.weights.base import Published, Tensors, Weights, are_equal, without_extras
+from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -22,85 +24,98 @@ _DEFAULTS = {
 }
 
 
-def is_llama2(published: dict[str, Any]) -> bool:
-    """Later models of this type have options that our decoder lacks, and are left to transformers' code."""
-    published = _DEFAULTS | published
-    rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
-    usual_head = published["hidden_size"] // published["num_attention_heads"] if published.get("head_dim") else None
-    return (
-        (rope.get("rope_type") or rope.get("type")) in (None, "default")
-        and published.get("hidden_act") in (None, "silu")
-        and published.get("head_dim") == usual_head
-        and published.get("is_causal", True)
-    )
+class LlamaFormat(PublishedFormat):
+    NAME = "llama"
 
+    def recognises(self, settings: dict[str, Any]) -> bool:
+        """Later models of this type have options that our decoder lacks, so transformers' code runs those."""
+        if settings.get("model_type") != "llama":
+            return False
+        settings = _DEFAULTS | settings
+        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        usual_head = settings["hidden_size"] // settings["num_attention_heads"] if settings.get("head_dim") else None
+        return (
+            (rope.get("rope_type") or rope.get("type")) in (None, "default")
+            and settings.get("hidden_act") in (None, "silu")
+            and settings.get("head_dim") == usual_head
+            and settings.get("is_causal", True)
+        )
 
-def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
-    published = _DEFAULTS | published
-    rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
-    return parse_model_config(
-        {
+    def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
+        settings = _DEFAULTS | settings
+        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        keys = {
             "family": "llama",
-            "vocab_size": published["vocab_size"],
-            "hidden_size": published["hidden_size"],
-            "num_layers": published["num_hidden_layers"],
-            "num_heads": published["num_attention_heads"],
-            "num_kv_heads": published.get("num_key_value_heads") or 0,
-            "intermediate_size": published["intermediate_size"],
-            "tie_embeddings": published.get("tie_word_embeddings", False),
-            "norm_eps": published.get("rms_norm_eps", 1e-6),
-            "rope_theta": rope.get("rope_theta") or published.get("rope_theta") or 10000.0,
-            "context_length": published.get("max_position_embeddings", 2048),
-            "qkv_bias": published.get("attention_bias", False),
-            "attention_output_bias": published.get("attention_bias", False),
-            "gate_up_bias": published.get("mlp_bias", False),
-            "down_bias": published.get("mlp_bias", False),
-            "attention_dropout": published.get("attention_dropout") or None,
+            "vocab_size": settings["vocab_size"],
+            "hidden_size": settings["hidden_size"],
+            "num_layers": settings["num_hidden_layers"],
+            "num_heads": settings["num_attention_heads"],
+            "num_kv_heads": settings.get("num_key_value_heads") or 0,
+            "intermediate_size": settings["intermediate_size"],
+            "tie_embeddings": settings.get("tie_word_embeddings", False),
+            "norm_eps": settings.get("rms_norm_eps", 1e-6),
+            "rope_theta": rope.get("rope_theta") or settings.get("rope_theta") or 10000.0,
+            "context_length": settings.get("max_position_embeddings", 2048),
+            "qkv_bias": settings.get("attention_bias", False),
+            "attention_output_bias": settings.get("attention_bias", False),
+            "gate_up_bias": settings.get("mlp_bias", False),
+            "down_bias": settings.get("mlp_bias", False),
+            "attention_dropout": settings.get("attention_dropout") or None,
         }
-    )
+        return parse_model_config(keys)
+
+    def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
+        return read_decoder(folder, config, source, "model.")
+
+    def write(self, weights: Weights) -> Published:
+        config = weights.config
+        assert isinstance(config, DecoderConfig)
+        attention_bias, mlp_bias = (
+            config.qkv_bias or config.attention_output_bias,
+            config.gate_up_bias or config.down_bias,
+        )
+        tensors = dict(weights.tensors)
+        # transformers has biases on all of a layer's projections or on none.
+        for name, tensor in weights.tensors.items():
+            if name.endswith("_proj.weight") and (attention_bias if ".self_attn." in name else mlp_bias):
+                tensors.setdefault(
+                    name.removesuffix("weight") + "bias", LazyTensor.zeros(tensor.shape[:1], tensor.dtype)
+                )
+        settings = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.hidden_size,
+            "num_hidden_layers": config.num_layers,
+            "num_attention_heads": config.num_heads,
+            "num_key_value_heads": config.num_kv_heads,
+            "intermediate_size": config.intermediate_size,
+            "hidden_act": "silu",
+            "tie_word_embeddings": config.tie_embeddings,
+            "rms_norm_eps": config.norm_eps,
+            "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
+            "rope_theta": config.rotary(1)[0],
+            "attention_dropout": config.attention_dropout or 0.0,
+            "max_position_embeddings": config.context_length,
+            "attention_bias": attention_bias,
+            "mlp_bias": mlp_bias,
+        }
+        return Published("llama", tensors, settings)
+
+    def for_peft(self, base: Weights) -> tuple[ModelConfig, Tensors, ModelConfig]:
+        """Adapters are trained on transformers' LLaMA, which may have more biases than ours."""
+        published = self.write(base)
+        assert published.config
+        runs_as = HfFormat().architecture(base.path, published.config)
+        return self.architecture(base.path, published.config), published.tensors, runs_as
 
 
-def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
-    return decoder_weights(folder, config, source, "model.")
-
-
-def write(weights: Weights) -> Published:
-    config = weights.config
-    assert isinstance(config, DecoderConfig)
-    attention_bias, mlp_bias = config.qkv_bias or config.attention_output_bias, config.gate_up_bias or config.down_bias
-    tensors = dict(weights.tensors)
-    # transformers has biases on all of a layer's projections or on none.
-    for name, tensor in weights.tensors.items():
-        if name.endswith("_proj.weight") and (attention_bias if ".self_attn." in name else mlp_bias):
-            tensors.setdefault(name.removesuffix("weight") + "bias", LazyTensor.zeros(tensor.shape[:1], tensor.dtype))
-    published = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "intermediate_size": config.intermediate_size,
-        "hidden_act": "silu",
-        "tie_word_embeddings": config.tie_embeddings,
-        "rms_norm_eps": config.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
-        "rope_theta": config.rotary(1)[0],
-        "attention_dropout": config.attention_dropout or 0.0,
-        "max_position_embeddings": config.context_length,
-        "attention_bias": attention_bias,
-        "mlp_bias": mlp_bias,
-    }
-    return Published("llama", tensors, published)
-
-
-def decoder_weights(
-    folder: Path, config: ModelConfig, source: Published, prefix: str, spell: Callable[[str], str] = str
+def read_decoder(
+    folder: Path, config: ModelConfig, source: Published, prefix: str, published_name: Callable[[str], str] = str
 ) -> Weights:
-    """As transformers reads them: `prefix` may be missing or doubled, and a tied matrix may have either name."""
+    """Like transformers, accept names whose `prefix` is missing or doubled, and either name of a tied matrix."""
     assert isinstance(config, DecoderConfig)
-    ours = {spell(name): name for name in build_model(config.untied()).specs}
+    ours = {published_name(name): name for name in build_model(config.untied()).specs}
     tensors = {}
     for stored, tensor in source.tensors.items():
         others = (name for name in (prefix + stored, stored.removeprefix(prefix)) if name not in source.tensors)
@@ -108,7 +123,7 @@ def decoder_weights(
     if config.tie_embeddings and HEAD in tensors:
         if are_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD]):
             del tensors[HEAD]
-        else:  # transformers believes the tensors, not the flag.
+        else:  # transformers trusts the tensors over the flag.
             config = config.untied()
     wanted = [name for name in ours.values() if name != HEAD or not config.tie_embeddings]
-    return Weights(folder, config, without_extras(tensors, wanted, folder, spell), source, spell)
+    return Weights(folder, config, without_extras(tensors, wanted, folder, published_name), source, published_name)

@@ -1,5 +1,6 @@
 """TeleChat's folders. Their code is never run: they differ from LLaMA's in names and in a few options."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,12 @@ from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.errors import InputError
-from llmtrain.models.decoder import llama
+from llmtrain.models.decoder.llama import LlamaFormat, read_decoder
 from llmtrain.models.weights.base import Published, Weights
+from llmtrain.models.weights.base_files import BaseFiles, without_code
+from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
+from llmtrain.system.log import logger
 
 _PREFIX = "transformer."
 # Ours, and theirs.
@@ -28,85 +32,106 @@ _NAMES = (
 )
 
 
-def published_name(name: str) -> str:
-    for ours, theirs in _NAMES:
-        name = name.replace(ours, theirs)
-    return name
+class TelechatFormat(PublishedFormat):
+    NAME = "telechat"
 
+    def recognises(self, settings: dict[str, Any]) -> bool:
+        return settings.get("model_type") == "telechat"
 
-def architecture(folder: Path, published: dict[str, Any]) -> ModelConfig:
-    for key in ("embed_layernorm", "apply_residual_connection_post_layernorm"):
-        if published.get(key):
-            raise InputError(f"{folder / 'config.json'} sets {key}, which is supported only when false.")
-    tied = published.get("tie_word_embeddings", True)
-    return parse_model_config(
-        {
+    def published_name(self, name: str) -> str:
+        for ours, theirs in _NAMES:
+            name = name.replace(ours, theirs)
+        return name
+
+    def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
+        for key in ("embed_layernorm", "apply_residual_connection_post_layernorm"):
+            if settings.get(key):
+                raise InputError(f"{folder / 'config.json'} sets {key}, which is supported only when false.")
+        tied = settings.get("tie_word_embeddings", True)
+        keys = {
             "family": "telechat",
-            "vocab_size": published["vocab_size"],
-            "hidden_size": published["hidden_size"],
-            "num_layers": published["n_layer"],
-            "num_heads": published["n_head"],
-            "num_kv_heads": published.get("num_key_value_heads") or 0,
-            "intermediate_size": published["ffn_hidden_size"],
+            "vocab_size": settings["vocab_size"],
+            "hidden_size": settings["hidden_size"],
+            "num_layers": settings["n_layer"],
+            "num_heads": settings["n_head"],
+            "num_kv_heads": settings.get("num_key_value_heads") or 0,
+            "intermediate_size": settings["ffn_hidden_size"],
             "tie_embeddings": tied,
-            "norm_eps": published.get("layer_norm_epsilon", 1e-5),
-            "rope_theta": published.get("rope_theta") or 10000.0,
-            "context_length": published.get("training_seqlen", 8192),
+            "norm_eps": settings.get("layer_norm_epsilon", 1e-5),
+            "rope_theta": settings.get("rope_theta") or 10000.0,
+            "context_length": settings.get("training_seqlen", 8192),
             # The first generation has this in its code: 4096 in 7B, whose head is tied, and 8192 in 12B.
-            "base_length": published.get("base_seqlen") or (4096 if tied else 8192),
-            "attention_dropout": published.get("attention_dropout") or None,
-            "hidden_dropout": published.get("hidden_dropout") or None,
+            "base_length": settings.get("base_seqlen") or (4096 if tied else 8192),
+            "attention_dropout": settings.get("attention_dropout") or None,
+            "hidden_dropout": settings.get("hidden_dropout") or None,
         }
-    )
+        return parse_model_config(keys)
+
+    def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
+        weights = read_decoder(folder, config, source, _PREFIX, self.published_name)
+        if weights.config == config:
+            return weights
+        # The head turned out to be untied, so the values that `architecture` derives from that flag change too.
+        untied = (source.config or {}) | {"tie_word_embeddings": False}
+        return replace(weights, config=self.architecture(folder, untied))
+
+    def write(self, weights: Weights) -> Published:
+        config = weights.config
+        assert isinstance(config, TelechatConfig)
+        theirs = weights.base_files().settings()
+        # The base's own code needs the base's own values of these.
+        for_the_code = {
+            "auto_map": {
+                "AutoConfig": "configuration_telechat.TelechatConfig",
+                "AutoModelForCausalLM": "modeling_telechat.TelechatForCausalLM",
+            },
+            "seq_length": config.context_length,
+            "logn": False,
+            "flash_attn": True,
+        }
+        # vLLM runs both of its names with one class, and the second has been registered for longer.
+        is_first = theirs.get("architectures") == ["TeleChatForCausalLM"]
+        settings = {key: theirs.get(key, usual) for key, usual in for_the_code.items()} | {
+            "architectures": ["TeleChatForCausalLM" if is_first else "TeleChat2ForCausalLM"],
+            "model_type": "telechat",
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.hidden_size,
+            "n_layer": config.num_layers,
+            "n_head": config.num_heads,
+            "num_key_value_heads": config.num_kv_heads,
+            "ffn_hidden_size": config.intermediate_size,
+            "tie_word_embeddings": config.tie_embeddings,
+            "layer_norm_epsilon": config.norm_eps,
+            "rope_theta": config.rope_theta,
+            "training_seqlen": config.context_length,
+            "base_seqlen": config.base_length,
+            "attention_dropout": config.attention_dropout or 0.0,
+            "hidden_dropout": config.hidden_dropout or 0.0,
+            "embed_layernorm": False,
+            "apply_residual_connection_post_layernorm": False,
+        }
+        tensors = {self.published_name(name): tensor for name, tensor in weights.tensors.items()}
+        return Published(self.NAME, tensors, settings)
+
+    def writers(self) -> dict[str, Callable[[Weights], Published]]:
+        return {self.NAME: self.write, LlamaFormat.NAME: _write_as_llama}
+
+    def with_context_length(self, settings: dict[str, Any], length: int) -> dict[str, Any]:
+        """The logits depend on `training_seqlen`, so raise only the two keys that inference servers read."""
+        if not self.recognises(settings):
+            return super().with_context_length(settings, length)
+        length = max(length, settings["seq_length"], settings.get("max_position_embeddings") or 0)
+        return settings | {"seq_length": length, "max_position_embeddings": length}
+
+    def warn_on_export(self, config: ModelConfig, format_name: str, base: BaseFiles) -> None:
+        assert isinstance(config, TelechatConfig)
+        if format_name == self.NAME and base.files == without_code(base.files):
+            logger.warning("To load this in transformers, copy the authors' *.py files into it, or use --format llama.")
+        if format_name == LlamaFormat.NAME and base.seq_len > (limit := config.context_length):
+            logger.warning(f"As a LLaMA, this model gives different logits past model.context_length={limit} tokens.")
 
 
-def read(folder: Path, config: ModelConfig, source: Published) -> Weights:
-    weights = llama.decoder_weights(folder, config, source, _PREFIX, published_name)
-    if weights.config == config:
-        return weights
-    # The head is its own after all, and what `architecture` inferred from the flag must be inferred again.
-    return replace(weights, config=architecture(folder, (source.config or {}) | {"tie_word_embeddings": False}))
-
-
-def write(weights: Weights) -> Published:
-    config = weights.config
-    assert isinstance(config, TelechatConfig)
-    theirs = weights.base_files().settings()
-    # The base's own code needs the base's own values of these.
-    for_the_code = {
-        "auto_map": {
-            "AutoConfig": "configuration_telechat.TelechatConfig",
-            "AutoModelForCausalLM": "modeling_telechat.TelechatForCausalLM",
-        },
-        "seq_length": config.context_length,
-        "logn": False,
-        "flash_attn": True,
-    }
-    # vLLM runs both of its names with one class, and the second has been registered for longer.
-    is_first = theirs.get("architectures") == ["TeleChatForCausalLM"]
-    published = {key: theirs.get(key, usual) for key, usual in for_the_code.items()} | {
-        "architectures": ["TeleChatForCausalLM" if is_first else "TeleChat2ForCausalLM"],
-        "model_type": "telechat",
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "n_layer": config.num_layers,
-        "n_head": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "ffn_hidden_size": config.intermediate_size,
-        "tie_word_embeddings": config.tie_embeddings,
-        "layer_norm_epsilon": config.norm_eps,
-        "rope_theta": config.rope_theta,
-        "training_seqlen": config.context_length,
-        "base_seqlen": config.base_length,
-        "attention_dropout": config.attention_dropout or 0.0,
-        "hidden_dropout": config.hidden_dropout or 0.0,
-        "embed_layernorm": False,
-        "apply_residual_connection_post_layernorm": False,
-    }
-    return Published("telechat", {published_name(name): tensor for name, tensor in weights.tensors.items()}, published)
-
-
-def write_as_llama(weights: Weights) -> Published:
+def _write_as_llama(weights: Weights) -> Published:
     """The same model up to its context length; past it, TeleChat's rotation changes and LLaMA's does not."""
     config = weights.config
     assert isinstance(config, TelechatConfig)
@@ -116,13 +141,11 @@ def write_as_llama(weights: Weights) -> Published:
             tensors[name] = tensor
             continue
         for half, part in enumerate(("k_proj", "v_proj")):
-            read_half = partial(_half, tensor, config.head_size, half)
-            tensors[name.replace("kv_proj", part)] = LazyTensor(
-                (tensor.shape[0] // 2, tensor.shape[1]), tensor.dtype, read_half
-            )
+            shape, read_half = (tensor.shape[0] // 2, tensor.shape[1]), partial(_half, tensor, config.head_size, half)
+            tensors[name.replace("kv_proj", part)] = LazyTensor(shape, tensor.dtype, read_half)
     shared = {key: getattr(config, key) for key in vars(DecoderConfig())}
     as_llama = replace(DecoderConfig(**shared), family="llama", rope_theta=config.rotary(1)[0])
-    return llama.write(Weights(weights.path, as_llama, tensors))
+    return LlamaFormat().write(Weights(weights.path, as_llama, tensors))
 
 
 def _half(fused: LazyTensor, head_size: int, half: int) -> Tensor:

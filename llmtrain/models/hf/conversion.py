@@ -11,9 +11,8 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from llmtrain.models.weights.base import Tensors
 from llmtrain.storage.tensor_files import LazyTensor
-
-Tensors = dict[str, LazyTensor]
 
 
 def as_loaded(model: Any, stored: Tensors) -> Tensors:

@@ -15,6 +15,8 @@ from llmtrain.storage.files import listing, new_checksum, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
 from llmtrain.system.log import logger
 
+Tensors = dict[str, LazyTensor]
+
 # What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
 # What peft and TRL put before the names of the model that they hold.
@@ -35,7 +37,7 @@ class Published:
     """Weights in a form that other tools read, under those tools' names."""
 
     format: str
-    tensors: dict[str, LazyTensor]
+    tensors: Tensors
     config: dict[str, Any] | None
     """The `config.json` of a Hugging Face folder; None for a bare `.pth`."""
     fixed_keys: tuple[str, ...] = ()
@@ -48,7 +50,7 @@ class Weights:
 
     path: Path
     config: ModelConfig
-    tensors: dict[str, LazyTensor]
+    tensors: Tensors
     published: "Published | None" = None
     """As they were read, if they were published rather than trained here."""
     spell: Callable[[str], str] = str
@@ -116,9 +118,9 @@ def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     return one is other or one.read().float().equal(other.read().float())
 
 
-def unwrapped(tensors: dict[Any, LazyTensor]) -> dict[str, LazyTensor]:
+def unwrapped(tensors: dict[Any, LazyTensor]) -> Tensors:
     """Without the wrappers' parts of their names, unless another tensor has that name."""
-    renamed: dict[str, LazyTensor] = {}
+    renamed: Tensors = {}
     for name, tensor in tensors.items():
         bare = ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
         renamed[str(name) if bare in tensors or bare in renamed else bare] = tensor
@@ -126,8 +128,8 @@ def unwrapped(tensors: dict[Any, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def without_extras(
-    tensors: dict[str, LazyTensor], wanted: Collection[str], folder: Path, spell: Callable[[str], str] = str
-) -> dict[str, LazyTensor]:
+    tensors: Tensors, wanted: Collection[str], folder: Path, spell: Callable[[str], str] = str
+) -> Tensors:
     """transformers passes over what the model has no place for, such as a value head."""
     extras = tensors.keys() - set(wanted)
     named = sorted(spell(name) for name in extras if not _DERIVED.fullmatch(name))
@@ -157,7 +159,7 @@ def weights_file(folder: Path, config: dict[str, Any]) -> Path | None:
     return None
 
 
-def tensors_in_folder(folder: Path, config: dict[str, Any]) -> dict[str, LazyTensor]:
+def tensors_in_folder(folder: Path, config: dict[str, Any]) -> Tensors:
     if (file := weights_file(folder, config)) is None:
         raise InputError(f"{folder} holds no model.safetensors or pytorch_model.bin, whole or in shards.")
     files = [file]

@@ -14,10 +14,8 @@ from torch import Tensor, nn
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError, first_line
 from llmtrain.models import build_model
-from llmtrain.models.decoder import llama
-from llmtrain.models.hf import published as hf
-from llmtrain.models.weights.base import Weights, unwrapped
-from llmtrain.models.weights.published import published_name
+from llmtrain.models.weights.base import Tensors, Weights, unwrapped
+from llmtrain.models.weights.published import format_of
 from llmtrain.storage.files import checksum, file_checksum, read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors, write_safetensors
 from llmtrain.system.log import logger
@@ -38,11 +36,12 @@ def merged(base: Weights, folder: Path) -> Weights:
     with torch.random.fork_rng([]), torch.no_grad(), _explaining(folder, base):
         torch.default_generator.manual_seed(0)  # peft draws an adapter before it loads one.
         settings = _settings(folder)
-        config, tensors, model = _as_peft_knows_it(base, stored, settings)
+        config, tensors, model = _model_for_peft(base, stored, settings)
         values = _merged_values(model, settings, stored)
 
     # An adapter on only one end of a tied matrix makes two matrices of it.
-    ours = {published_name(config, name): name for name, _ in build_model(config).named_parameters("", True, False)}
+    published_name = format_of(config.family).published_name
+    ours = {published_name(name): name for name, _ in build_model(config).named_parameters(remove_duplicate=False)}
     values = {ours[name]: value for name, value in values.items() if name in ours}
     if unset := next((name for name, value in values.items() if value.isnan().any()), None):
         raise InputError(
@@ -92,36 +91,30 @@ def _settings(folder: Path) -> Any:
     return settings
 
 
-def _as_peft_knows_it(
-    base: Weights, stored: dict[str, LazyTensor], settings: Any
-) -> tuple[ModelConfig, dict[str, LazyTensor], nn.Module]:
-    """The base's architecture and tensors, and a live model of them with its authors' names."""
-    config = runs_as = base.config
-    tensors = base.tensors
-    if config.family == "llama":
-        published = llama.write(base)
-        assert published.config
-        config, tensors = llama.architecture(base.path, published.config), published.tensors
-        runs_as = hf.architecture(base.path, published.config)
+def _model_for_peft(base: Weights, stored: Tensors, settings: Any) -> tuple[ModelConfig, Tensors, nn.Module]:
+    """The base's architecture and tensors, and a model that holds them under their published names."""
+    config, tensors, runs_as = format_of(base.config.family).for_peft(base)
     vocab_size = _vocabulary_of(runs_as, stored, settings)
-    model: Any = build_model(runs_as.with_vocab_size(vocab_size))
+    model = build_model(runs_as.with_vocab_size(vocab_size))
     model.allocate(torch.device("cpu"), lambda _: torch.float32)
     for name, parameter in model.named_parameters():
         value = tensors[name].read()
         shared = tuple(slice(min(sizes)) for sizes in zip(parameter.shape, value.shape, strict=True))
         parameter.fill_(torch.nan)[shared] = value[shared]  # The adapter must bring the rows of any new tokens.
     model.eval()
-    return config.with_vocab_size(vocab_size), tensors, model.inner if runs_as.family == "hf" else _Layers(model)
+    inner = format_of(runs_as.family).transformers_model(model)
+    return config.with_vocab_size(vocab_size), tensors, _Layers(model) if inner is None else inner
 
 
-def _vocabulary_of(config: ModelConfig, stored: dict[str, LazyTensor], settings: Any) -> int:
+def _vocabulary_of(config: ModelConfig, stored: Tensors, settings: Any) -> int:
     """An adapter that was trained with added tokens has an embedding of its own size."""
-    model: Any = build_model(config)
+    model, published_format = build_model(config), format_of(config.family)
+    inner = published_format.transformers_model(model)
     table = next(module for module in model.modules() if isinstance(module, nn.Embedding))
-    ends = (model.inner.get_input_embeddings() if config.family == "hf" else table, model.head_module())
+    ends = (table if inner is None else inner.get_input_embeddings(), model.head_module())
     for name, module in model.named_modules():
         for wrapping in ("", ".base_layer", ".token_adapter.base_layer") if module in ends else ():
-            if tensor := stored.get("base_model.model." + published_name(config, f"{name}{wrapping}.weight")):
+            if tensor := stored.get("base_model.model." + published_format.published_name(f"{name}{wrapping}.weight")):
                 return config.vocab_size + tensor.shape[0] - module.weight.shape[0]
     tokens = getattr(settings, "trainable_token_indices", None) or getattr(settings, "token_indices", None) or []
     lists = tokens.values() if isinstance(tokens, dict) else [tokens]
@@ -134,7 +127,7 @@ class _Layers(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         for name, module in model.named_modules():
-            *path, leaf = published_name(model.config, f"{name}.").rstrip(".").split(".")
+            *path, leaf = format_of(model.config.family).published_name(f"{name}.").rstrip(".").split(".")
             if not name or not list(module.parameters(recurse=False)):
                 continue
             parent: nn.Module = self
@@ -145,7 +138,7 @@ class _Layers(nn.Module):
             parent.add_module(leaf, module)
 
 
-def _merged_values(model: Any, settings: Any, stored: dict[str, LazyTensor]) -> dict[str, Tensor]:
+def _merged_values(model: Any, settings: Any, stored: Tensors) -> dict[str, Tensor]:
     import peft
 
     adapted = peft.PeftModel(model, settings)

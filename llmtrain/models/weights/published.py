@@ -1,76 +1,108 @@
-"""Weights in the forms that each family's authors publish: reading them, and writing them."""
+"""Reading and writing weights in the formats that each family's authors publish."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from llmtrain.config.families import FALLBACK_FAMILY, FAMILIES, family_named
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.models.decoder import llama, telechat
-from llmtrain.models.hf import published as hf
-from llmtrain.models.rwkv import published as rwkv
-from llmtrain.models.weights.base import Published, Weights, tensors_in_folder, unwrapped
-from llmtrain.models.weights.base_files import BaseFiles
+from llmtrain.models.hf.rope import with_context_length
+from llmtrain.models.weights.base import Published, Tensors, Weights, tensors_in_folder, unwrapped
+from llmtrain.models.weights.base_files import CONFIG, BaseFiles
 from llmtrain.storage.files import read_json_object
 from llmtrain.storage.tensor_files import open_tensors
 
-_READERS: dict[str, Callable[[Path, ModelConfig, Published], Weights]] = {
-    "llama": llama.read,
-    "telechat": telechat.read,
-    "hf": hf.read,
-}
-# Each family's formats; the first is its own.
-_WRITERS: dict[str, dict[str, Callable[[Weights], Published]]] = {
-    "llama": {"llama": llama.write},
-    "telechat": {"telechat": telechat.write, "llama": telechat.write_as_llama},
-    "rwkv": {"pth": rwkv.write},
-    "hf": {"hf": hf.write},
-}
+
+class PublishedFormat:
+    """How one family's weights are published. Plug-ins get this base class, which writes our own names unchanged."""
+
+    NAME = "safetensors"
+    ALIASES: tuple[str, ...] = ("hf",)  # Other values of `--format` that mean `NAME`.
+
+    def recognises(self, settings: dict[str, Any]) -> bool:
+        """Whether a `config.json` describes this family. If it can, override `architecture` and `read` too."""
+        return False
+
+    def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
+        raise NotImplementedError
+
+    def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
+        raise NotImplementedError
+
+    def read_by_shapes(self, path: Path, settings: dict[str, Any] | None, tensors: Tensors) -> Weights | None:
+        """Read weights whose tensors alone define the architecture, or return None. A lone file has no `settings`."""
+        return None
+
+    def write(self, weights: Weights) -> Published:
+        return Published(self.NAME, weights.tensors, weights.config.architecture())
+
+    def writers(self) -> dict[str, Callable[[Weights], Published]]:
+        """The writer for each value of `--format`."""
+        return {self.NAME: self.write}
+
+    def published_name(self, name: str) -> str:
+        """The authors' name for one of our parameters."""
+        return name
+
+    def with_context_length(self, settings: dict[str, Any], length: int) -> dict[str, Any]:
+        """An exported `config.json` whose stated context length covers `length` tokens, where that is safe."""
+        return with_context_length(settings, length)
+
+    def padding_offset(self, weights: Weights, name: str, dtype: torch.dtype) -> Tensor:
+        """What to add to the mean row of the tensor `name` to get the row of a token that pads the vocabulary."""
+        return torch.zeros(())
+
+    def warn_on_export(self, config: ModelConfig, format_name: str, base: BaseFiles) -> None:
+        """Log any limitation of the folder that is being written."""
+
+    def for_peft(self, base: Weights) -> tuple[ModelConfig, Tensors, ModelConfig]:
+        """The architecture and tensors that others' adapters were trained on, and the config of the model to run."""
+        return base.config, base.tensors, base.config
+
+    def transformers_model(self, model: nn.Module) -> Any:
+        """The transformers model that `model` wraps, or None."""
 
 
-def published_name(config: ModelConfig, name: str) -> str:
-    """What the family's authors call one of our parameters."""
-    return telechat.published_name(name) if config.family == "telechat" else name
+def format_of(family: str) -> PublishedFormat:
+    return resolve_name(family_named(family).published_format)()
 
 
 def read_published(path: Path, family: str | None = None) -> Weights:
-    """A Hugging Face folder, or a file of RWKV weights."""
-    if path.is_file():
-        return rwkv.read(path, Published("pth", unwrapped(open_tensors(path)), None))
-    config: dict[str, Any] = read_json_object(path / "config.json")
-    tensors = tensors_in_folder(path, config)
-    if rwkv.EMBEDDING in tensors and config.get("model_type") == "rwkv":  # transformers' own RWKV has other names.
-        return rwkv.read(path, Published("pth", tensors, None))
-    architecture = published_architecture(path, family)
-    weights = _READERS[architecture.family](path, architecture, Published(architecture.family, tensors, config))
+    """Open a Hugging Face folder or a single file of weights."""
+    settings = None if path.is_file() else read_json_object(path / CONFIG)
+    tensors = unwrapped(open_tensors(path)) if settings is None else tensors_in_folder(path, settings)
+    for name in FAMILIES:
+        if weights := format_of(name).read_by_shapes(path, settings, tensors):
+            return weights
+    config = published_architecture(path, family)
+    weights = format_of(config.family).read(path, config, Published(config.family, tensors, settings))
     return replace(weights, base_files=cache(partial(BaseFiles.of_folder, path)))
 
 
 def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:
-    """From a Hugging Face folder's `config.json` alone."""
-    config = read_json_object(folder / "config.json")
-    kind = config.get("model_type") if family != "hf" else None
+    """The architecture that a folder's `config.json` describes. Asking for the fallback family skips the others."""
+    settings = read_json_object(folder / CONFIG)
     try:
-        if kind == "telechat":
-            return telechat.architecture(folder, config)
-        return (llama if kind == "llama" and llama.is_llama2(config) else hf).architecture(folder, config)
+        candidates = [] if family == FALLBACK_FAMILY else FAMILIES
+        found = next((name for name in candidates if format_of(name).recognises(settings)), FALLBACK_FAMILY)
+        return format_of(found).architecture(folder, settings)
     except KeyError as error:
-        raise InputError(f"{folder / 'config.json'} lacks {error}, which a {kind or 'model'} config needs.") from None
-
-
-def _as_they_are(weights: Weights) -> Published:
-    """For a plug-in's family."""
-    return Published("safetensors", weights.tensors, weights.config.architecture())
+        kind = settings.get("model_type") or "model"
+        raise InputError(f"{folder / CONFIG} lacks {error}, which a {kind} config needs.") from None
 
 
 def to_published(weights: Weights, wanted: str | None) -> Published:
-    """In the format `wanted`, or the family's own. Tensors read in that format are given back as they were."""
-    writers = _WRITERS.get(weights.config.family, {"safetensors": _as_they_are})
-    own = next(iter(writers))
-    name = own if wanted is None or (wanted == "hf" and own != "pth") else wanted
-    if name not in writers:
+    """Convert to the format `wanted`, by default the family's own. Tensors read in that format are kept as read."""
+    own = format_of(weights.config.family)
+    name = own.NAME if wanted is None or wanted in own.ALIASES else wanted
+    if name not in (writers := own.writers()):
         raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
     written, read = writers[name](weights), weights.published
     if read and read.format == name and (read.config is None or _has_published_names(read, written)):
@@ -79,5 +111,5 @@ def to_published(weights: Weights, wanted: str | None) -> Published:
 
 
 def _has_published_names(read: Published, written: Published) -> bool:
-    """With or without the base model's prefix. transformers 5 also loads names that nothing else does."""
+    """Whether `read` has the usual names, with or without their prefix. transformers 5 alone also loads others."""
     return all(name in read.tensors or name.partition(".")[2] in read.tensors for name in written.tensors)

@@ -31,7 +31,8 @@ import llmtrain
 from llmtrain.config.compose import Composer
 from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.models import build_model
-from llmtrain.system.hardware import DTYPES, device_name, onednn_product, processor_name
+from llmtrain.system.cpu import onednn_product
+from llmtrain.system.hardware import DTYPES, device_name, processor_name
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.models.layers.head import Head, chunk_rows, whole_loss
-from llmtrain.models.layers.linear import Linear, quicker_product
+from llmtrain.models.layers.head import Head, chunk_tokens, whole_loss
+from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
 from llmtrain.optim.parameters import ParameterSpec
-from llmtrain.system.cpu import release_freed_memory
+from llmtrain.system import cpu
 
 _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
@@ -26,8 +26,7 @@ class LanguageModel(nn.Module, ABC):
 
     INIT_MEMORY_FACTOR = 1
     """The memory that `initial_value` takes, in tensors of the size that it returns."""
-    heap_gaps = 0.25
-    """What glibc leaves unused between a CPU's activations, as a share of them. Measured."""
+    heap_gaps = cpu.HEAP_GAPS
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -96,8 +95,8 @@ class LanguageModel(nn.Module, ABC):
     def set_up_training(self, options: RunOptions) -> str | None:
         """Apply gradient checkpointing and compilation, and choose kernels. Returns what the user should know."""
         for module in self.modules():
-            if isinstance(module, Linear):
-                module.product = quicker_product(options.dtype, options.device)
+            if isinstance(module, Linear) and options.device.type == "cpu":
+                module.matmul = cpu.faster_matmul(options.dtype)
         for block in self.repeated_blocks() if options.compile else []:
             block.compile(dynamic=False)  # The blocks share one graph, so the wait does not grow with depth.
         blocks = self.repeated_blocks()
@@ -185,12 +184,11 @@ class BlockModel(LanguageModel):
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size
-        chunk = min(tokens, chunk_rows(vocab_size, device)) * (4 if itemsize == 4 else 8)
+        chunk = min(tokens, chunk_tokens(vocab_size, device)) * (4 if itemsize == 4 else 8)
         return vocab_size * (chunk + 4 * self.config.hidden_size * self.head_module().weight.requires_grad)
 
     def set_up_training(self, options: RunOptions) -> str | None:
-        if options.compile:
-            self.head_module().compile_softmax()
+        self.head_module().set_up_training(options.device, options.compile)
         return super().set_up_training(options)
 
 
@@ -199,7 +197,7 @@ def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
     outputs = checkpoint(block, *inputs, use_reentrant=False)
     # The graph's small nodes stay between the freed activations, and glibc does not fit the next block's into the gaps.
     if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_cpu:
-        release_freed_memory()
+        cpu.release_freed_memory()
     return outputs
 
 

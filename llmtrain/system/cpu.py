@@ -2,29 +2,125 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+Matmul = Callable[["Tensor", "Tensor"], "Tensor"]  # Computes `left @ right.T` for two matrices.
 
 # Above this many tokens, a larger micro-batch costs memory and gains almost nothing.
 MAX_MICRO_BATCH_TOKENS = 4096
 MEMORY_TO_FILL = 0.5
 FLOPS_WORTH_COMPILING = 2e14  # About half an hour of work.
+
+LOSS_CHUNK_LOGITS = 1 << 22  # Few enough that malloc reuses one block for every chunk.
+UPCAST_ROWS = 1024  # A half-precision matrix is converted to fp32 this many rows at a time, to stay in the cache.
+ATTENTION_TILE = 128
+DROPOUT_BYTES_PER_SCORE = 9  # The fused attention kernel has no dropout, so attention with dropout keeps its scores.
+WKV_CHUNK = 32
+# The measured memory that glibc leaves unused between activations, as a fraction of them.
+HEAP_GAPS = 0.25
+HEAP_GAPS_BY_RWKV_VERSION = {4: 0.05, 5: 0.25, 6: 0.25, 7: 0.35}
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_bf16_worthwhile(hidden_size: int, tokens: int) -> bool:
-    """In a narrow model the casts cost what the products gain, and a short run gains too little for the rounding."""
+    """In a narrow model the casts cost what bf16 saves, and a short run saves too little to justify the rounding."""
     return hidden_size >= 256 and tokens >= 1_000_000
 
 
+def is_native(dtype: "torch.dtype") -> bool:
+    """Whether this CPU has instructions that multiply matrices of this dtype."""
+    import torch
+
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+
+
+def prefers_tiled_attention(seq_len: int, dtype: "torch.dtype", is_compiled: bool) -> bool:
+    """The fused kernel takes 512 keys at a time, so up to that length it also computes the masked half."""
+    has_fast_softmax = is_compiled or dtype.itemsize < 4
+    return ATTENTION_TILE < seq_len <= 512 and has_fast_softmax and is_native(dtype)
+
+
+def softmax_in_place(logits: "Tensor", targets: "Tensor") -> tuple["Tensor", "Tensor"]:
+    """Return the probabilities and the targets' log-probabilities. In fp32 this beats even the compiled softmax."""
+    import torch
+
+    below_peak = logits.gather(1, targets) - logits.amax(1, keepdim=True)
+    probabilities = torch.softmax(logits, -1, out=logits)
+    return probabilities, below_peak + probabilities.amax(1, keepdim=True).log()
+
+
+def faster_matmul(dtype: "torch.dtype") -> Matmul | None:
+    """A matrix multiplication that is faster than torch's own on this CPU, if there is one."""
+    if dtype.itemsize < 4:
+        return None if is_native(dtype) else _matmul_in_fp32
+    return _onednn_matmul() if dtype.itemsize == 4 and prefers_onednn() else None
+
+
+def _matmul_in_fp32(left: "Tensor", right: "Tensor") -> "Tensor":
+    """Compute what half-precision hardware does: exact products, summed in fp32 and rounded once."""
+    return (left.float() @ right.float().T).to(left.dtype)
+
+
+@cache
+def prefers_onednn() -> bool:
+    """On AMD processors, oneDNN uses AVX-512 and MKL, which is torch's default for fp32, does not.
+
+    This is a fixed rule because a benchmark could go either way, and make two runs on one machine round differently.
+    """
+    import torch
+
+    with suppress(OSError, AttributeError, RuntimeError):
+        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+            ones = torch.ones(2, 2)  # The operator is private, so check that it still works.
+            return onednn_product(ones, ones).equal(2 * ones)
+    return False
+
+
+def onednn_product(left: "Tensor", right: "Tensor") -> "Tensor":
+    """Compute `left @ right.T`. A transposed `right` is not copied."""
+    import torch
+
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right if is_dense else right.contiguous(), None, "none", [], "")
+
+
+@cache
+def _onednn_matmul() -> Matmul:
+    """Wrap `onednn_product` in a custom operator, because torch.compile accepts oneDNN's only with frozen weights."""
+    import torch
+
+    torch.library.define("llmtrain::onednn_product", "(Tensor left, Tensor right) -> Tensor")
+    torch.library.impl("llmtrain::onednn_product", "cpu", onednn_product)
+    torch.library.register_fake("llmtrain::onednn_product", lambda left, right: left.new_empty(len(left), len(right)))
+
+    def matmul(left: "Tensor", right: "Tensor") -> "Tensor":
+        # The left operand must be row-major. If it is not, as for a weight's gradient, copy the smaller operand.
+        # The extra axis keeps torch from transposing on a single thread.
+        if not left.is_contiguous() and len(right) <= len(left):
+            return torch.ops.llmtrain.onednn_product(right[None].contiguous()[0], left).T
+        return torch.ops.llmtrain.onednn_product(left[None].contiguous()[0], right)
+
+    return matmul
+
+
 def disable_flight_recorder() -> None:
-    """torch keeps a record of each collective. Left among the activations, these fragment the heap."""
+    """torch keeps a record of each collective. Allocated between activations, these records fragment the heap."""
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
 
 def keep_freed_memory() -> None:
-    """Each step frees what the next allocates, and handing it back to the kernel costs a page fault for every 4 KiB.
+    """Stop malloc from returning memory to the kernel: the next step would pay a page fault for every 4 KiB of it.
 
-    For a process of our own, before torch is imported. The user's own settings win.
+    Call this only in a process that llmtrain owns, before torch is imported. The user's own settings take precedence.
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch's large blocks.
     if not any(name.startswith("MALLOC_") for name in os.environ):
@@ -35,6 +131,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Hand the pages of the heap's gaps back to the kernel."""
+    """Return the heap's unused pages to the kernel."""
     with suppress(OSError, AttributeError):  # Not glibc.
         ctypes.CDLL(None).malloc_trim(0)

@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from llmtrain.system import cpu
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Dense, by a part of the name; the first that matches counts.
+# Peak dense FLOP/s. The first key that occurs in the GPU's name applies.
 _HALF_PRECISION_FLOPS = {"H100 PCIe": 756e12, "NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
@@ -26,37 +28,17 @@ class Memory:
 @cache
 def is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the device multiplies matrices of this type natively. Emulation can be a hundred times slower."""
-    if dtype == torch.float32:
-        return True
-    if device.type == "cuda":
-        is_described = not torch.cuda.is_available()  # In a plan for other machines.
-        return is_described or dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8
-    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-
-
-def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`. A transposed `right` is read as it lies, with no copy."""
-    is_dense = right.is_contiguous() or right.T.is_contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, right if is_dense else right.contiguous(), None, "none", [], "")
-
-
-@cache
-def prefers_onednn() -> bool:
-    """torch's default for fp32 products, MKL, does not use AVX-512 on AMD's processors, and its oneDNN does.
-
-    A rule rather than a measurement, which could fall either way and make two runs on one machine round differently.
-    """
-    with suppress(OSError, AttributeError, RuntimeError):
-        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
-            ones = torch.ones(2, 2)  # The operator is private, so see that it is still there.
-            return onednn_product(ones, ones).equal(2 * ones)
-    return False
+    if device.type != "cuda":
+        return cpu.is_native(dtype)
+    is_hypothetical = not torch.cuda.is_available()  # `llmtrain plan` can describe GPUs that this machine lacks.
+    return is_hypothetical or dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
+    threads = torch.get_num_threads()
+    return "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
 
 
 def processor_name() -> str:
@@ -68,17 +50,16 @@ def processor_name() -> str:
 
 @cache
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
-    """The maker's figure for a GPU that we know, in half precision; else the rate of a matrix product, measured now."""
+    """Peak FLOP/s: the published figure for a known GPU in half precision, or else that of a timed matmul."""
     if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
         if known := next((flops for part, flops in _HALF_PRECISION_FLOPS.items() if part in name), None):
             return known
     size = 4096 if device.type == "cuda" else 768
     ones = torch.ones(size, size, dtype=dtype if is_fast(dtype, device) else torch.float32, device=device)
-    by_onednn = device.type == "cpu" and ones.dtype == torch.float32 and prefers_onednn()
-    times = timeit.repeat(
-        lambda: (onednn_product(ones, ones) if by_onednn else ones @ ones)[0, 0].item(), repeat=4, number=1
-    )
+    uses_onednn = device.type == "cpu" and ones.dtype == torch.float32 and cpu.prefers_onednn()
+    multiply = cpu.onednn_product if uses_onednn else torch.matmul
+    times = timeit.repeat(lambda: multiply(ones, ones)[0, 0].item(), repeat=4, number=1)
     return 2 * size**3 / min(times)
 
 
@@ -95,7 +76,7 @@ def using_tf32(is_on: bool, device: torch.device) -> Iterator[None]:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that this process has held on the device."""
+    """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     with suppress(OSError, IndexError):  # `getrusage` would count what our parent held when it started us.
@@ -105,12 +86,12 @@ def peak_memory(device: torch.device) -> int:
 
 def gpu_memory(device: torch.device) -> Memory:
     free, total = torch.cuda.mem_get_info(device)
-    # What torch has cached, after an earlier job of a sweep, is ours to use.
+    # Memory that torch has cached, as after an earlier job of a sweep, is available too.
     return Memory(total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
 
 
 def host_memory() -> Memory:
-    """Within the limits of a container, a Slurm job or `ulimit -v`, which the machine's own figures ignore."""
+    """Host memory within the limits of a container, a Slurm job or `ulimit -v`, which psutil ignores."""
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_cgroup_limits()]
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
@@ -129,7 +110,7 @@ def _cgroup_limits(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
             folder = root / controllers / str(level).lstrip("/")
             with suppress(OSError, ValueError, KeyError):  # No such group here, or its limit is "max".
                 limit = int((folder / limit_file).read_text())
-                # Cached file pages count as used but are given back on demand, so take only the anonymous ones.
+                # Cached file pages count as used but are freed on demand, so count only anonymous pages.
                 stats = dict(stat.split() for stat in (folder / "memory.stat").read_text().splitlines())
                 limits.append(Memory(limit, limit - int(stats[used_key])))
     return limits

@@ -1,4 +1,4 @@
-"""Each quicker route gives what the plain one does."""
+"""Each fast path gives what the plain one does."""
 
 import itertools
 from unittest import mock
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from llmtrain.config.compose import Composer
 from llmtrain.models.decoder import model as decoder
 from llmtrain.models.layers import attention, linear
+from llmtrain.system import cpu
 from llmtrain.training.resolve import auto
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
@@ -22,9 +23,9 @@ from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, tr
 )
 def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch, more):
     settings = [*FAMILIES["telechat"], *more.split(), "train.steps=5"]
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: False)
     train("plain", *settings, "train.compile=false")
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
     with torch.profiler.profile() as profile:
         train("parts", *settings, "train.stop_at=1")
     assert any("_linear_pointwise" in event.key for event in profile.key_averages())
@@ -39,7 +40,7 @@ def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch
 def test_half_precision_products_made_in_fp32_are_torchs_own(dtype):
     torch.manual_seed(0)
     layer, x, results = linear.Linear(24, 16, bias=False), torch.randn(2, 5, 24, requires_grad=True), []
-    for layer.product in (None, linear._in_fp32):
+    for layer.matmul in (None, cpu._matmul_in_fp32):
         with torch.autocast("cpu", dtype):
             y = layer(x)
         results.append([y, *(part.to(dtype) for part in torch.autograd.grad(y.square().sum(), (x, layer.weight)))])
@@ -70,7 +71,7 @@ def test_attention_in_tiles_equals_the_fused_kernel(length):
 def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch):
     settings = [*FAMILIES["telechat"], "data.seq_len=200", "train.steps=3"]
     train("fused", *settings)
-    monkeypatch.setattr(decoder, "is_quicker_in_tiles", lambda *_: True)
+    monkeypatch.setattr(decoder, "uses_tiles", lambda *_: True)
     monkeypatch.setattr(decoder, "attend_in_tiles", tiled := mock.Mock(wraps=attention.attend_in_tiles))
     train("whole", *settings)
     train("parts", *settings, "train.stop_at=1")
@@ -82,7 +83,7 @@ def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [(5, 9), (9, 5), (1, 4), (4, 1)])
-def test_onednns_product_takes_matrices_however_they_lie(rows):
+def test_onednns_product_takes_matrices_of_any_strides(rows):
     def layouts(count):
         return (
             torch.randn(count, 6),
@@ -93,7 +94,7 @@ def test_onednns_product_takes_matrices_however_they_lie(rows):
 
     torch.manual_seed(0)
     for left, right in itertools.product(*map(layouts, rows)):
-        torch.testing.assert_close(linear._by_onednn(left, right), left @ right.T)
+        torch.testing.assert_close(cpu._onednn_matmul()(left, right), left @ right.T)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.models.base import BlockModel, unset_embedding
-from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, is_quicker_in_tiles, score_bytes
+from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, score_bytes, uses_tiles
 from llmtrain.models.layers.head import Head
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
@@ -183,12 +183,12 @@ class Decoder(BlockModel):
     def set_up_training(self, options: RunOptions) -> str | None:
         for module in self.modules():
             if isinstance(module, Attention):
-                module.trains_in_tiles = is_quicker_in_tiles(options)
+                module.trains_in_tiles = uses_tiles(options)
         return super().set_up_training(options)
 
     def attention_bytes(self, options: RunOptions) -> int:
-        drops = bool(self.config.attention_dropout)
-        return score_bytes(options, self.config.num_heads, drops=drops, may_tile=True)
+        has_dropout = bool(self.config.attention_dropout)
+        return score_bytes(options, self.config.num_heads, has_dropout=has_dropout, may_tile=True)
 
     def block_activation_bytes(self, itemsize: int) -> int:
         config = self.config

@@ -111,8 +111,8 @@ class HfModel(LanguageModel):
         return value
 
     def attention_bytes(self, options: RunOptions) -> int:
-        drops = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
-        return score_bytes(options, self.config.num_heads, drops=drops)
+        has_dropout = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
+        return score_bytes(options, self.config.num_heads, has_dropout=has_dropout)
 
     def check_run(self, options: RunOptions) -> None:
         super().check_run(options)

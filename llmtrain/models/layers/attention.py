@@ -1,4 +1,4 @@
-"""Causal attention in fused kernels. Packed documents are told apart by their lengths, with no mask."""
+"""Causal attention in fused kernels. Packed documents are kept apart by their lengths, with no mask."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,16 +9,13 @@ from torch import Tensor
 
 from llmtrain.errors import first_line
 from llmtrain.models.options import RunOptions
-from llmtrain.system.hardware import is_fast
+from llmtrain.system import cpu
 from llmtrain.system.log import logger
-
-_TILE = 128
-_LONGEST_IN_TILES = 512
 
 
 @dataclass(frozen=True)
 class Documents:
-    """The documents in a batch whose rows are laid end to end."""
+    """The documents of a batch, with its sequences laid end to end."""
 
     lengths: list[int]
     edges: Tensor
@@ -34,8 +31,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents
     """Tensors are [batch, time, heads, head_size]. Keys may have fewer heads, and may start before the queries."""
     if documents is not None:
         return _within_documents(q, k, v, dropout, documents)
-    if q.is_cuda and q.dtype == torch.float32:  # CUDA's kernel for fp32 takes no groups.
-        k, v = _for_every_head(q, k, v)
+    if q.is_cuda and q.dtype == torch.float32:  # CUDA's kernel for fp32 has no grouped-query attention.
+        k, v = _repeat_kv(q, k, v)
     queries, keys = q.shape[1], k.shape[1]
     mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries) if 1 < queries < keys else None
     return F.scaled_dot_product_attention(
@@ -49,31 +46,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents
     ).transpose(1, 2)
 
 
-def is_quicker_in_tiles(options: RunOptions) -> bool:
-    """A CPU's fused kernel takes 512 keys at a time, so up to that length it computes the masked half as well."""
-    dtype = options.dtype
-    is_short = _TILE < options.seq_len <= _LONGEST_IN_TILES and not options.is_packed
-    has_quick_softmax = options.compile or dtype != torch.float32
-    return options.device.type == "cpu" and is_short and has_quick_softmax and is_fast(dtype, options.device)
+def uses_tiles(options: RunOptions) -> bool:
+    is_possible = options.device.type == "cpu" and not options.is_packed
+    return is_possible and cpu.prefers_tiled_attention(options.seq_len, options.dtype, options.compile)
 
 
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """Plain products, each of a tile of queries with the keys up to its end. The probabilities are kept."""
-    q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_for_every_head(q, k, v)))
-    places, tiles = torch.arange(q.shape[2], device=q.device), []
-    for start in range(0, len(places), _TILE):
-        tile, seen = slice(start, start + _TILE), slice(start + _TILE)
-        scores = (q[:, :, tile] @ k[:, :, seen].mT).masked_fill(places[seen] > places[tile, None], -torch.inf)
+    """Unfused attention, of one tile of queries at a time to the keys up to its end. It keeps the probabilities."""
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_repeat_kv(q, k, v)))
+    positions, tiles = torch.arange(q.shape[2], device=q.device), []
+    for start in range(0, len(positions), cpu.ATTENTION_TILE):
+        tile, seen = slice(start, start + cpu.ATTENTION_TILE), slice(start + cpu.ATTENTION_TILE)
+        scores = (q[:, :, tile] @ k[:, :, seen].mT).masked_fill(positions[seen] > positions[tile, None], -torch.inf)
         tiles.append((F.dropout(scores.softmax(-1), dropout) @ v[:, :, seen]).transpose(1, 2))
     return torch.cat(tiles, 1)
 
 
-def score_bytes(options: RunOptions, heads: int, *, drops: bool, may_tile: bool = False) -> int:
-    """What one layer's attention keeps of its scores, for each token."""
-    length = options.seq_len
-    if may_tile and is_quicker_in_tiles(options):
-        return options.dtype.itemsize * (3 if drops else 1) * heads * (length + _TILE) // 2
-    return 9 * heads * length if drops and options.device.type == "cpu" else 0  # The fused kernel has no dropout there.
+def score_bytes(options: RunOptions, heads: int, *, has_dropout: bool, may_tile: bool = False) -> int:
+    """The bytes per token of attention scores that one layer keeps for the backward pass."""
+    if may_tile and uses_tiles(options):
+        return options.dtype.itemsize * (3 if has_dropout else 1) * heads * (options.seq_len + cpu.ATTENTION_TILE) // 2
+    return cpu.DROPOUT_BYTES_PER_SCORE * heads * options.seq_len if has_dropout and options.device.type == "cpu" else 0
 
 
 @torch.compiler.disable  # The lengths differ from batch to batch.
@@ -92,19 +85,19 @@ def _by_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Docume
     from torch.nn.attention.varlen import varlen_attn
 
     edges, longest = documents.edges, max(documents.lengths)
-    mixed = varlen_attn(q, *_for_every_head(q, k, v), edges, edges, longest, longest, window_size=(-1, 0))
+    mixed = varlen_attn(q, *_repeat_kv(q, k, v), edges, edges, longest, longest, window_size=(-1, 0))
     assert isinstance(mixed, Tensor)
     return mixed
 
 
-def _for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _repeat_kv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     group = q.shape[-2] // k.shape[-2]
     return (k.repeat_interleave(group, -2), v.repeat_interleave(group, -2)) if group > 1 else (k, v)
 
 
 @cache
 def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether this GPU has the kernel for many lengths at once, and it gives what the documents give one by one."""
+    """Whether this GPU has variable-length flash attention, and it agrees with attending to each document alone."""
     if dtype == torch.float32:
         return False
     inputs = torch.randn(3, 96, 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
@@ -114,12 +107,12 @@ def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bo
             q, k, v = inputs
             flash, plain = (form(q, k, v, 0.0, documents) for form in (_by_flash, _one_by_one))
         torch.testing.assert_close(flash, plain, atol=0.05, rtol=0.05)
-    except Exception as error:  # An old GPU, an odd head size and a build without the kernel each fail otherwise.
+    except Exception as error:  # An old GPU, an odd head size and a build without the kernel each raise differently.
         logger.warning(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")
         return False
     return True
 
 
 def visibility(segments: Tensor) -> Tensor:
-    """[batch, time, time]: whether a token may see another, which it may if that is earlier in its own segment."""
+    """A [batch, time, time] mask that lets a token see itself and the earlier tokens of its own segment."""
     return (segments[:, :, None] == segments[:, None, :]).tril()

@@ -12,9 +12,12 @@ from torch import Tensor
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.rwkv.recurrent import LOG_ZERO
 from llmtrain.models.rwkv.scan import maxima_before, states_and_readings, states_before
+from llmtrain.system import cpu
+
+_GPU_CHUNK = 64  # A GPU prefers fewer, larger steps.
 
 
-def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
+def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None) -> Tensor:
     """A scan. Each channel has a decay and a largest key of its own, so no matrix product is safe.
 
     The sums are kept over e^top, where `top` is the largest exponent in them. It cancels, so it needs no gradient.
@@ -46,12 +49,12 @@ def _decayed_sums(exponents: Tensor, terms: Tensor, g: Tensor) -> tuple[Tensor, 
     return top, sums, next_top[:, :, -1], kept[:, :, -1] * sums[:, :, -1] + added[:, :, -1]
 
 
-def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None) -> Tensor:
+def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None, size: int) -> Tensor:
     """The decay has no bound, so the usual factoring into e^sum and e^-sum overflows at any chunk size.
 
     Instead each pair of tokens meets where a block splits into halves, and no exponent is ever positive.
     """
-    length, size = r.shape[1], _chunk_size(r)
+    length = r.shape[1]
     own = (r * u * k).sum(-1, keepdim=True) * v
     if starts is not None:
         ends = _ends(starts)[:, :, None, None]
@@ -70,9 +73,9 @@ def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor |
     return own + _by_time(y, length)
 
 
-def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, starts: Tensor | None = None) -> Tensor:
+def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, starts: Tensor | None, size: int) -> Tensor:
     """Here |g| < 0.61, so over 64 tokens e^-sum stays below e^39 and plain factoring is safe in fp32."""
-    length, size = r.shape[1], _chunk_size(r)
+    length = r.shape[1]
     r, k, v, g, a, b = (_by_head_and_chunk(x, size) for x in (r, k, v, g, a, b))
     # Segments are counted within each chunk; 0 is the one that the entering state belongs to.
     segments = _split_time(r.new_zeros(1, length) if starts is None else starts.to(r.dtype), size).cumsum(-1)[:, None]
@@ -95,9 +98,9 @@ def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, start
     return _by_time(y, length)
 
 
-def _chunk_size(x: Tensor) -> int:
-    """A power of two. A GPU prefers fewer, larger steps."""
-    return min(64 if x.is_cuda else 32, 1 << (x.shape[1] - 1).bit_length())
+def chunk_size(length: int, device: torch.device) -> int:
+    """The `size` of the chunks of `wkv6` and `wkv7`, which is a power of two."""
+    return min(_GPU_CHUNK if device.type == "cuda" else cpu.WKV_CHUNK, 1 << (length - 1).bit_length())
 
 
 def _ends(starts: Tensor) -> Tensor:

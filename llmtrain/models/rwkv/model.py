@@ -18,11 +18,11 @@ from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.optim.parameters import ParameterSpec
+from llmtrain.system import cpu
 
 _LR_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
 _KEPT = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
-_HEAP_GAPS = {4: 0.05, 5: 0.25, 6: 0.25, 7: 0.35}
 
 Memory = dict[str, dict[str, Tensor]]
 
@@ -56,7 +56,7 @@ class Rwkv(BlockModel):
 
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config)
-        self.wkv, self.heap_gaps = Wkv(config.version), _HEAP_GAPS[config.version]
+        self.wkv, self.heap_gaps = Wkv(config.version), cpu.HEAP_GAPS_BY_RWKV_VERSION[config.version]
         self.emb = unset_embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
         self.ln_out = nn.LayerNorm(config.hidden_size)
@@ -125,6 +125,7 @@ class Rwkv(BlockModel):
 
     def set_up_training(self, options: RunOptions) -> str | None:
         super().set_up_training(options)
+        self.wkv.kernel_device = options.device
         if options.device.type != "cuda":
             return "WKV runs in its chunked PyTorch form."
         dtype, heads = options.dtype, self.config.num_heads or 1

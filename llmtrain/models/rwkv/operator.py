@@ -51,6 +51,7 @@ class Wkv:
     def __init__(self, version: int) -> None:
         self._version = version
         self._recurrent, self._chunked, self._kernel = _FORMS[version]
+        self.kernel_device: torch.device | None = None  # Chunks are sized for this device, or else for the input's.
         self._uncompiled_kernel: Any = None
         self._kernel_dtype: torch.dtype | None = None
 
@@ -60,10 +61,13 @@ class Wkv:
             if self._kernel_dtype and starts is None and memory is None:
                 return self._uncompiled_kernel(self._kernel_dtype, *inputs)
             exact = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs]
-            if memory is None:
+            if memory is not None:
+                y, memory["wkv"] = self._recurrent(*exact, starts, memory.get("wkv"))
+                return y
+            if self._version == 4:
                 return self._chunked(*exact, starts)
-            y, memory["wkv"] = self._recurrent(*exact, starts, memory.get("wkv"))
-            return y
+            size = chunked.chunk_size(inputs[0].shape[1], self.kernel_device or inputs[0].device)
+            return self._chunked(*exact, starts, size)
 
     def use_kernels(self, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
         """Switch to the kernels if they give the recurrence's outputs and gradients. Else returns why not."""

@@ -9,7 +9,7 @@ from llmtrain.models.layers.head import Head
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head_module, "chunk_rows", lambda *_: 16)
+    monkeypatch.setattr(head_module, "chunk_tokens", lambda *_: 16)
 
 
 def case(device="cpu"):
@@ -43,7 +43,7 @@ def test_compiled_softmax_in_bf16_is_one_graph_for_all_chunks(monkeypatch):
     head, *inputs = case()
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    head.compile_softmax()
+    head.set_up_training(torch.device("cpu"), compile=True)
     assert_equals_cross_entropy(head, *inputs, torch.bfloat16, 1e-2)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 

@@ -37,7 +37,7 @@ def test_chunked_form_in_fp32_equals_the_recurrence_in_fp64(version, length, hea
     direction = torch.randn(expected.shape, generator=generator)
     results = [
         (y, *torch.autograd.grad((y * direction).sum(), inputs, materialize_grads=True))
-        for y in (getattr(chunked, f"wkv{version}")(*inputs, starts), expected)
+        for y in (Wkv(version)(*inputs, starts=starts, memory=None), expected)
     ]
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * (theirs.norm() + 1)

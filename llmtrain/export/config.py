@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llmtrain.export.tokenizer import ExportedTokenizer
-from llmtrain.models.hf.rope import with_older_spellings
+from llmtrain.models.hf.rope import with_transformers4_keys
 from llmtrain.models.weights.base import Published
 from llmtrain.models.weights.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
 from llmtrain.models.weights.published import PublishedFormat
@@ -13,7 +13,7 @@ from llmtrain.tokenizers import Tokenizer
 Settings = dict[str, Any]
 
 # These describe the base's files, not the model.
-_OF_THE_FILES = ("_name_or_path", "transformers_weights", "quantization_config", "_from_model_config")
+_FILE_KEYS = ("_name_or_path", "transformers_weights", "quantization_config", "_from_model_config")
 # Before there was a generation_config.json, these were in config.json.
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size")
 
@@ -21,10 +21,10 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pena
 def configs(
     own_format: PublishedFormat, published: Published, base: BaseFiles, exported: ExportedTokenizer | None
 ) -> tuple[Settings, Settings]:
-    """The model's config and its generation config."""
+    """Return the contents of `config.json` and `generation_config.json`."""
     written, theirs = published.config or {}, base.settings()
     generation = base.settings(GENERATION) or {key: theirs[key] for key in _SAMPLING_KEYS if key in theirs}
-    # In another architecture's config, or that of the text part alone, only the token ids still hold.
+    # If the export has another model type than the base, as its text part does, only the token ids carry over.
     kept = theirs if theirs.get("model_type") == written.get("model_type") else {}
     config = own_format.with_context_length(kept | written, base.seq_len)
 
@@ -40,37 +40,37 @@ def configs(
         for key in TOKEN_KEYS:
             settings[key] = settings[key] if len(settings[key]) > 1 else next(iter(settings[key]), None)
 
-    # A missing id would be the default of transformers' class, so the config states even those that are null.
+    # transformers replaces a missing id with its class's default, so state the null ones too.
     ids = {key: value for key, value in ids.items() if key not in published.fixed_keys}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | ids
     dtype = str(max(published.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
     config |= ids | {"dtype": dtype, "torch_dtype": dtype}
     return (
-        {key: value for key, value in with_older_spellings(config).items() if key not in _OF_THE_FILES},
-        {key: value for key, value in generation.items() if key not in _OF_THE_FILES and value is not None},
+        {key: value for key, value in with_transformers4_keys(config).items() if key not in _FILE_KEYS},
+        {key: value for key, value in generation.items() if key not in _FILE_KEYS and value is not None},
     )
 
 
 def inherited_stop_ids(base: BaseFiles, tokenizer: Tokenizer) -> list[int]:
-    """The base's stop tokens, which an export keeps."""
-    ends = _ends(base.settings(GENERATION)) or _ends(base.settings())
+    """The stop tokens of the base model that an export keeps."""
+    ends = _end_ids(base.settings(GENERATION)) or _end_ids(base.settings())
     return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
 
 
 def _same_token(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
-    """Whether an id of the base's configs means the same in `tokenizer`."""
+    """Return a test of whether an id in the base's configs means the same token in `tokenizer`."""
     if tokenizer is None:
         return lambda _: True
-    spellings = dict(enumerate(tokenizer.token_strings()))
+    token_texts = dict(enumerate(tokenizer.token_strings()))
     if base.tokens:
-        return lambda number: spellings.get(number) == base.tokens.get(str(number))
-    # The base brought no tokenizer, so the end token is all there is to go by.
-    ends = [number for settings in (base.settings(), base.settings(GENERATION)) for number in _ends(settings)]
-    return lambda number: number in spellings and (tokenizer.eod_id in ends or not ends)
+        return lambda number: token_texts.get(number) == base.tokens.get(str(number))
+    # The base had no tokenizer, so the end-of-document id is the only evidence that the vocabularies agree.
+    ends = [number for settings in (base.settings(), base.settings(GENERATION)) for number in _end_ids(settings)]
+    return lambda number: number in token_texts and (tokenizer.eod_id in ends or not ends)
 
 
-def _ends(settings: Settings) -> list[int]:
+def _end_ids(settings: Settings) -> list[int]:
     return ids_in(settings.get("eos_token_id"))
 
 
@@ -79,5 +79,5 @@ def _kept_ids(value: Any, is_same: Callable[[int], bool]) -> list[int]:
 
 
 def _real_stop_ids(theirs: list[int], tokenizer: Tokenizer) -> list[int]:
-    """A lone ordinary token is no stop token of the base's: it is a class default that was saved with its config."""
+    """Drop a stop id that stands alone and is an ordinary token: it is a class default saved with the config."""
     return [] if len(theirs) == 1 and theirs[0] not in tokenizer.special_ids.values() else theirs

@@ -52,10 +52,10 @@ class ExportedTokenizer:
             return
         try:
             theirs = loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # A template raises whatever it likes.
+        except Exception as error:  # A template can raise any exception.
             theirs = first_line(error)
         if theirs != ours:
             raise Failure(
-                f"Nothing was exported: transformers would turn a chat into {theirs}, where training gave {ours}. "
+                f"Nothing was exported: transformers would tokenise a chat as {theirs}, but training gave {ours}. "
                 "Name a tokenizer.json of the same vocabulary with --tokenizer."
             )

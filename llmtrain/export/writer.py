@@ -1,4 +1,4 @@
-"""Writing a model, a tensor at a time, in the form that its family's own tools read."""
+"""Writing a model, one tensor at a time, in the format that its family's own tools read."""
 
 import shutil
 from dataclasses import replace
@@ -33,7 +33,7 @@ def export(
     shard_bytes: int,
     vocab_size: int = 0,
 ) -> Path:
-    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything.
+    """Write the model atomically, without overwriting anything, and return the new folder or file.
 
     A smaller vocabulary is padded to `vocab_size`.
     """
@@ -59,14 +59,14 @@ def export(
             with TorchFileWriter(scratch) as file:
                 file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
         else:
-            shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
+            shutil.rmtree(scratch, ignore_errors=True)  # Remove the leftovers of a killed export.
             scratch.mkdir()
             _write_folder(scratch, published, pretrained, tokenizer, shard_bytes, added)
         scratch.rename(out)
         sync_folder(out.parent)
     except OSError as error:
         kind = Failure if scratch.exists() else InputError
-        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with room.") from None
+        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with free space.") from None
     finally:
         if scratch.is_file():
             scratch.unlink()
@@ -91,21 +91,20 @@ def _with_more_rows(tensor: LazyTensor, rows: int, offset: torch.Tensor) -> torc
 
 
 def _adapter(pretrained: Pretrained) -> Published:
-    """What peft's `save_pretrained` writes, under the names of the family's authors."""
+    """The LoRA as peft's `save_pretrained` would write it, under the family's published names."""
     lora, config = pretrained.lora, pretrained.weights.config
     if lora is None or lora.base is None:
         raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
     if Path(lora.base.name, ADAPTER_CONFIG).is_file():
-        logger.warning(
-            f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder."
-        )
+        logger.warning(f"peft cannot stack this adapter on the one in {lora.base.name}. Load it on an export of that.")
     theirs = {format_of(config.family).published_name(name): tensor for name, tensor in lora.tensors.items()}
     layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
     tensors = {}
     for name, tensor in theirs.items():
         layer, _, leaf = name.rpartition(".")
-        tensors[f"base_model.model.{layer}{'.base_layer' * (layer in layers)}.{leaf}"] = tensor
-    # A checkpoint's own folder lasts only until its run's retention removes it.
+        wrapper = ".base_layer" if layer in layers else ""
+        tensors[f"base_model.model.{layer}{wrapper}.{leaf}"] = tensor
+    # If the base is a checkpoint, name it as the user did: its run's retention may delete the checkpoint's own folder.
     base = pretrained.base.name if pretrained.base and pretrained.base.checkpoint else lora.base.name
     settings = {
         "peft_type": "LORA",
@@ -159,7 +158,7 @@ def _write_folder(
     shard_bytes: int,
     added: range,
 ) -> None:
-    """The small files come first, so that a tokenizer that fails its check does so before the long part."""
+    """Write the small files first, so that the tokenizer's check can fail before the slow write of the weights."""
     weights, defaults, is_adapter = pretrained.weights, pretrained.defaults, published.format == "adapter"
     base, own_format = weights.base_files(), format_of(weights.config.family)
     base = replace(base, seq_len=max(base.seq_len, defaults.seq_len if defaults else 0))
@@ -175,7 +174,7 @@ def _write_folder(
     if exported:
         files |= exported.files
     elif not is_adapter:
-        logger.warning("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+        logger.warning("The model has no tokenizer, so the folder has none. Add one with --tokenizer.")
     if defaults:
         files[DEFAULTS_FILE] = defaults.to_bytes()
     files[GENERATION] = json_bytes(generation)

@@ -1,1 +1,4 @@
-"""Using a trained model: loading it from any source, and generating text."""
+"""Using a trained model: opening it from any source, generating text and scoring a dataset.
+
+Start with `open_pretrained` in `pretrained.py`.
+"""

@@ -1,4 +1,4 @@
-"""How a model of ours was given its text in training, so that `generate` and `eval` give it text in the same way."""
+"""The text format that a model was trained on, so that `generate` and `eval` can use the same one."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ _USUAL_SEQ_LEN = 1024
 
 @dataclass(frozen=True)
 class InferenceDefaults:
-    """Each is the run's `data.*` key of that name, except for `eval_seq_len`."""
+    """Each field is the run's `data.*` key of that name, except for `eval_seq_len`."""
 
     seq_len: int
     eval_seq_len: int
@@ -30,9 +30,8 @@ class InferenceDefaults:
 
     @staticmethod
     def of_run(config: dict[str, Any]) -> "InferenceDefaults":
-        return TypeAdapter(InferenceDefaults).validate_python(
-            config["data"] | {"eval_seq_len": config["eval"]["seq_len"]}
-        )
+        keys = config["data"] | {"eval_seq_len": config["eval"]["seq_len"]}
+        return TypeAdapter(InferenceDefaults).validate_python(keys)
 
     @staticmethod
     def of_export(folder: Path) -> "InferenceDefaults | None":
@@ -41,17 +40,17 @@ class InferenceDefaults:
         content = read_json_object(path)
         try:
             if content.get("format_version") in range(1, _FORMAT_VERSION + 1):
-                of_format_1 = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
-                defaults = TypeAdapter(InferenceDefaults).validate_python(of_format_1 | content)
+                format_1_defaults = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
+                defaults = TypeAdapter(InferenceDefaults).validate_python(format_1_defaults | content)
                 is_edited = content["format_version"] > 1 and _has_another_template(folder, defaults.template)
                 return replace(defaults, template="tokenizer") if is_edited else defaults
         except (ValidationError, KeyError):
             pass
-        raise InputError(f"{path} is damaged, or of a format after {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
+        raise InputError(f"{path} is damaged, or newer than format {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
 
     @staticmethod
     def of_published(tokenizer: Tokenizer | None) -> "InferenceDefaults":
-        """What is usual for a model from elsewhere."""
+        """The defaults for a model that llmtrain did not train."""
         start_token = bool(tokenizer and tokenizer.start_ids())
         return InferenceDefaults(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)
 

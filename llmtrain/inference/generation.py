@@ -19,22 +19,22 @@ def generate_ids(
     limit: int | None = None,
     suppressed: Sequence[int] = (),
 ) -> Iterator[int]:
-    """`count` ids after `prompt`, all below `limit`. Temperature 0 always takes the likeliest."""
+    """Yield `count` token ids that follow `prompt`, all below `limit`. Temperature 0 is greedy decoding."""
     device = next(model.parameters()).device
     generator = torch.Generator(device).manual_seed(seed)
     cache = model.new_cache(len(prompt) + count)
-    unseen = torch.tensor([prompt], device=device)
+    new_ids = torch.tensor([prompt], device=device)
     for _ in range(count):
-        logits = model.next_logits(unseen, cache)[:, :limit].float()
+        logits = model.next_logits(new_ids, cache)[:, :limit].float()
         if not logits.isfinite().all():
             raise Failure("The model's logits are not finite. In half precision, try --dtype fp32.")
         logits[:, [token for token in suppressed if token < logits.shape[1]]] = -torch.inf
         if temperature:
-            odds = ((logits - logits.max()).double() / temperature).softmax(-1)
-            unseen = torch.multinomial(odds, 1, generator=generator)
+            probabilities = ((logits - logits.max()).double() / temperature).softmax(-1)
+            new_ids = torch.multinomial(probabilities, 1, generator=generator)
         else:
-            unseen = logits.argmax(-1, keepdim=True)
-        yield int(unseen)
+            new_ids = logits.argmax(-1, keepdim=True)
+        yield int(new_ids)
 
 
 def generate_text(
@@ -47,14 +47,14 @@ def generate_text(
     stop_ids: Sequence[int] = (),
     suppressed: Sequence[int] = (),
 ) -> Iterator[str]:
-    """The continuation of `prompt` in pieces, up to the end of the document or one of `stop_ids`."""
+    """Yield the continuation of `prompt` in pieces, up to the end of the document or one of `stop_ids`."""
     ids = list(prompt) or [tokenizer.eod_id]
     if max(ids) >= model.config.vocab_size:
         raise InputError(
             f"The prompt has token id {max(ids)}, outside the model's vocabulary of {model.config.vocab_size}. "
             "Name the model's own tokenizer with --tokenizer."
         )
-    # A token's spelling depends on those before it, and a character may span several, so decode them together.
+    # A token's text depends on those before it, and a character may span several tokens, so decode them together.
     shown = len(tokenizer.decode(ids))
     for token in generate_ids(model, list(ids), count, temperature, seed, tokenizer.vocab_size, suppressed):
         if token == tokenizer.eod_id or token in stop_ids:

@@ -13,14 +13,13 @@ from llmtrain.tokenizers import HUB_FILES
 
 
 def locate(name: str) -> Path:
-    """`name` itself if it is on disk, else the folder into which its files were downloaded."""
+    """Return `name` if it is on disk. Otherwise download its files from the hub and return their folder."""
     if name and (path := Path(name).expanduser()).exists():
         return path
     small = [*HUB_FILES, DEFAULTS_FILE, *INHERITED_FILES, ADAPTER_CONFIG]
-    path = hub.locate(
-        name, [*small, "model*.safetensors", "model.safetensors.index*.json", ADAPTER_WEIGHTS[0]], "model"
-    )
-    # Many repositories hold several forms of the weights; fetch only the first that there is.
+    weights = ["model*.safetensors", "model.safetensors.index*.json", ADAPTER_WEIGHTS[0]]
+    path = hub.locate(name, [*small, *weights], "model")
+    # Many repositories hold the weights in several formats, so download another only if the preferred one is absent.
     if (path / ADAPTER_CONFIG).is_file() and not (path / ADAPTER_WEIGHTS[0]).is_file():
         hub.locate(name, [ADAPTER_WEIGHTS[1]], "model")
     if (path / CONFIG).is_file():
@@ -32,11 +31,11 @@ def locate(name: str) -> Path:
 
 
 def base_of_adapter(folder: Path, visited: tuple[Path, ...] = ()) -> str:
-    """A relative path is tried from the working directory, as peft does, and then from the adapter's folder upwards."""
+    """Find an adapter's base. Try a relative path from the working directory, as peft does, then from `folder` up."""
     settings, here = read_json_object(folder / ADAPTER_CONFIG), folder.resolve()
     name = settings.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
-        raise InputError("It names none.")
+        raise InputError("Its config names no base.")
     places = [Path(name).expanduser(), *(start / name for start in (here, *here.parents))]
     if found := next((place for place in places if _is_model(place) and place.resolve() != here), None):
         if found.resolve() in visited:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -21,7 +22,6 @@ from llmtrain.checkpoint.load import (
 from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import BaseReference, TrainState
 from llmtrain.config.families import family_named
-from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Template
 from llmtrain.data.chat import choose_template
 from llmtrain.errors import InputError, first_line
@@ -43,7 +43,7 @@ from llmtrain.tokenizers.conversion.fast import as_transformers_loads
 
 @dataclass(frozen=True)
 class Lora:
-    """A LoRA checkpoint as it is stored."""
+    """The contents of a LoRA checkpoint, before merging."""
 
     adapters: Adapters
     base: BaseReference | None
@@ -52,20 +52,19 @@ class Lora:
 
 @dataclass(frozen=True)
 class Pretrained:
+    """An opened model. `name` is what the user asked for, and any adapters are already merged into `weights`."""
+
     weights: Weights
-    """With any adapters merged in."""
     name: str
-    """As it was asked for."""
     state: TrainState | None = None
-    """Of the run that saved it, if it is a checkpoint."""
     checkpoint: Checkpoint | None = None
     lora: Lora | None = None
     base: "Pretrained | None" = None
-    """Of a LoRA or a peft adapter. It supplies whatever a peft adapter's folder lacks."""
+    """The base of a LoRA or a peft adapter. It supplies whatever a peft adapter's folder lacks."""
 
     @property
     def defaults(self) -> InferenceDefaults | None:
-        """None for a model from elsewhere."""
+        """The text format that it was trained on, or None if llmtrain did not train it."""
         if self.state:
             return InferenceDefaults.of_run(self.state.config)
         return InferenceDefaults.of_export(self.weights.path) or (self.base.defaults if self.base else None)
@@ -78,13 +77,12 @@ class Pretrained:
         if self.checkpoint:
             found = read_tokenizer(self.checkpoint, eod_token)
         else:
-            found = tokenizer_in(self.weights.path, eod_token) or (
-                self.base.tokenizer(eod_token) if self.base else None
-            )
+            found = tokenizer_in(self.weights.path, eod_token)
+            found = found or (self.base.tokenizer(eod_token) if self.base else None)
         return as_transformers_loads(found) if found and self.last_template == "tokenizer" else found
 
     def template(self, tokenizer: Tokenizer) -> Template:
-        """The chat template that it was fine-tuned with, or else would be."""
+        """The chat template that it was fine-tuned with, or else the one that fine-tuning would choose."""
         return choose_template(self.last_template, family_named(self.weights.config.family), tokenizer)
 
     def default_window(self) -> int:
@@ -93,7 +91,7 @@ class Pretrained:
         return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
-        """`device=None` is a GPU if there is one."""
+        """Build the model with its weights, in eval mode. `device=None` means a GPU if there is one."""
         model, kind = build_model(self.weights.config), checked_dtype(dtype)
         model.allocate(_checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), lambda _: kind)
         for name, parameter in model.parameters_by_name().items():
@@ -108,7 +106,7 @@ def load_model(
     device: torch.device | str = "cpu",
     base: str | os.PathLike[str] | None = None,
 ) -> nn.Module:
-    """The model of a run's newest checkpoint, a checkpoint, a Hugging Face folder or name, or a `.pth`; in eval mode.
+    """Load a run's newest checkpoint, a checkpoint, a Hugging Face folder or name, or a `.pth`, in eval mode.
 
     `model(input_ids)` gives logits of shape [batch, time, vocabulary]. A LoRA's adapters are merged into its weights;
     `base` says where its base is, if that has moved.
@@ -119,7 +117,7 @@ def load_model(
 def open_pretrained(
     name: str, *, verify: bool = True, family: str | None = None, base: str | None = None
 ) -> Pretrained:
-    """Reads names and shapes, not yet the weights.
+    """Open a model, reading its tensors' names and shapes but not yet their values.
 
     `verify` compares a checkpoint's files with their checksums. `family="hf"` leaves any folder to transformers' code.
     """
@@ -128,7 +126,7 @@ def open_pretrained(
     checkpoint = None if folder.is_file() else _checkpoint_in(folder, verify)
     is_adapter = not checkpoint and (folder / ADAPTER_CONFIG).is_file()
     if base and not (is_adapter or (checkpoint and read_lora(checkpoint)[1])):
-        raise InputError(f"{name} is no LoRA on a base, so it takes no --base. Leave that out.")
+        raise InputError(f"{name} is not a LoRA with a base model, so --base does not apply. Remove it.")
     if checkpoint:
         return _open_checkpoint(checkpoint, name, base, verify)
     if is_adapter:
@@ -176,8 +174,7 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
     weights = partial(Weights, checkpoint.folder, config, base_files=cache(partial(read_base_files, checkpoint)))
     if adapters is None:
         return Pretrained(weights(stored), name, state, checkpoint)
-    opened: Pretrained | None = None
-    frozen: dict[str, LazyTensor] | None = {}
+    opened, frozen = None, {}
     if base:
         advice = f"Name the weights that {checkpoint.folder} was trained on with --base, or base= in Python."
         try:
@@ -185,20 +182,15 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
             opened = open_pretrained(place, verify=verify, family=config.family)
         except InputError as error:
             raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
-        if (frozen := _frozen_tensors(opened.weights, base.fingerprint, config, verify)) is None:
+        candidates = opened.weights.candidate_bases(config)
+        if verify or len(candidates) > 1:
+            matching = (one for one in candidates if f"{one.fingerprint():x}" == base.fingerprint)
+            candidates = list(islice(matching, 1))
+        if not candidates:
             raise InputError(f"The weights in {place} are not the LoRA's base: their fingerprint differs. {advice}")
-        base = replace(base, name=moved_base or base.name)
+        frozen, base = candidates[0].tensors, replace(base, name=moved_base or base.name)
     lora = Lora(adapters, base, stored)
-    return Pretrained(weights(adapters.merged_into((frozen or {}) | stored)), name, state, checkpoint, lora, opened)
-
-
-def _frozen_tensors(
-    weights: Weights, fingerprint: str, config: ModelConfig, verify: bool
-) -> dict[str, LazyTensor] | None:
-    """None if these are not the weights with that fingerprint."""
-    readings = weights.candidate_bases(config)
-    is_sure = len(readings) == 1 and not verify
-    return next((one.tensors for one in readings if is_sure or f"{one.fingerprint():x}" == fingerprint), None)
+    return Pretrained(weights(adapters.merged_into(frozen | stored)), name, state, checkpoint, lora, opened)
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -1,4 +1,7 @@
-"""The model families. Each states its own initialisation, parameter groups, costs and published names."""
+"""The model code: a package for each family, the shared `layers/`, LoRA, and `weights/` for weights on disk.
+
+Start with `LanguageModel` in `base.py`, then read `decoder/model.py`.
+"""
 
 from pkgutil import resolve_name
 
@@ -8,6 +11,6 @@ from llmtrain.models.base import LanguageModel
 
 
 def build_model(config: ModelConfig) -> LanguageModel:
-    """The model on the meta device: every name and shape, and no memory. Its `config` has nothing left to derive."""
+    """Build the model on the meta device, where it takes no memory. Its `config` has every derived size."""
     assert config.vocab_size > 0, "the vocabulary is resolved before any weight exists"
     return resolve_name(family_named(config.family).model).on_meta_device(config.completed())

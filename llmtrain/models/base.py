@@ -1,4 +1,4 @@
-"""What the loop, the engines and generation need of a model, whatever its family."""
+"""The interface that the training loop, the engines and generation use for every model family."""
 
 import re
 from abc import ABC, abstractmethod
@@ -22,10 +22,10 @@ _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
 
 class LanguageModel(nn.Module, ABC):
-    """`model(input_ids)` gives logits of shape [batch, time, vocabulary]. A family need write no more than that."""
+    """`model(input_ids)` gives logits of shape [batch, time, vocabulary]. Only `forward` is required."""
 
     INIT_MEMORY_FACTOR = 1
-    """The memory that `initial_value` takes, in tensors of the size that it returns."""
+    """The peak memory of `initial_value`, as a multiple of the size of its result."""
     heap_gaps = cpu.HEAP_GAPS
 
     def __init__(self, config: ModelConfig) -> None:
@@ -44,7 +44,7 @@ class LanguageModel(nn.Module, ABC):
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         """The weighted sum of the cross-entropies of `tokens[:, 1:]`, each given those before it.
 
-        `segments` numbers each input's document, rising along a row; an input then sees only its own.
+        `segments` numbers each token's document, rising along a sequence. A token then sees only its own document.
         """
         return whole_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
 
@@ -75,42 +75,42 @@ class LanguageModel(nn.Module, ABC):
         return torch.empty(shape).normal_(std=0.02, generator=generator)
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Of a forward and a backward pass."""
+        """The FLOPs of a forward and a backward pass, per token."""
         parameters = sum(parameter.numel() for parameter in self.parameters())
         return 6 * (parameters + self.config.num_layers * self.config.hidden_size * seq_len)
 
     def block_activation_bytes(self, itemsize: int) -> int:
-        """What one block keeps for the backward pass, for each token, when it computes in numbers of that size."""
+        """The bytes per token that one block keeps for the backward pass, if a number takes `itemsize` bytes."""
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
     def attention_bytes(self, options: RunOptions) -> int:
-        """What it keeps beside that where its attention is not fused."""
+        """The further bytes per token that one block keeps if its attention is not fused."""
         return 0
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
-        """The most that the loss holds at once."""
+        """The peak memory of the loss, in bytes."""
         return 12 * tokens * self.config.vocab_size
 
     def set_up_training(self, options: RunOptions) -> str | None:
-        """Apply gradient checkpointing and compilation, and choose kernels. Returns what the user should know."""
+        """Apply gradient checkpointing and compilation, and choose kernels. Return any note for the user."""
         for module in self.modules():
             if isinstance(module, Linear) and options.device.type == "cpu":
                 module.matmul = cpu.faster_matmul(options.dtype)
-        for block in self.repeated_blocks() if options.compile else []:
-            block.compile(dynamic=False)  # The blocks share one graph, so the wait does not grow with depth.
         blocks = self.repeated_blocks()
+        for block in blocks if options.compile else []:
+            block.compile(dynamic=False)  # The blocks share one graph, so compile time does not grow with depth.
         self._recomputed = {blocks[number] for number in options.checkpointed_blocks(len(blocks))}
         return None
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        """Call one of `repeated_blocks`."""
+        """Call one of `repeated_blocks`, with gradient checkpointing if that is on for it."""
         if block in self._recomputed and torch.is_grad_enabled():
             return run_checkpointed(block, *inputs)
         return block(*inputs)
 
     def check_run(self, options: RunOptions) -> None:
-        """Refuse, before step 1, a run that this model cannot do."""
+        """Raise an InputError, before step 1, if this model does not support the options."""
         if options.is_packed and type(self).loss is LanguageModel.loss:
             raise InputError(
                 f"model.family={self.config.family} cannot mask packed texts. "
@@ -118,11 +118,11 @@ class LanguageModel(nn.Module, ABC):
             )
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
-        """As checkpoints know them: a tied parameter once, and with no trace of peft's wrappers."""
+        """The parameters under their checkpoint names, which omit peft's wrappers. A tied parameter appears once."""
         return {_PEFT_WRAPPING.sub("", name): parameter for name, parameter in self.named_parameters()}
 
     def parameter_specs(self) -> dict[str, ParameterSpec]:
-        """Matrices decay; biases and norm weights, being vectors, do not."""
+        """Describe each parameter to the optimizer. Matrices get weight decay; biases and norm weights do not."""
         tables = [module for module in self.modules() if isinstance(module, nn.Embedding)]
         outer = {parameter for module in (*tables, self.head_module()) for parameter in module.parameters()}
         return {
@@ -137,16 +137,16 @@ class LanguageModel(nn.Module, ABC):
 
     @cached_property
     def specs(self) -> dict[str, ParameterSpec]:
-        """First asked for once any adapters are in place, and before ZeRO-3 makes the parameters look empty."""
+        """The cached specs. Read them after adding adapters, and before a sharding engine empties the parameters."""
         return self.parameter_specs()
 
     def allocate(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> None:
-        """Give a model on the meta device real, unset parameters, each of the type that goes with its name."""
+        """Replace the meta parameters with uninitialised real ones. `dtype_of` maps a name to its dtype."""
         for _ in self.allocate_by_module(device, dtype_of):
             pass
 
     def allocate_by_module(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> Iterator[nn.Module]:
-        """The same, yielding each module once it and its children are real, so that it can be partitioned at once."""
+        """Like `allocate`, but yield each module once it is allocated, so that a sharding engine can partition it."""
         dtypes = {meta: dtype_of(name) for name, meta in self.parameters_by_name().items()}
         real: dict[nn.Parameter, nn.Parameter] = {}
         for module in reversed(list(self.modules())):
@@ -154,21 +154,20 @@ class LanguageModel(nn.Module, ABC):
                 setattr(module, name, buffer.to(device))
             own = list(module.named_parameters(recurse=False))
             for name, meta in own:
-                if meta not in real:  # Else it is tied to one that was met before.
-                    real[meta] = nn.Parameter(
-                        torch.empty_like(meta, device=device, dtype=dtypes[meta]), meta.requires_grad
-                    )
+                if meta not in real:  # Otherwise it is tied to an earlier parameter.
+                    empty = torch.empty_like(meta, device=device, dtype=dtypes[meta])
+                    real[meta] = nn.Parameter(empty, meta.requires_grad)
                 setattr(module, name, real[meta])
             if own:
                 yield module
 
 
 class BlockModel(LanguageModel):
-    """Our own families: a stack of like blocks under a `Head`."""
+    """The base of the built-in families: a stack of similar blocks followed by a `Head`."""
 
     @abstractmethod
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        """What the head sees."""
+        """The input of the head."""
 
     @abstractmethod
     def head_module(self) -> Head: ...
@@ -185,7 +184,8 @@ class BlockModel(LanguageModel):
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size
         chunk = min(tokens, chunk_tokens(vocab_size, device)) * (4 if itemsize == 4 else 8)
-        return vocab_size * (chunk + 4 * self.config.hidden_size * self.head_module().weight.requires_grad)
+        gradient = 4 * self.config.hidden_size if self.head_module().weight.requires_grad else 0
+        return vocab_size * (chunk + gradient)
 
     def set_up_training(self, options: RunOptions) -> str | None:
         self.head_module().set_up_training(options.device, options.compile)
@@ -201,6 +201,6 @@ def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
     return outputs
 
 
-def unset_embedding(rows: int, width: int) -> nn.Embedding:
-    """`nn.Embedding` would draw random weights, which takes seconds to import even on the meta device."""
+def empty_embedding(rows: int, width: int) -> nn.Embedding:
+    """An embedding without `nn.Embedding`'s random initialisation, which costs seconds of imports even on meta."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)

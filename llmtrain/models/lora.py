@@ -25,10 +25,10 @@ class Adapters:
     alpha: float
     dropout: float
     is_transposed: bool
-    """The layers keep their weights as [in, out], as GPT-2's do."""
+    """Whether the layers keep their weights as [in, out], as GPT-2's do."""
 
     def merged_into(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """`tensors` without the adapters, in fp32, each adapter added to its layer's weight as that is read."""
+        """Return `tensors` in fp32, with each adapter added to its layer's weight when that weight is read."""
         merged = {}
         for name, tensor in tensors.items():
             layer = name.removesuffix(".weight")
@@ -45,7 +45,7 @@ class Adapters:
 
 
 def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
-    """Wrap the targets of a model on the meta device, and freeze all but them and what `also_train` names."""
+    """Add adapters to a model on the meta device, and freeze everything except them and `lora.also_train`."""
     import peft
 
     head = model.head_module()
@@ -69,7 +69,7 @@ def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
 
 
 def initial_value(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor | None:
-    """As peft draws them, so that the model starts as its base. None for a parameter that is no adapter's."""
+    """Initialise an adapter as peft does, so that the model starts as its base. Return None for other parameters."""
     if name.endswith(DOWN):
         return torch.empty(shape).uniform_(-1, 1, generator=generator) / math.sqrt(shape[1])
     return torch.zeros(shape) if name.endswith(UP) else None
@@ -98,7 +98,7 @@ def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:
 
 
 def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel) -> list[str]:
-    """The names that have one of `parts` between dots, in our spelling or in that of the family's authors."""
+    """The names that have one of `parts` between dots, either as we name them or as they are published."""
     published_name = format_of(model.config.family).published_name
     theirs = {name: published_name(f"{name}.").rstrip(".") for name in names}
     found = set()

@@ -13,7 +13,7 @@ class RunOptions:
     device: torch.device
     seq_len: int
     is_packed: bool = False
-    """Documents share a sequence, and must not see each other."""
+    """Whether documents share a sequence and must not attend to each other."""
     dtype: torch.dtype = torch.float32
     compile: bool = False
     checkpoint_every: int = 0
@@ -22,7 +22,7 @@ class RunOptions:
 
     @staticmethod
     def of(config: Config, device: torch.device) -> "RunOptions":
-        """`train.compile=auto` counts as on, since memory is estimated before that is decided."""
+        """`train.compile=auto` counts as on, because memory is estimated before that is decided."""
         train = config.train
         return RunOptions(
             device,

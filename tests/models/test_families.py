@@ -76,13 +76,17 @@ def test_ddp_and_zero_2_and_3_on_two_ranks_give_its_initial_weights_and_its_curv
     }
     common = ["train.global_batch_size=7", "train.micro_batch_size=2", "train.steps=5", "eval.max_tokens=100"]
     trained = {family: [f"model.init_from={bases[family]}", *common] for family in FAMILIES}
-    drawn = {family: [*FAMILIES[family], "train.steps=1", "eval.every=0"] for family in FAMILIES}  # At rate 0.
+    initialised = {
+        family: [*FAMILIES[family], "train.steps=1", "eval.every=0"] for family in FAMILIES
+    }  # At learning rate 0.
     runs = [(family + name, trained[family] + layouts[name]) for family in FAMILIES for name in layouts]
-    train_on_ranks(2, runs + [(f"{family}-drawn-on-two", [*drawn[family], "zero=stage3"]) for family in FAMILIES])
+    train_on_ranks(
+        2, runs + [(f"{family}-initialised-on-two", [*initialised[family], "zero=stage3"]) for family in FAMILIES]
+    )
     for family in FAMILIES:
         train(family, *trained[family])
         for name in layouts:
             assert_same_curve(family + name, family)
-        train(f"{family}-drawn", *drawn[family])
-        on_two, on_one = final_weights(f"{family}-drawn-on-two"), final_weights(f"{family}-drawn")
+        train(f"{family}-initialised", *initialised[family])
+        on_two, on_one = final_weights(f"{family}-initialised-on-two"), final_weights(f"{family}-initialised")
         torch.testing.assert_close(on_two, on_one, rtol=0, atol=0)

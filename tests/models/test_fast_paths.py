@@ -56,7 +56,7 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
     documents = attention.Documents.of(segments)
     torch.testing.assert_close(attention.attend(q, k, v, 0.0, documents), dense.transpose(1, 2))
     on_meta = attention.Documents(documents.lengths, documents.edges.to("meta"))
-    assert attention._by_flash(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
+    assert attention._attend_varlen(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
 
 
 @pytest.mark.parametrize("length", [3, 128, 300])

@@ -1,0 +1,1 @@
+"""The commands that use a trained model, one module each. `generate.py` is the simplest."""

@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_model_arguments()
     parser.add_argument("--prompt", required=True, help="the text to continue; an empty one starts a new document")
-    parser.add_argument("--chat", action="store_true", help="ask the prompt as a question, in the chat template")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user turn, in the chat template")
     parser.add_argument("--system", default="", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="128 by default")
     parser.add_argument("--temperature", type=real, default=0.8, metavar="T", help="0 takes the likeliest token")
@@ -44,8 +44,8 @@ def main(arguments: list[str]) -> int:
         template = ChatTemplate(data, tokenizer)
         stop_ids += template.stop_ids
         if options.chat or options.system:
-            messages = [message(SYSTEM, options.system)] * bool(options.system) + [message(USER, options.prompt)]
-            prompt = template.prompt_ids(Conversation(messages))
+            system = [message(SYSTEM, options.system)] if options.system else []
+            prompt = template.prompt_ids(Conversation([*system, message(USER, options.prompt)]))
     model = pretrained.load(options.dtype or "fp32", options.device)
     sampling = options.max_new_tokens, options.temperature, options.seed
     for piece in generate_text(model, tokenizer, prompt, *sampling, stop_ids, suppressed):

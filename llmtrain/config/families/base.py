@@ -14,7 +14,7 @@ class ModelConfig:
 
     # A plug-in names its `LanguageModel` here. It becomes `Family.model`.
     MODEL: ClassVar[str]
-    # These change how a model trains, not what its weights mean.
+    # These keys change how a model trains, but not what its weights mean.
     TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
 
     family: str = ""
@@ -39,18 +39,18 @@ class ModelConfig:
         return self.hidden_size // self.num_heads
 
     def completed(self) -> Self:
-        """This architecture with every derived size filled in and checked."""
+        """Return a copy with every derived size filled in and checked."""
         return self
 
     def for_run(self, peak_lr: float, seq_len: int) -> Self:
-        """With the keys filled in whose default depends on the rest of the run."""
+        """Return a copy with the defaults filled in that depend on the rest of the run."""
         return self
 
     def with_vocab_size(self, size: int) -> Self:
         return replace(self, vocab_size=size)
 
     def untied(self) -> Self:
-        """With a head of its own."""
+        """Return a copy whose output head is not tied to the embedding."""
         return self
 
     def architecture(self) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class ModelConfig:
         return {key: value for key, value in asdict(self).items() if key not in self.TRAINING_KEYS}
 
     def trained_as(self, wanted: "ModelConfig") -> Self:
-        """This architecture of existing weights, with the training keys that `wanted` sets."""
+        """Return this architecture, which existing weights have, with the training keys that `wanted` sets."""
         given = {key: getattr(wanted, key) for key in wanted.TRAINING_KEYS if hasattr(self, key)}
         return replace(self, **{key: value for key, value in given.items() if value is not None})
 
@@ -75,7 +75,7 @@ class BuiltinTemplate:
 
 @dataclass(frozen=True)
 class Family:
-    """All that is particular to a model family. Classes that need torch are given by import path."""
+    """Everything that is particular to a model family. Classes that need torch are given by import path."""
 
     config: type[ModelConfig]
     model: str
@@ -83,18 +83,16 @@ class Family:
     published_format: str = "llmtrain.models.weights.published:PublishedFormat"
     """A subclass of `PublishedFormat`, which reads and writes the files that the family's authors publish."""
     chat_templates: Mapping[str, BuiltinTemplate] = field(default_factory=dict)
-    """By `data.template`. The first is the default where the tokenizer has no template."""
+    """The keys are values of `data.template`. The first is the default for a tokenizer without a template."""
     required_template: Callable[[Mapping[str, int]], str] | None = None
-    """Given the tokenizer's special tokens, the default template even where the tokenizer has one."""
+    """Chooses a default template from the tokenizer's special tokens. It overrides the tokenizer's own template."""
 
 
 def checked_heads(heads: int, width: int, possible: list[int]) -> int:
     if heads not in possible:
         problem = "does not divide" if width % heads else "gives heads of an odd size at"
-        raise InputError(
-            f"model.num_heads={heads} {problem} model.hidden_size={width}. "
-            f"Try model.num_heads={nearest(heads, possible)}."
-        )
+        fit = nearest(heads, possible)
+        raise InputError(f"model.num_heads={heads} {problem} model.hidden_size={width}. Try model.num_heads={fit}.")
     return heads
 
 

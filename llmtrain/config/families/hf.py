@@ -9,7 +9,7 @@ from llmtrain.config.values import Count, Text
 
 @dataclass
 class HfConfig(ModelConfig):
-    """Sizes that are 0 are those of the transformers config. Completing this needs transformers: see models/hf/."""
+    """A size of 0 comes from the transformers config. models/hf/ fills those in, because that needs transformers."""
 
     TRAINING_KEYS = ("init_from", "config")
 
@@ -33,7 +33,7 @@ class HfConfig(ModelConfig):
         return self._with(tie_word_embeddings=False)
 
     def _with(self, **changes: Any) -> Self:
-        """A model that also sees or hears has these settings in its text part."""
+        """Change `settings`, and also the `text_config` in which a multimodal model keeps them."""
         if text := self.settings.get("text_config"):
             changes = changes | {"text_config": text | changes}
         return replace(self, settings=self.settings | changes)

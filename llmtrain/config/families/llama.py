@@ -1,5 +1,6 @@
 """LLaMA: the options of the transformer decoder, and LLaMA 2's chat template."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -52,16 +53,16 @@ class DecoderConfig(ModelConfig):
         return replace(self, tie_embeddings=False)
 
     def rotary(self, length: int) -> tuple[float, float]:
-        """For a sequence of that length: the rotary base, and a factor on the cosines and sines."""
+        """Return the rotary base, and the factor on the cosines and sines, for a sequence of this length."""
         return self.rope_theta, 1.0
 
     def completed(self) -> Self:
         width = self.hidden_size
         if width % 2:
             raise InputError(f"model.hidden_size={width} is odd, but rotary positions need pairs. Try {width + 1}.")
-        # Rotary positions turn pairs of channels, so a head's size is even.
+        # RoPE rotates pairs of channels, so the head size must be even.
         possible = divisors(width // 2)
-        usual_size = 32 if width <= 128 else 64 if width < 2048 else 128
+        usual_size = 32 if width <= 128 else (64 if width < 2048 else 128)
         in_groups = [heads for heads in possible if heads % (self.num_kv_heads or 1) == 0]
         heads = checked_heads(self.num_heads or nearest(width // usual_size, in_groups or possible), width, possible)
         kv_heads = self.num_kv_heads or heads
@@ -70,7 +71,7 @@ class DecoderConfig(ModelConfig):
                 f"model.num_kv_heads={kv_heads} does not divide model.num_heads={heads}. "
                 f"Try model.num_kv_heads={nearest(kv_heads, divisors(heads))}."
             )
-        feed_forward = self.intermediate_size or -(-8 * width // (3 * 32)) * 32
+        feed_forward = self.intermediate_size or math.ceil(8 * width / (3 * 32)) * 32
         return replace(self, num_heads=heads, num_kv_heads=kv_heads, intermediate_size=feed_forward)
 
 

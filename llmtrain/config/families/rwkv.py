@@ -1,4 +1,4 @@
-"""RWKV 4, 5.2, 6 and 7."""
+"""The options of RWKV 4, 5.2, 6 and 7."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self

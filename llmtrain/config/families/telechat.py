@@ -1,4 +1,4 @@
-"""TeleChat 1 and 2: the decoder with other biases and rotary scaling, and the two generations' chat templates."""
+"""TeleChat 1 and 2: the decoder with other biases and rotary scaling, and both generations' chat templates."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""LLaMA as Hugging Face folders publish it."""
+"""Reading and writing LLaMA's Hugging Face folders."""
 
 from collections.abc import Callable
 from pathlib import Path

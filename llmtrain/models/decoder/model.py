@@ -1,4 +1,4 @@
-"""The decoder of LLaMA2 and TeleChat. Its parameters have the names and shapes of LLaMA's published checkpoints."""
+"""The transformer decoder. Its parameters have the names and shapes of LLaMA's published checkpoints."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.llama import DecoderConfig
-from llmtrain.models.base import BlockModel, unset_embedding
+from llmtrain.models.base import BlockModel, empty_embedding
 from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, score_bytes, uses_tiles
 from llmtrain.models.layers.head import Head
 from llmtrain.models.layers.linear import Linear
@@ -19,7 +19,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def rotation(positions: Tensor, head_size: int, theta: float, scale: float = 1.0) -> Rotation:
-    """Cosines and signed sines, [..., time, 1, head_size]. They are no buffers, so no cast of the model rounds them."""
+    """RoPE's cosines and signed sines, [..., time, 1, head_size]. As buffers, a cast of the model would round them."""
     exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
     angles = positions.float()[..., None, None] * (1.0 / theta**exponents)
     cos, sin = scale * angles.cos(), scale * angles.sin()
@@ -27,13 +27,13 @@ def rotation(positions: Tensor, head_size: int, theta: float, scale: float = 1.0
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + head_size / 2)."""
+    """Rotate each pair of channels (i, i + head_size / 2)."""
     swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
     return torch.addcmul(x * cos, swapped, signed_sin).to(x.dtype)
 
 
-class KeyValueCache:
-    """One layer's past keys and values, in a store of [2, batch, room, heads, head_size] that doubles when full."""
+class KVCache:
+    """One layer's past keys and values, in a store of [2, batch, capacity, heads, head_size] that grows."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -51,11 +51,11 @@ class KeyValueCache:
 
 class DecoderCache:
     def __init__(self, layers: int) -> None:
-        self.layers = [KeyValueCache() for _ in range(layers)]
+        self.layers = [KVCache() for _ in range(layers)]
         self._seen: list[Tensor] = []
 
-    def admit(self, input_ids: Tensor, config: DecoderConfig) -> tuple[Tensor, int]:
-        """The ids to run, and the position of the first. Where the rotation follows the length, that can be all."""
+    def ids_to_run(self, input_ids: Tensor, config: DecoderConfig) -> tuple[Tensor, int]:
+        """Return the ids to run and the position of the first. If RoPE changes with the length, rerun all ids."""
         start = self.layers[0].length
         self._seen.append(input_ids)
         if config.rotary(start) == config.rotary(start + input_ids.shape[1]):
@@ -81,9 +81,7 @@ class Attention(nn.Module):
             self.v_proj = Linear(width, kv_width, bias=config.qkv_bias)
         self.o_proj = Linear(width, width, bias=config.attention_output_bias)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KVCache | None) -> Tensor:
         q = self.q_proj(x).unflatten(-1, (-1, self.head_size))
         if self.is_fused:
             k, v = self.kv_proj(x).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
@@ -117,12 +115,9 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = config.hidden_dropout or 0.0
 
-    def forward(
-        self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KeyValueCache | None
-    ) -> Tensor:
-        x = x + F.dropout(
-            self.self_attn(self.input_layernorm(x), rotation, documents, cache), self.dropout, self.training
-        )
+    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KVCache | None) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), rotation, documents, cache)
+        x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
 
 
@@ -131,7 +126,7 @@ class Trunk(nn.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.embed_tokens = unset_embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = empty_embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
 
@@ -147,15 +142,15 @@ class Decoder(BlockModel):
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        input_ids, start = cache.admit(input_ids, self.config) if cache else (input_ids, 0)
+        input_ids, start = cache.ids_to_run(input_ids, self.config) if cache else (input_ids, 0)
         end = start + input_ids.shape[1]
         positions, documents = torch.arange(start, end, device=input_ids.device), None
         if segments is not None:
             positions, documents = positions - torch.searchsorted(segments, segments), Documents.of(segments)
-        turn = rotation(positions, self.config.head_size, *self.config.rotary(end))
+        rope = rotation(positions, self.config.head_size, *self.config.rotary(end))
         x = self.model.embed_tokens(input_ids)
         for number, block in enumerate(self.model.layers):
-            x = self.run_block(block, x, turn, documents, cache.layers[number] if cache else None)
+            x = self.run_block(block, x, rope, documents, cache.layers[number] if cache else None)
         return self.model.norm(x)
 
     def head_module(self) -> Head:

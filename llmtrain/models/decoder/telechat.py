@@ -1,4 +1,4 @@
-"""TeleChat's folders. Their code is never run: they differ from LLaMA's in names and in a few options."""
+"""TeleChat's folders, which differ from LLaMA's in names and a few options. Their remote code is never run."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.log import logger
 
 _PREFIX = "transformer."
-# Ours, and theirs.
+# Pairs of our name and the published name.
 _NAMES = (
     ("model.embed_tokens.", f"{_PREFIX}word_embeddings."),
     ("model.norm.", f"{_PREFIX}ln_f."),
@@ -79,8 +79,8 @@ class TelechatFormat(PublishedFormat):
         config = weights.config
         assert isinstance(config, TelechatConfig)
         theirs = weights.base_files().settings()
-        # The base's own code needs the base's own values of these.
-        for_the_code = {
+        # The authors' remote code reads these keys, so the base's values take precedence.
+        remote_code_keys = {
             "auto_map": {
                 "AutoConfig": "configuration_telechat.TelechatConfig",
                 "AutoModelForCausalLM": "modeling_telechat.TelechatForCausalLM",
@@ -89,9 +89,9 @@ class TelechatFormat(PublishedFormat):
             "logn": False,
             "flash_attn": True,
         }
-        # vLLM runs both of its names with one class, and the second has been registered for longer.
+        # vLLM runs both architecture names with one class, and the second has been registered for longer.
         is_first = theirs.get("architectures") == ["TeleChatForCausalLM"]
-        settings = {key: theirs.get(key, usual) for key, usual in for_the_code.items()} | {
+        settings = {key: theirs.get(key, usual) for key, usual in remote_code_keys.items()} | {
             "architectures": ["TeleChatForCausalLM" if is_first else "TeleChat2ForCausalLM"],
             "model_type": "telechat",
             "vocab_size": config.vocab_size,
@@ -132,7 +132,7 @@ class TelechatFormat(PublishedFormat):
 
 
 def _write_as_llama(weights: Weights) -> Published:
-    """The same model up to its context length; past it, TeleChat's rotation changes and LLaMA's does not."""
+    """Write an equivalent LLaMA. They differ only past the context length, where TeleChat rescales its RoPE."""
     config = weights.config
     assert isinstance(config, TelechatConfig)
     tensors = {}

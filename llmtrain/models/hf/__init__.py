@@ -1,0 +1,1 @@
+"""The `hf` family, which runs any causal language model of transformers. Start with `model.py`."""

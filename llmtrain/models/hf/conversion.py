@@ -1,4 +1,4 @@
-"""transformers 5 renames and fuses some published tensors as it loads them. This applies its rules a few at a time."""
+"""transformers 5 renames and fuses some published tensors as it loads them. This applies its rules lazily."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from llmtrain.storage.tensor_files import LazyTensor
 
 
 def as_loaded(model: Any, stored: Tensors) -> Tensors:
-    """Under the names that `from_pretrained` gives them in `model`. One that has no place there keeps its name."""
+    """Convert tensors as `from_pretrained` does for `model`. A tensor that the model lacks keeps its name."""
     renamings, converters = _by_kind(get_model_conversion_mapping(model))
     places, prefix = model.state_dict(), model.base_model_prefix
     tensors: Tensors = {}
@@ -45,9 +45,9 @@ def as_loaded(model: Any, stored: Tensors) -> Tensors:
 
 
 def as_published(model: Any, tensors: Tensors) -> Tensors:
-    """As `save_pretrained` writes them, which is as transformers 4 and other tools read them."""
+    """Convert tensors as `save_pretrained` does, to the layout that transformers 4 and other tools read."""
     rules = get_model_conversion_mapping(model, add_legacy=False)
-    # A prefix of the whole model belongs to a larger one that it may be loaded from; that of a part is as published.
+    # A rule for the whole model's prefix serves only to load it from a larger model. Rules for its parts still apply.
     model._weight_conversions = [r for r in rules if r.scope_prefix or not isinstance(r, loading.PrefixChange)]
     renamings, converters = _by_kind([rule.reverse_transform() for rule in reversed(model._weight_conversions)])
     groups: dict[str, Tensors] = defaultdict(dict)
@@ -71,7 +71,7 @@ def _by_kind(rules: list[Any]) -> tuple[list[Any], list[Any]]:
 def _lazily(
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]], sources: Tensors, waiting: dict[str, Tensor]
 ) -> Tensors:
-    """One conversion may give many tensors. Those of the latest stay in `waiting` until they are read."""
+    """Defer `convert` until a result is read. The other results of the latest conversion are cached in `waiting`."""
 
     def read(name: str) -> Tensor:
         if name not in waiting:

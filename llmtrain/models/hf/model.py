@@ -1,7 +1,7 @@
 """`model=hf`: any causal language model of transformers, run by transformers' own code."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from inspect import signature
 from typing import Any, Self
@@ -20,7 +20,7 @@ from llmtrain.models.options import RunOptions
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
 
-# Our keys, and what architectures call them. transformers maps most spellings to the first.
+# Our keys, and their names in transformers' configs. transformers maps most other names to the first.
 _SIZES = {
     "vocab_size": ("vocab_size",),
     "hidden_size": ("hidden_size", "word_embed_proj_dim"),
@@ -30,12 +30,6 @@ _SIZES = {
     "intermediate_size": ("intermediate_size", "n_inner", "ffn_dim"),
 }
 _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "auto_map")
-
-
-@dataclass
-class _Cache:
-    ids: list[Tensor] = field(default_factory=list)
-    past: Any = None
 
 
 class HfModel(LanguageModel):
@@ -70,28 +64,30 @@ class HfModel(LanguageModel):
     def head_module(self) -> nn.Module:
         return self.inner.get_output_embeddings()
 
-    def new_cache(self, capacity: int) -> _Cache:
+    def new_cache(self, capacity: int) -> dict[str, Any]:
         if capacity - 1 > (limit := self.position_limit() or capacity):
             raise InputError(f"This model has {limit} positions. Shorten the prompt, or lower --max-new-tokens.")
-        return _Cache()
+        return {"ids": [], "past": None}
 
-    def next_logits(self, input_ids: Tensor, cache: _Cache) -> Tensor:
-        if "past_key_values" not in signature(self.inner.forward).parameters:  # Each has a cache of its own kind.
-            return super().next_logits(input_ids, cache.ids)
-        output = self.inner(input_ids=input_ids, past_key_values=cache.past, use_cache=True)
-        cache.past = output.past_key_values
+    def next_logits(self, input_ids: Tensor, cache: dict[str, Any]) -> Tensor:
+        if (
+            "past_key_values" not in signature(self.inner.forward).parameters
+        ):  # Such models each have their own cache type.
+            return super().next_logits(input_ids, cache["ids"])
+        output = self.inner(input_ids=input_ids, past_key_values=cache["past"], use_cache=True)
+        cache["past"] = output.past_key_values
         return output.logits[:, -1]
 
     @cached_property
-    def _twins(self) -> list[Any]:
-        """A copy that stays on the meta device, in a list so that it is no child of ours."""
-        return [_on_meta_device(self.config)]
+    def _twin(self) -> Any:
+        """A copy that stays on the meta device. `cached_property` does not register it as a submodule."""
+        return _on_meta_device(self.config)
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Run the architecture's own initialisation on a copy in which only this parameter is real."""
         if name in self._constants:
             return self._constants[name].float()
-        twin, (*path, leaf) = self._twins[0], name.split(".")
+        twin, (*path, leaf) = self._twin, name.split(".")
         lineage = [twin.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
         owner, meta = lineage[-1], getattr(lineage[-1], leaf)
         setattr(owner, leaf, nn.Parameter(torch.full(shape, torch.nan)))
@@ -100,14 +96,12 @@ class HfModel(LanguageModel):
             if type(owner).__module__.startswith("torch.") and hasattr(owner, "reset_parameters"):
                 owner.reset_parameters()
             rules = next(module for module in reversed(lineage) if hasattr(module, "_init_weights"))
-            for module in reversed(lineage):  # A parent may draw its child's weights again.
+            for module in reversed(lineage):  # A parent may initialise its child's weights again.
                 rules._init_weights(module)
         value = getattr(owner, leaf).detach()
         setattr(owner, leaf, meta)
         if value.isnan().any():
-            raise InputError(
-                f"transformers has no initialisation for {name}. Start from weights, with model.init_from."
-            )
+            raise InputError(f"transformers cannot initialise {name}. Start from weights, with model.init_from.")
         return value
 
     def attention_bytes(self, options: RunOptions) -> int:
@@ -139,7 +133,7 @@ class HfModel(LanguageModel):
         return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]
 
     def position_limit(self) -> int | None:
-        """Rotary positions go on for ever; a table of learnt ones ends."""
+        """Only a table of learned position embeddings sets a limit; rotary positions do not."""
         has_table = sum(isinstance(module, nn.Embedding) for module in self.modules()) > 1
         return _size(self.inner.config, "max_position_embeddings") if has_table else None
 
@@ -154,7 +148,7 @@ def _buffers_as_parameters(model: nn.Module) -> dict[str, Tensor]:
     stored = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     for name, buffer in buffers.items():
-        if not buffer.is_floating_point():  # Among them the counter of a batch norm, whose state training changes.
+        if not buffer.is_floating_point():  # Such as the counter of a batch norm, whose state changes in training.
             raise InputError(f"model=hf saves only parameters, and this architecture also has state in {name}.")
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, nn.Parameter(buffer.to("meta"), requires_grad=False))
@@ -162,7 +156,7 @@ def _buffers_as_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def with_special_floats(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 writes infinity as an object, which only its own reader of files turns back into a number."""
+    """Decode the objects that transformers 5 writes for infinity. It decodes them itself only when it reads a file."""
 
     def decoded(part: dict[str, Any]) -> Any:
         return float(part["__float__"]) if part.keys() == {"__float__"} else part
@@ -171,14 +165,12 @@ def with_special_floats(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_meta_device(config: HfConfig) -> Any:
-    """Parameters go to the meta device as they are made, but buffers, such as rotary tables, keep their values."""
+    """Build the transformers model with meta parameters. Buffers, such as rotary tables, keep their values."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        return (
-            None
-            if parameter is None or parameter.is_meta
-            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        )
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     settings = with_special_floats(_settings(config))
     try:
@@ -208,7 +200,7 @@ def _settings(config: HfConfig) -> dict[str, Any]:
     usual = transformers.CONFIG_MAPPING[kind]()
     for key in config.settings:
         if key not in settings and not hasattr(usual, key):
-            raise InputError(f"model.settings.{key} is no key of {kind}.{did_you_mean(key, usual.to_dict())}")
+            raise InputError(f"model.settings.{key} is not a key of {kind}.{did_you_mean(key, usual.to_dict())}")
     sizes = _changed_sizes(config, transformers.AutoConfig.for_model(**with_special_floats(settings)))
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # These were meant for another vocabulary.
         if isinstance(token := settings.get(key, getattr(usual, key, None)), int) and token >= config.vocab_size:
@@ -219,7 +211,7 @@ def _settings(config: HfConfig) -> dict[str, Any]:
 
 
 def _changed_sizes(config: HfConfig, given: Any) -> dict[str, int]:
-    """A new width brings new heads and a new feed-forward layer, unless they are given too."""
+    """The sizes to override. A new width also changes the heads and feed-forward size, unless those are given."""
     sizes = {key: getattr(config, key) for key in _SIZES}
     if config.hidden_size not in (0, _size(given, "hidden_size")):
         fitting = (heads for heads in range(max(config.hidden_size // 32, 1), 0, -1) if config.hidden_size % heads == 0)

@@ -1,4 +1,4 @@
-"""Folders of any other architecture that transformers has."""
+"""Reading and writing folders of any other architecture that transformers has."""
 
 from collections import defaultdict
 from copy import deepcopy
@@ -31,10 +31,10 @@ class HfFormat(PublishedFormat):
             tensors = as_loaded(model.inner, source.tensors)
         except (RuntimeError, ValueError, KeyError) as error:
             raise InputError(
-                f"transformers cannot put together the tensors in {folder}: {first_line(error)}. "
+                f"transformers cannot convert the tensors in {folder}: {first_line(error)}. "
                 "Check that none is missing, and that the config and the weights belong together."
             ) from None
-        if _differs_where_tied(model, tensors):  # transformers then believes the tensors.
+        if _differs_where_tied(model, tensors):  # transformers trusts the tensors over the flag.
             config = config.untied()
             tied, model = _names_of_each_parameter(model), build_model(config)
             tensors = _under_every_name(tensors, tied)
@@ -54,14 +54,14 @@ class HfFormat(PublishedFormat):
         assert isinstance(weights.config, HfConfig)
         model: Any = build_model(weights.config)
         settings = with_special_floats(weights.config.settings)
-        if settings["model_type"] == "granitemoehybrid":  # Both releases read these names.
+        if settings["model_type"] == "granitemoehybrid":  # transformers 4 and 5 both read these names.
             settings["layer_types"] = [
                 "attention" if kind == "full_attention" else "mamba" for kind in settings["layer_types"]
             ]
-        # Among a key's other names is the one that transformers 4 reads, as `num_experts` is for `num_local_experts`.
+        # transformers 4 may read a key by an alias, such as `num_experts` for `num_local_experts`.
         settings |= {other: settings[key] for other, key in model.inner.config.attribute_map.items() if key in settings}
         fixed = {key for key in TOKEN_KEYS if not _may_be_null(key, settings)}
-        # RoBERTa and its kin count positions from the padding token's id, so there that id is part of the architecture.
+        # Models like RoBERTa count positions from the padding token's id, so that id is part of their architecture.
         tables = (module for name, module in model.named_modules() if "position" in name or "pos_emb" in name)
         if any(getattr(table, "padding_idx", None) is not None for table in tables):
             fixed.add("pad_token_id")
@@ -88,7 +88,7 @@ def _differs_where_tied(model: Any, tensors: Tensors) -> str | None:
 
 
 def _under_every_name(tensors: Tensors, groups: list[list[str]]) -> Tensors:
-    """A tied parameter may be stored under any of its names."""
+    """List each tied tensor under all of its names, since it may be stored under any one."""
     return {name: tensors[one] for names in groups for one in names if one in tensors for name in names} | tensors
 
 

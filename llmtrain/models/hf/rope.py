@@ -8,7 +8,7 @@ _BASE_KEYS = {
     "gpt_neox_japanese": "rotary_emb_base",
     "modernbert-decoder": "global_rope_theta",
 }
-# Its architectures that have settings for each kind of layer, and its name for the base of the sliding-window layers.
+# Architectures with RoPE settings per layer type, and transformers 4's key for the base of their sliding-window layers.
 _LOCAL_BASE_KEYS = {
     "gemma3_text": "rope_local_base_freq",
     "gemma3n_text": "rope_local_base_freq",
@@ -17,9 +17,9 @@ _LOCAL_BASE_KEYS = {
 }
 
 
-def with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4 does not know `rope_parameters`, and without its own keys silently takes their defaults."""
-    config = {key: with_older_spellings(value) if _is_part(value) else value for key, value in config.items()}
+def with_transformers4_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Add the RoPE keys of transformers 4, which ignores `rope_parameters` and would silently use defaults."""
+    config = {key: with_transformers4_keys(value) if _is_part(value) else value for key, value in config.items()}
     kind, rope = config.get("model_type", ""), config.get("rope_parameters") or {}
     older: dict[str, Any] = {}
     if kind in _LOCAL_BASE_KEYS and rope:
@@ -44,12 +44,12 @@ def with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_context_length(config: dict[str, Any], length: int) -> dict[str, Any]:
-    """With `max_position_embeddings` raised to `length`, unless the logits depend on it."""
+    """Raise `max_position_embeddings` to `length`, unless the logits depend on it."""
     if _is_part(config.get("text_config")):
         return config | {"text_config": with_context_length(config["text_config"], length)}
     rope = config.get("rope_parameters") or {}
     kinds_of_layer = [value for value in rope.values() if isinstance(value, dict)] or [rope]
-    # A table of learnt positions is never raised: no run is longer than it.
+    # This never enlarges a table of learned positions, because no run can be longer than its table.
     if (config.get("max_position_embeddings") or length) < length and all(map(_ignores_the_length, kinds_of_layer)):
         return config | {"max_position_embeddings": length}
     return config

@@ -72,16 +72,16 @@ def score_bytes(options: RunOptions, heads: int, *, has_dropout: bool, may_tile:
 @torch.compiler.disable  # The lengths differ from batch to batch.
 def _within_documents(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
     has_kernel = q.is_cuda and not dropout and _flash_works(q.shape[-1], v.dtype, q.device)
-    form = _by_flash if has_kernel else _one_by_one
+    form = _attend_varlen if has_kernel else _attend_per_document
     return form(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), dropout, documents).view(q.shape)
 
 
-def _one_by_one(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
+def _attend_per_document(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
     parts = zip(*(x[None].split(documents.lengths, 1) for x in (q, k, v)), strict=True)
     return torch.cat([attend(q, k, v, dropout) for q, k, v in parts], 1)[0]
 
 
-def _by_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
+def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     edges, longest = documents.edges, max(documents.lengths)
@@ -105,7 +105,7 @@ def _flash_works(head_size: int, dtype: torch.dtype, device: torch.device) -> bo
     try:
         with torch.no_grad():
             q, k, v = inputs
-            flash, plain = (form(q, k, v, 0.0, documents) for form in (_by_flash, _one_by_one))
+            flash, plain = (form(q, k, v, 0.0, documents) for form in (_attend_varlen, _attend_per_document))
         torch.testing.assert_close(flash, plain, atol=0.05, rtol=0.05)
     except Exception as error:  # An old GPU, an odd head size and a build without the kernel each raise differently.
         logger.warning(f"Packed documents are attended to one by one, which is slower: {first_line(error)}.")

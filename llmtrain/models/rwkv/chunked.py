@@ -18,15 +18,15 @@ _GPU_CHUNK = 64  # A GPU prefers fewer, larger steps.
 
 
 def wkv4(k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None) -> Tensor:
-    """A scan. Each channel has a decay and a largest key of its own, so no matrix product is safe.
+    """Version 4 is a scan. Each channel has a decay and a largest key of its own, so no matrix product is safe.
 
-    The sums are kept over e^top, where `top` is the largest exponent in them. It cancels, so it needs no gradient.
+    The sums are stored divided by e^top, where `top` is their largest exponent. It cancels, so it needs no gradient.
     """
     length = k.shape[1]
     size = math.isqrt(length - 1) + 1
     stored_k, g = k, g.expand(1, length, -1)
     if starts is not None:
-        ends = _ends(starts)[:, :, None]
+        ends = _segment_ends(starts)[:, :, None]
         stored_k, g = k.masked_fill(ends, LOG_ZERO), g.masked_fill(ends, LOG_ZERO)
     k, stored_k, v, g = (_split_time(x, size) for x in (k, stored_k, v, g))
     terms = torch.stack([v, torch.ones_like(v)], -2)  # Of the numerator and of the denominator.
@@ -52,12 +52,12 @@ def _decayed_sums(exponents: Tensor, terms: Tensor, g: Tensor) -> tuple[Tensor, 
 def wkv6(r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None, size: int) -> Tensor:
     """The decay has no bound, so the usual factoring into e^sum and e^-sum overflows at any chunk size.
 
-    Instead each pair of tokens meets where a block splits into halves, and no exponent is ever positive.
+    Instead, chunks are halved recursively, and each right half reads its left half. No exponent is then positive.
     """
     length = r.shape[1]
     own = (r * u * k).sum(-1, keepdim=True) * v
     if starts is not None:
-        ends = _ends(starts)[:, :, None, None]
+        ends = _segment_ends(starts)[:, :, None, None]
         k, g = k.masked_fill(ends, 0), g.masked_fill(ends, LOG_ZERO)
     r, k, v, g = (_by_head_and_chunk(x, size) for x in (r, k, v, g))
 
@@ -103,8 +103,8 @@ def chunk_size(length: int, device: torch.device) -> int:
     return min(_GPU_CHUNK if device.type == "cuda" else cpu.WKV_CHUNK, 1 << (length - 1).bit_length())
 
 
-def _ends(starts: Tensor) -> Tensor:
-    """A segment's last token leaves nothing in the state, which is how the next one comes to find it empty."""
+def _segment_ends(starts: Tensor) -> Tensor:
+    """A segment's last token leaves nothing in the state, so the next segment starts from an empty one."""
     return F.pad(starts[:, 1:], (0, 1))
 
 
@@ -123,7 +123,7 @@ def _by_time(y: Tensor, length: int) -> Tensor:
 
 
 def _sum_before(g: Tensor) -> Tensor:
-    """A sum of the shifted terms: the difference of two large sums would lose its digits."""
+    """The exclusive cumulative sum. Subtracting `g` from the inclusive one would lose precision."""
     return F.pad(g[..., :-1, :], (0, 0, 1, 0)).cumsum(-2)
 
 

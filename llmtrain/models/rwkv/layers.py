@@ -47,7 +47,7 @@ class Mixing(nn.Module):
             self.register_parameter(self.prefix + channel, _parameter(1, 1, config.hidden_size))
 
     def previous(self, x: Tensor, context: Context) -> Tensor:
-        """`x` one token earlier; zero at the start of a row or a segment."""
+        """`x` one token earlier; zero at the start of a sequence or a segment."""
         first = torch.zeros_like(x[:, :1])
         if context.memory is not None:
             first, context.memory["last"] = context.memory.get("last", first), x[:, -1:]
@@ -76,7 +76,7 @@ class ChannelMix(Mixing):
 
 
 class TimeMix(Mixing):
-    """Returns its output and the first block's values, which version 7 hands up the stack."""
+    """Returns its output and the first block's values, which version 7 passes to the later blocks."""
 
     def __init__(self, config: RwkvConfig, wkv: Wkv, channels: str) -> None:
         super().__init__(config, channels)

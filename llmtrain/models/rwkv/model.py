@@ -1,4 +1,4 @@
-"""The frame that all versions share."""
+"""The model structure that all RWKV versions share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
-from llmtrain.models.base import BlockModel, unset_embedding
+from llmtrain.models.base import BlockModel, empty_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, whole_loss
 from llmtrain.models.options import RunOptions
@@ -21,8 +21,8 @@ from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system import cpu
 
 _LR_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
-# Numbers that time mixing keeps for each token and channel: in the compute type, and in the operator's fp32.
-_KEPT = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
+# By version, the activations that time mixing keeps per token and channel: in the compute dtype, and in fp32.
+_ACTIVATIONS = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
 
 Memory = dict[str, dict[str, Tensor]]
 
@@ -50,14 +50,14 @@ class Block(nn.Module):
 
 
 class Rwkv(BlockModel):
-    INIT_MEMORY_FACTOR = 8  # A factorisation in fp64.
+    INIT_MEMORY_FACTOR = 8  # Orthogonal initialisation runs a QR factorisation in fp64.
 
     config: RwkvConfig
 
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config)
         self.wkv, self.heap_gaps = Wkv(config.version), cpu.HEAP_GAPS_BY_RWKV_VERSION[config.version]
-        self.emb = unset_embedding(config.vocab_size, config.hidden_size)
+        self.emb = empty_embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
         self.ln_out = nn.LayerNorm(config.hidden_size)
         self.head = Head(config.hidden_size, config.vocab_size, peak_penalty=config.l2wrap)
@@ -112,7 +112,7 @@ class Rwkv(BlockModel):
         return initial_value(self.config, name, shape, generator)
 
     def parameter_specs(self) -> dict[str, ParameterSpec]:
-        """The authors' rule: only the layers' own matrices decay, not the low-rank ones; decays learn faster."""
+        """Follow the authors: low-rank matrices get no weight decay, and time decays get a higher learning rate."""
         return {
             name: replace(
                 spec,
@@ -142,15 +142,11 @@ class Rwkv(BlockModel):
         return 6 * (matrices + (4 if config.version == 7 else 2) * state)
 
     def block_activation_bytes(self, itemsize: int) -> int:
-        computed, exact = _KEPT[self.config.version]
-        return (
-            self.config.hidden_size * (itemsize * (computed + 6) + 4 * exact)
-            + 2 * itemsize * self.config.intermediate_size
-        )
+        computed, exact = _ACTIVATIONS[self.config.version]
+        per_channel = itemsize * (computed + 6) + 4 * exact
+        return per_channel * self.config.hidden_size + 2 * itemsize * self.config.intermediate_size
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
-        return (
-            16 * tokens * self.config.vocab_size
-            if self.config.head_qk
-            else super().logit_bytes(tokens, itemsize, device)
-        )
+        if self.config.head_qk:
+            return 16 * tokens * self.config.vocab_size
+        return super().logit_bytes(tokens, itemsize, device)

@@ -27,7 +27,7 @@ def _fla4(dtype: torch.dtype, k: Tensor, v: Tensor, g: Tensor, u: Tensor) -> Ten
 def _fla6(dtype: torch.dtype, r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor) -> Tensor:
     from fla.ops.rwkv6 import chunk_rwkv6
 
-    # It takes differences of running sums. e^-30 is already nothing in half precision, and they keep their digits.
+    # It takes differences of running sums. The clamp keeps those precise, and e^-30 is 0 in half precision anyway.
     return chunk_rwkv6(r.to(dtype), k.to(dtype), v.to(dtype), g.clamp(min=-30), u.to(dtype), scale=1.0)[0]
 
 
@@ -56,7 +56,7 @@ class Wkv:
         self._kernel_dtype: torch.dtype | None = None
 
     def __call__(self, *inputs: Tensor, starts: Tensor | None, memory: dict[str, Tensor] | None) -> Tensor:
-        """With `memory`, go on from the state in it and leave the new one there."""
+        """Run the operator. Given `memory`, continue from the state in it and store the new state there."""
         with torch.autocast(inputs[0].device.type, enabled=False):
             if self._kernel_dtype and starts is None and memory is None:
                 return self._uncompiled_kernel(self._kernel_dtype, *inputs)
@@ -70,25 +70,21 @@ class Wkv:
             return self._chunked(*exact, starts, size)
 
     def use_kernels(self, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-        """Switch to the kernels if they give the recurrence's outputs and gradients. Else returns why not."""
+        """Switch to the kernels if they give the recurrence's outputs and gradients. Otherwise return why not."""
         if find_spec("fla") is None:
             return "install llmtrain[fla] for faster kernels"
-        logger.info("Checking fla-core's kernels; their first use on a machine tunes them, for some minutes.")
+        logger.info("Checking fla-core's kernels; tuning them takes some minutes on a machine's first use.")
         inputs = example_inputs(self._version, 2, 100, heads, head_size, torch.Generator().manual_seed(0))
         inputs = [x.to(device).requires_grad_() for x in inputs]
         expected = self._recurrent(*inputs)[0]
         direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)).to(device)
         try:
-            results = [
-                (y, *torch.autograd.grad((y * direction).sum(), inputs))
-                for y in (self._kernel(dtype, *inputs), expected)
-            ]
+            outputs = self._kernel(dtype, *inputs), expected
+            actual, reference = ((y, *torch.autograd.grad((y * direction).sum(), inputs)) for y in outputs)
         except Exception as error:  # Triton fails in many ways on a GPU or a size that it does not know.
             return f"fla-core failed: {first_line(error)}"
-        worst = torch.stack(
-            [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(*results, strict=True)]
-        ).max()
-        if not worst < _TOLERANCE:
+        errors = [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(actual, reference, strict=True)]
+        if not (worst := torch.stack(errors).max()) < _TOLERANCE:
             return f"fla-core differs from the reference by {worst:.1%}"
         self._kernel_dtype, self._uncompiled_kernel = dtype, torch.compiler.disable(self._kernel)
         return None
@@ -97,7 +93,7 @@ class Wkv:
 def example_inputs(
     version: int, batch: int, length: int, heads: int, head_size: int, generator: torch.Generator
 ) -> list[Tensor]:
-    """Random inputs, with decays from next to none to strong."""
+    """Random inputs, with decays that range from very weak to strong."""
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)

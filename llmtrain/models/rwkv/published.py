@@ -19,8 +19,8 @@ from llmtrain.system.log import logger
 
 _PADDING_LOGIT_MARGIN = 60.0
 _COPY_MASK = "copy_mask"
-# Each version, by tensors that only it and later ones have. Any one will do, so that a missing one gets named.
-_MARKS = {
+# Tensors that identify each version. Either one is enough, so that an error can name the other if it is missing.
+_VERSION_MARKERS = {
     7: ("r_k", "k_k"),
     6: ("time_maa_x", "time_maa_w1"),
     5: ("ln_x.weight", "gate.weight"),
@@ -35,7 +35,7 @@ def _read(path: Path, source: Published) -> Weights:
         raise InputError(f"{path} holds no RWKV weights. For other families, name the folder that has config.json.")
 
     def size(pattern: str, axis: int, default: int | None = None) -> int:
-        """What most of the matching tensors say, so that the odd one out is the one that gets named."""
+        """The size that most matching tensors have, so that an error names the tensor that differs."""
         found = (t for name, t in tensors.items() if re.fullmatch(pattern, name) and isinstance(t, LazyTensor))
         sizes = Counter(tensor.shape[axis] for tensor in found if -len(tensor.shape) <= axis < len(tensor.shape))
         if not sizes and default is None:
@@ -46,7 +46,7 @@ def _read(path: Path, source: Published) -> Weights:
 
     att = r"blocks\.\d+\.att\."
     suffixes = {name.partition(".att.")[2] for name in tensors}
-    version = next((version for version, marks in _MARKS.items() if suffixes & set(marks)), 4)
+    version = next((version for version, marks in _VERSION_MARKERS.items() if suffixes & set(marks)), 4)
     if version == 5 and size(f"{att}time_decay", 1, default=1) == 1:
         raise InputError(f"{path} is RWKV-5.0 or 5.1, by the shape of att.time_decay. Of version 5, only 5.2 is read.")
     keys = {

@@ -15,7 +15,7 @@ LOG_ZERO = -1e30
 def wkv4(
     k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The state is a numerator and a denominator, each over e^exponent, since keys can be too large for `exp`."""
+    """The state is a numerator and a denominator, each divided by e^exponent, since keys can be too large for `exp`."""
     empty = k.new_zeros(3, *k[:, 0].shape)
     empty[2] = LOG_ZERO
     state, outputs = empty if state is None else state, []
@@ -55,7 +55,7 @@ def wkv7(
     starts: Tensor | None = None,
     state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """What the state holds along `a` is written again along `b`. The state is [batch, heads, value, key]."""
+    """Each token reads the state along `a` and writes that back along `b`. The state is [batch, heads, value, key]."""
     state, outputs = _or_empty(state, r), []
     for t in range(r.shape[1]):
         state = _reset(state, starts, t)

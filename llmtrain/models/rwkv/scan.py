@@ -1,6 +1,6 @@
 """The loops of the chunked operators, each along axis 2.
 
-They are operators of their own, so `torch.compile` takes a block whole and calls them, where it would unroll a loop.
+They are custom operators, so that `torch.compile` calls them instead of unrolling their loops.
 """
 
 from itertools import pairwise
@@ -14,11 +14,11 @@ from llmtrain.models.rwkv.recurrent import LOG_ZERO
 
 @torch.library.custom_op("llmtrain::states_before", mutates_args=())
 def states_before(kept: Tensor, added: Tensor, is_reversed: bool = False) -> Tensor:
-    """The state before each place, from 0. Each place multiplies it by `kept` and adds `added`."""
-    places = range(added.shape[2])[:: -1 if is_reversed else 1]
+    """The state before each position, starting from 0. Each position multiplies it by `kept` and adds `added`."""
+    positions = range(added.shape[2])[:: -1 if is_reversed else 1]
     states = added.new_empty(added.shape)
-    states[:, :, places[0]] = 0
-    for here, following in pairwise(places):
+    states[:, :, positions[0]] = 0
+    for here, following in pairwise(positions):
         torch.addcmul(added[:, :, here], states[:, :, here], kept[:, :, here], out=states[:, :, following])
     return states
 
@@ -30,15 +30,15 @@ def _remember_states(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _states_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The gradient follows the same recurrence, backwards."""
     kept, states = ctx.saved_tensors
-    for_added = states_before(kept, gradient, True)
-    return (states * for_added).sum_to_size(kept.shape), for_added, None
+    grad_added = states_before(kept, gradient, True)
+    return (states * grad_added).sum_to_size(kept.shape), grad_added, None
 
 
 @torch.library.custom_op("llmtrain::states_and_readings", mutates_args=())
 def states_and_readings(
     kept: Tensor, added: Tensor, offsets: Tensor, readers: Tensor, writers: Tensor, is_reversed: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """As `states_before`, but each place also reads `offsets + readers @ state` and adds `writers.T` times that."""
+    """As `states_before`, but each position also adds `writers.T @ (offsets + readers @ state)`."""
     states, readings = added.new_empty(added.shape), offsets.new_empty(offsets.shape)
     state = torch.zeros_like(added[:, :, 0])
     for here in range(added.shape[2])[:: -1 if is_reversed else 1]:
@@ -53,22 +53,22 @@ def _remember_readings(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.save_for_backward(kept, readers, writers, *output)
 
 
-def _readings_backward(ctx: Any, of_states: Tensor, of_readings: Tensor) -> tuple[Tensor | None, ...]:
-    """Backwards, with readers and writers swapped."""
+def _readings_backward(ctx: Any, grad_states: Tensor, grad_readings: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradient follows the same recurrence backwards, with readers and writers swapped."""
     kept, readers, writers, states, readings = ctx.saved_tensors
-    for_added, for_offsets = states_and_readings(kept, of_states, of_readings, writers, readers, True)
-    for_kept = (states * for_added).sum_to_size(kept.shape)
-    return for_kept, for_added, for_offsets, for_offsets @ states.mT, readings @ for_added.mT, None
+    grad_added, grad_offsets = states_and_readings(kept, grad_states, grad_readings, writers, readers, True)
+    grad_kept = (states * grad_added).sum_to_size(kept.shape)
+    return grad_kept, grad_added, grad_offsets, grad_offsets @ states.mT, readings @ grad_added.mT, None
 
 
 @torch.library.custom_op("llmtrain::maxima_before", mutates_args=())
 def maxima_before(values: Tensor, changes: Tensor) -> Tensor:
-    """The largest of the values before each place, each with the changes since added to it. It has no gradient."""
+    """The largest of the values before each position, each with the changes since added to it. It has no gradient."""
     maxima = values.new_empty(values.shape)
     maxima[:, :, 0] = LOG_ZERO
-    for place in range(values.shape[2] - 1):
-        aged = maxima.select(2, place) + changes.select(2, place)
-        torch.maximum(aged, values.select(2, place), out=maxima.select(2, place + 1))
+    for position in range(values.shape[2] - 1):
+        aged = maxima.select(2, position) + changes.select(2, position)
+        torch.maximum(aged, values.select(2, position), out=maxima.select(2, position + 1))
     return maxima
 
 

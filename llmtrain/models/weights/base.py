@@ -17,13 +17,13 @@ from llmtrain.system.log import logger
 
 Tensors = dict[str, LazyTensor]
 
-# What torch.compile, DDP, activation checkpointing, FSDP and Lightning put into the names of what they wrap.
+# The name parts that torch.compile, DDP, activation checkpointing, FSDP and Lightning add to what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
-# What peft and TRL put before the names of the model that they hold.
+# The prefixes that peft and TRL add to the model that they wrap.
 _OUTER_MODEL = re.compile(r"^(module\.)?(pretrained_model\.|base_model\.model\.)+")
 # Masks and rotary tables that older releases stored, and that follow from the config.
 _DERIVED = re.compile(r".*(\.inv_freq|\.position_ids|\.masked_bias|\.causal_mask|att(n|ention)\.bias)")
-# In the order that transformers looks for them. A variant, such as fp16, goes before the last ending.
+# In the order that transformers looks for them. A variant, such as fp16, goes before the last suffix.
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -34,7 +34,7 @@ _WEIGHT_FILES = (
 
 @dataclass(frozen=True)
 class Published:
-    """Weights in a form that other tools read, under those tools' names."""
+    """Weights in a format that other tools read, under those tools' names."""
 
     format: str
     tensors: Tensors
@@ -46,21 +46,21 @@ class Published:
 
 @dataclass(frozen=True)
 class Weights:
-    """Under our parameter names. Making one checks it, so no parameter is ever left unset."""
+    """Weights under our parameter names. Construction checks them, so no parameter is ever left unset."""
 
     path: Path
     config: ModelConfig
     tensors: Tensors
     published: "Published | None" = None
-    """As they were read, if they were published rather than trained here."""
-    spell: Callable[[str], str] = str
-    """From our name of a tensor to the one in the file, for messages."""
+    """The tensors as they were read, if they came from a published model."""
+    stored_name: Callable[[str], str] = str
+    """Maps our name of a tensor to its name in the file, for messages."""
     base_files: Callable[[], BaseFiles] = BaseFiles
     unmerged: "tuple[Weights, str] | None" = None
-    """If a peft adapter was merged into them: its base, and its checksum."""
+    """The base and the checksum of the peft adapter that was merged in, if any."""
 
     def fingerprint(self, names: Iterable[str] | None = None) -> int:
-        """Of the names and values, however they are stored. Those of disjoint `names` add up to that of all."""
+        """Hash the names and values, however they are stored. Fingerprints of disjoint `names` add up to the whole."""
         total = 0
         for name in self.tensors if names is None else names:
             digest = new_checksum()
@@ -79,10 +79,10 @@ class Weights:
         return f"{self.fingerprint(sorted(self.tensors, key=lambda name: self.tensors[name].nbytes)[:4]):x}"
 
     def candidate_bases(self, config: ModelConfig) -> list["Weights"]:
-        """What a LoRA of that architecture may have been trained on. The fingerprint of its base says which it was.
+        """The readings of these weights that a LoRA may have been trained on. Its base's fingerprint selects one.
 
-        Runs of checkpoint format 1 passed over an adapter beside the base. Of a head and an embedding that contradict
-        the tie flag, they took either for both.
+        Runs of checkpoint format 1 ignored an adapter in the base's folder. If the head and the embedding differed
+        although the config tied them, those runs used either one for both.
         """
         has_adapter_beside = self.unmerged is not None and self.unmerged[0].path == self.path
         names, readings = build_model(config).specs, []
@@ -98,20 +98,25 @@ class Weights:
         if not self.config.vocab_size:
             raise InputError(f"The config of {self.path} gives no vocab_size.")
         specs = build_model(self.config).parameter_specs()
-        problems = [f"{self.spell(name)} is missing" for name in specs if name not in self.tensors]
+        problems = [f"{self.stored_name(name)} is missing" for name in specs if name not in self.tensors]
         for name, tensor in self.tensors.items():
             if name not in specs or not isinstance(tensor, LazyTensor):
-                problems.append(f"{self.spell(name)} is not one of the model's tensors")
+                problems.append(f"{self.stored_name(name)} is not one of the model's tensors")
             elif not tensor.dtype.is_floating_point:
-                problems.append(f"{self.spell(name)} is quantised, as {tensor.dtype}")
+                problems.append(f"{self.stored_name(name)} is quantised, as {tensor.dtype}")
             elif tensor.shape != specs[name].shape:
-                problems.append(f"{self.spell(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")
+                problems.append(
+                    f"{self.stored_name(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}"
+                )
         if problems:
-            more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise InputError(
-                f"The weights in {self.path} do not fit their architecture: {'; '.join(problems[:3])}{more}. "
+                f"The weights in {self.path} do not fit their architecture: {_first_few(problems, '; ')}. "
                 "Check that the config and the weights belong together."
             )
+
+
+def _first_few(items: list[str], separator: str) -> str:
+    return separator.join(items[:3]) + (f", and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
@@ -119,7 +124,7 @@ def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
 
 
 def unwrapped(tensors: dict[Any, LazyTensor]) -> Tensors:
-    """Without the wrappers' parts of their names, unless another tensor has that name."""
+    """Remove the wrappers' parts from each name, unless another tensor already has the shorter name."""
     renamed: Tensors = {}
     for name, tensor in tensors.items():
         bare = ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
@@ -128,23 +133,20 @@ def unwrapped(tensors: dict[Any, LazyTensor]) -> Tensors:
 
 
 def without_extras(
-    tensors: Tensors, wanted: Collection[str], folder: Path, spell: Callable[[str], str] = str
+    tensors: Tensors, wanted: Collection[str], folder: Path, stored_name: Callable[[str], str] = str
 ) -> Tensors:
-    """transformers passes over what the model has no place for, such as a value head."""
+    """Drop the tensors that the model has no place for, such as a value head, as transformers does."""
     extras = tensors.keys() - set(wanted)
-    named = sorted(spell(name) for name in extras if not _DERIVED.fullmatch(name))
-    if tensors.keys() < {*wanted, *extras}:  # Then they may be the missing ones, misnamed, and the error lists both.
+    named = sorted(stored_name(name) for name in extras if not _DERIVED.fullmatch(name))
+    if tensors.keys() < {*wanted, *extras}:  # The extras may be misnamed missing tensors, so let the error list both.
         return {name: tensor for name, tensor in tensors.items() if name in wanted or not _DERIVED.fullmatch(name)}
     if named:
-        more = f", and {len(named) - 3} more" if len(named) > 3 else ""
-        logger.warning(
-            f"Leaving out tensors of {folder} that its config has no place for: {', '.join(named[:3])}{more}."
-        )
+        logger.warning(f"Leaving out tensors of {folder} that its config has no place for: {_first_few(named, ', ')}.")
     return {name: tensor for name, tensor in tensors.items() if name not in extras}
 
 
 def weights_file(folder: Path, config: dict[str, Any]) -> Path | None:
-    """Of a Hugging Face folder: safetensors or `.bin`, whole or as an index of shards."""
+    """Find a Hugging Face folder's weights: a safetensors or `.bin` file, or an index of shards."""
     if named := config.get("transformers_weights"):
         return folder / str(named)
     if usual := next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None):

@@ -1,4 +1,4 @@
-"""What a published model brings beside its weights and tokenizer. It passes through checkpoints into exports."""
+"""A published model's files other than its weights and tokenizer. Checkpoints carry them into exports."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,13 +13,13 @@ from llmtrain.tokenizers import tokenizer_in
 CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CODE = "*.py"
-# As patterns, for the hub too. The model card is left behind, since it describes the base.
+# Glob patterns, also used for hub downloads. The model card is left behind, since it describes the base.
 INHERITED_FILES = [
     CONFIG,
     GENERATION,
     "*processor_config.json",
     CODE,
-    "*协议*",  # "Agreement", as TeleChat's licence is called.
+    "*协议*",  # "Agreement", as some Chinese models call their licence.
     "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
     "N[Oo][Tt][Ii][Cc][Ee]*",
     "COPYING*",
@@ -33,9 +33,9 @@ _RECORD = "llmtrain_base.json"
 class BaseFiles:
     files: dict[str, bytes] = field(default_factory=dict)
     tokens: dict[str, str] = field(default_factory=dict)
-    """By id, how the base's tokenizer spells the tokens that its configs name. A run may use another tokenizer."""
+    """The base tokenizer's text for each token id that its configs name. A run may use another tokenizer."""
     seq_len: int = 0
-    """The longest that any run has trained these weights at."""
+    """The longest sequence length at which any run has trained these weights."""
 
     @staticmethod
     def of_folder(folder: Path) -> "BaseFiles":
@@ -45,10 +45,10 @@ class BaseFiles:
         if not any("auto_map" in config for config in configs):  # Then they are scripts, not the model's code.
             files = without_code(files)
         named = {n for config in configs for key in config if key.endswith("_token_id") for n in ids_in(config[key])}
-        spellings: list[str] = []
+        token_texts: list[str] = []
         with suppress(InputError):  # The base's own tokenizer need not load.
-            spellings = tokenizer.token_strings() if named and (tokenizer := tokenizer_in(folder)) else []
-        return BaseFiles(files, {str(n): spellings[n] for n in sorted(named) if n < len(spellings)})
+            token_texts = tokenizer.token_strings() if named and (tokenizer := tokenizer_in(folder)) else []
+        return BaseFiles(files, {str(n): token_texts[n] for n in sorted(named) if n < len(token_texts)})
 
     @staticmethod
     def from_stored(stored: dict[str, bytes]) -> "BaseFiles":
@@ -67,5 +67,5 @@ def without_code(files: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def ids_in(value: Any) -> list[int]:
-    """A config names no token, one or several."""
+    """The token ids in a config value, which may be null, one id or a list."""
     return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int and number >= 0]

@@ -28,24 +28,24 @@ _PROBE_TOLERANCE = 1e-3  # Of the largest logit: well above fp32's rounding.
 
 
 def merged(base: Weights, folder: Path) -> Weights:
-    """Holds the whole model in fp32 while it works, and afterwards only the tensors that the adapter changed."""
+    """Merge an adapter into `base`. This loads the whole model in fp32, then keeps only the changed tensors."""
     file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
     if file is None:
         raise InputError(f"{folder} has {ADAPTER_CONFIG} but no {' or '.join(ADAPTER_WEIGHTS)}. Copy it again.")
     stored = unwrapped(open_tensors(file))
-    with torch.random.fork_rng([]), torch.no_grad(), _explaining(folder, base):
-        torch.default_generator.manual_seed(0)  # peft draws an adapter before it loads one.
+    with torch.random.fork_rng([]), torch.no_grad(), _explain_peft_errors(folder, base):
+        torch.default_generator.manual_seed(0)  # peft initialises an adapter randomly before loading it.
         settings = _settings(folder)
         config, tensors, model = _model_for_peft(base, stored, settings)
         values = _merged_values(model, settings, stored)
 
-    # An adapter on only one end of a tied matrix makes two matrices of it.
+    # An adapter on only the embedding or only the head unties them.
     published_name = format_of(config.family).published_name
     ours = {published_name(name): name for name, _ in build_model(config).named_parameters(remove_duplicate=False)}
     values = {ours[name]: value for name, value in values.items() if name in ours}
     if unset := next((name for name, value in values.items() if value.isnan().any()), None):
         raise InputError(
-            f"The adapter in {folder} leaves part of {base.spell(unset)} without values. If its vocabulary is larger "
+            f"The adapter in {folder} leaves part of {base.stored_name(unset)} without values. If its vocabulary is larger "
             "than the base's, save it with save_embedding_layers=True."
         )
     kept = build_model(config).specs
@@ -53,13 +53,13 @@ def merged(base: Weights, folder: Path) -> Weights:
         config = config.untied()
     result = {name: _unless_changed(tensors.get(name), values[name]) for name in build_model(config).specs}
     adapter = checksum(read_bytes(folder / ADAPTER_CONFIG)) + file_checksum(file)
-    return Weights(folder, build_model(config).config, result, spell=base.spell, unmerged=(base, adapter))
+    return Weights(folder, build_model(config).config, result, stored_name=base.stored_name, unmerged=(base, adapter))
 
 
 @contextmanager
-def _explaining(folder: Path, base: Weights) -> Iterator[None]:
+def _explain_peft_errors(folder: Path, base: Weights) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # What peft warns of is checked here.
+        with warnings.catch_warnings(action="ignore"):  # This module checks for what peft only warns about.
             yield
     except InputError:
         raise
@@ -75,7 +75,7 @@ def _explaining(folder: Path, base: Weights) -> Iterator[None]:
 def _settings(folder: Path) -> Any:
     import peft
 
-    given = read_json_object(folder / ADAPTER_CONFIG)
+    given = read_json_object(path := folder / ADAPTER_CONFIG)
     if given.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
         raise ValueError(f"its peft_type is unknown to peft {peft.__version__}")
     settings = peft.PEFT_TYPE_TO_CONFIG_MAPPING[given["peft_type"]].from_pretrained(str(folder))
@@ -84,9 +84,7 @@ def _settings(folder: Path) -> Any:
     if settings.task_type not in (None, "CAUSAL_LM"):
         raise ValueError(f"its task_type is {settings.task_type}, not CAUSAL_LM")
     if unknown := [key for key, value in given.items() if value and not hasattr(settings, key)]:
-        logger.warning(
-            f"peft {peft.__version__} does not know {', '.join(unknown)} in {folder / ADAPTER_CONFIG}, and ignores it."
-        )
+        logger.warning(f"peft {peft.__version__} ignores these keys of {path}: {', '.join(unknown)}.")
     settings.task_type, settings.inference_mode = None, True
     return settings
 
@@ -94,7 +92,7 @@ def _settings(folder: Path) -> Any:
 def _model_for_peft(base: Weights, stored: Tensors, settings: Any) -> tuple[ModelConfig, Tensors, nn.Module]:
     """The base's architecture and tensors, and a model that holds them under their published names."""
     config, tensors, runs_as = format_of(base.config.family).for_peft(base)
-    vocab_size = _vocabulary_of(runs_as, stored, settings)
+    vocab_size = _adapter_vocab_size(runs_as, stored, settings)
     model = build_model(runs_as.with_vocab_size(vocab_size))
     model.allocate(torch.device("cpu"), lambda _: torch.float32)
     for name, parameter in model.named_parameters():
@@ -103,11 +101,11 @@ def _model_for_peft(base: Weights, stored: Tensors, settings: Any) -> tuple[Mode
         parameter.fill_(torch.nan)[shared] = value[shared]  # The adapter must bring the rows of any new tokens.
     model.eval()
     inner = format_of(runs_as.family).transformers_model(model)
-    return config.with_vocab_size(vocab_size), tensors, _Layers(model) if inner is None else inner
+    return config.with_vocab_size(vocab_size), tensors, _RenamedLayers(model) if inner is None else inner
 
 
-def _vocabulary_of(config: ModelConfig, stored: Tensors, settings: Any) -> int:
-    """An adapter that was trained with added tokens has an embedding of its own size."""
+def _adapter_vocab_size(config: ModelConfig, stored: Tensors, settings: Any) -> int:
+    """The adapter's vocabulary size, which exceeds the base's if it was trained with added tokens."""
     model, published_format = build_model(config), format_of(config.family)
     inner = published_format.transformers_model(model)
     table = next(module for module in model.modules() if isinstance(module, nn.Embedding))
@@ -121,7 +119,7 @@ def _vocabulary_of(config: ModelConfig, stored: Tensors, settings: Any) -> int:
     return max([config.vocab_size, *(token + 1 for indices in lists for token in indices)])
 
 
-class _Layers(nn.Module):
+class _RenamedLayers(nn.Module):
     """The layers of a family that transformers lacks, arranged under their authors' names. It cannot run."""
 
     def __init__(self, model: Any) -> None:
@@ -142,7 +140,7 @@ def _merged_values(model: Any, settings: Any, stored: Tensors) -> dict[str, Tens
     import peft
 
     adapted = peft.PeftModel(model, settings)
-    with TemporaryDirectory() as scratch:  # peft would pass over the tensors whose names have a wrapper's prefix.
+    with TemporaryDirectory() as scratch:  # peft would ignore the tensors whose names have a wrapper's prefix.
         write_safetensors(Path(scratch, ADAPTER_WEIGHTS[0]), stored)
         renames = getattr(model, "_checkpoint_conversion_mapping", None)
         report = adapted.load_adapter(scratch, "default", torch_device="cpu", key_mapping=renames)
@@ -152,16 +150,16 @@ def _merged_values(model: Any, settings: Any, stored: Tensors) -> dict[str, Tens
     if unused := [key for key in report.unexpected_keys if not _COPIES & set(key.split("."))]:
         raise ValueError(f"{unused[0]} has no place in the base")
 
-    expected = _probe(model)
+    expected = _probe_logits(model)
     _untie(model)  # Else merging into the embedding would change the head too.
     model = adapted.merge_and_unload()
-    if (_probe(model) - expected).abs().max() > _PROBE_TOLERANCE * expected.abs().max():
-        raise ValueError("the merged model gives other logits than the adapter does")
+    if (_probe_logits(model) - expected).abs().max() > _PROBE_TOLERANCE * expected.abs().max():
+        raise ValueError("the merged model gives different logits than the adapter does")
     return {name: parameter.detach() for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 
-def _probe(model: Any) -> Tensor:
-    if isinstance(model, _Layers):
+def _probe_logits(model: Any) -> Tensor:
+    if isinstance(model, _RenamedLayers):
         return torch.zeros(1)
     return model(input_ids=torch.arange(_PROBE_TOKENS)[None], use_cache=False).logits
 

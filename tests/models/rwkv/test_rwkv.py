@@ -48,7 +48,7 @@ def test_later_versions_start_with_identity_blocks_and_orthogonal_matrices(versi
 
 
 @pytest.mark.parametrize("case", ["rwkv4", "rwkv5", "rwkv6", "rwkv7"])
-def test_first_update_shows_the_authors_rates_and_weight_decay(case):
+def test_first_update_shows_the_authors_learning_rates_and_weight_decay(case):
     """Adam's first step moves every weight that has a gradient by exactly its rate."""
     random_binidx("data")
     before = dict(llmtrain.load_model(GOLDEN / case).named_parameters())

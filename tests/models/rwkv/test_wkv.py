@@ -80,7 +80,7 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_length(version):
 def test_a_kernel_is_used_only_if_it_passes_the_check(monkeypatch, factor, verdict):
     monkeypatch.setattr(operator, "find_spec", lambda name: True)
     wkv, calls = Wkv(7), []
-    wkv._kernel = lambda dtype, *inputs: calls.append(1) or chunked.wkv7(*inputs) * factor
+    wkv._kernel = lambda dtype, *inputs: calls.append(1) or chunked.wkv7(*inputs, None, 32) * factor
     reason = wkv.use_kernels(2, 8, torch.bfloat16, torch.device("cpu"))
     wkv(*example_inputs(7, 1, 4, 2, 8, torch.Generator()), starts=None, memory=None)
     assert (reason is None and len(calls) == 2) if verdict is None else (verdict in reason and len(calls) == 1)

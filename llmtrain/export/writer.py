@@ -61,7 +61,8 @@ def export(
         else:
             shutil.rmtree(scratch, ignore_errors=True)  # Remove the leftovers of a killed export.
             scratch.mkdir()
-            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes, added)
+            _write_metadata(scratch, published, pretrained, tokenizer, added)  # First, as its check may fail.
+            _write_tensors(scratch, published, shard_bytes)
         scratch.rename(out)
         sync_folder(out.parent)
     except OSError as error:
@@ -131,7 +132,11 @@ def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
 
 
-def _write_shards(folder: Path, tensors: Tensors, shard_bytes: int) -> None:
+def _write_tensors(folder: Path, published: Published, shard_bytes: int) -> None:
+    tensors = published.tensors
+    if published.format == "adapter":
+        write_safetensors(folder / ADAPTER_WEIGHTS[0], tensors)
+        return
     shards: list[Tensors] = [{}]
     for name, tensor in tensors.items():
         if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
@@ -150,15 +155,10 @@ def _write_shards(folder: Path, tensors: Tensors, shard_bytes: int) -> None:
     write_synced(folder / "model.safetensors.index.json", json_bytes(index))
 
 
-def _write_folder(
-    folder: Path,
-    published: Published,
-    pretrained: Pretrained,
-    tokenizer: Tokenizer | None,
-    shard_bytes: int,
-    added: range,
+def _write_metadata(
+    folder: Path, published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None, added: range
 ) -> None:
-    """Write the small files first, so that the tokenizer's check can fail before the slow write of the weights."""
+    """Write the configs, the tokenizer and the base's files, and verify the tokenizer."""
     weights, defaults, is_adapter = pretrained.weights, pretrained.defaults, published.format == "adapter"
     base, own_format = weights.base_files(), format_of(weights.config.family)
     base = replace(base, seq_len=max(base.seq_len, defaults.seq_len if defaults else 0))
@@ -184,8 +184,3 @@ def _write_folder(
         write_synced(folder / name, content)
     if exported:
         exported.verify(folder)
-
-    if is_adapter:
-        write_safetensors(folder / ADAPTER_WEIGHTS[0], published.tensors)
-    else:
-        _write_shards(folder, published.tensors, shard_bytes)

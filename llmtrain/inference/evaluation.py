@@ -42,9 +42,9 @@ def data_config(
 ) -> DataConfig:
     """Return `given` with the text format that the model was trained on, and detect fine-tuning examples."""
     config = (pretrained.defaults or InferenceDefaults.of_published(tokenizer)).applied_to(given)
-    as_sft = replace(config, format="sft", pack=False)
-    if tokenizer and (given.format == "sft" or (may_be_examples and is_example(first_record(source.files[0], as_sft)))):
-        return replace(as_sft, template=pretrained.template(tokenizer))
+    sft = replace(config, format="sft", pack=False)
+    if tokenizer and (config.format == "sft" or (may_be_examples and is_example(first_record(source.files[0], sft)))):
+        return replace(sft, template=pretrained.template(tokenizer))
     return config
 
 

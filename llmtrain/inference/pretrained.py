@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -184,8 +183,7 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
             raise InputError(f"Cannot open the LoRA's base. {error} {advice}") from None
         candidates = opened.weights.candidate_bases(config)
         if verify or len(candidates) > 1:
-            matching = (one for one in candidates if f"{one.fingerprint():x}" == base.fingerprint)
-            candidates = list(islice(matching, 1))
+            candidates = [one for one in candidates if f"{one.fingerprint():x}" == base.fingerprint]
         if not candidates:
             raise InputError(f"The weights in {place} are not the LoRA's base: their fingerprint differs. {advice}")
         frozen, base = candidates[0].tensors, replace(base, name=moved_base or base.name)

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     parser.add_model_arguments()
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="the new folder; for RWKV, the new .pth")
-    add("--format", metavar="F", help="llama: convert, to need no remote code; adapter: a LoRA for peft, unmerged")
+    add("--format", metavar="F", help="llama: convert, to need no remote code; adapter: an unmerged LoRA for peft")
     add("--shard-gb", type=real, default=5.0, metavar="N", help="the largest shard, in GB; 5 by default")
     options = parser.parse_args(arguments)
 

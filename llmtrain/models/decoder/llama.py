@@ -70,17 +70,14 @@ class LlamaFormat(PublishedFormat):
     def write(self, weights: Weights) -> Published:
         config = weights.config
         assert isinstance(config, DecoderConfig)
-        attention_bias, mlp_bias = (
-            config.qkv_bias or config.attention_output_bias,
-            config.gate_up_bias or config.down_bias,
-        )
+        attention_bias = config.qkv_bias or config.attention_output_bias
+        mlp_bias = config.gate_up_bias or config.down_bias
         tensors = dict(weights.tensors)
         # transformers has biases on all of a layer's projections or on none.
         for name, tensor in weights.tensors.items():
             if name.endswith("_proj.weight") and (attention_bias if ".self_attn." in name else mlp_bias):
-                tensors.setdefault(
-                    name.removesuffix("weight") + "bias", LazyTensor.zeros(tensor.shape[:1], tensor.dtype)
-                )
+                zeros = LazyTensor.zeros(tensor.shape[:1], tensor.dtype)
+                tensors.setdefault(name.removesuffix("weight") + "bias", zeros)
         settings = {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",

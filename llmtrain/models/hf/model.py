@@ -70,9 +70,7 @@ class HfModel(LanguageModel):
         return {"ids": [], "past": None}
 
     def next_logits(self, input_ids: Tensor, cache: dict[str, Any]) -> Tensor:
-        if (
-            "past_key_values" not in signature(self.inner.forward).parameters
-        ):  # Such models each have their own cache type.
+        if "past_key_values" not in signature(self.inner.forward).parameters:  # It has a cache type of its own.
             return super().next_logits(input_ids, cache["ids"])
         output = self.inner(input_ids=input_ids, past_key_values=cache["past"], use_cache=True)
         cache["past"] = output.past_key_values

@@ -39,9 +39,7 @@ class HfFormat(PublishedFormat):
             tied, model = _names_of_each_parameter(model), build_model(config)
             tensors = _under_every_name(tensors, tied)
             if name := _differs_where_tied(model, tensors):
-                raise InputError(
-                    f"{name} in {folder} differs from the tensor that this architecture always ties it to."
-                )
+                raise InputError(f"{name} in {folder} differs from the tensor that this architecture ties it to.")
         groups = _names_of_each_parameter(model)
         aliases = {name for names in groups for name in names[1:]}
         tensors = {name: tensor for name, tensor in _under_every_name(tensors, groups).items() if name not in aliases}

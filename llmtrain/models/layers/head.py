@@ -33,11 +33,13 @@ class Head(nn.Linear):
         """
         if targets is None or weights is None:
             return super().forward(hidden)
-        device = self.kernel_device or hidden.device
-        dtype = compute_dtype(hidden) if is_fast(compute_dtype(hidden), device) else torch.float32
-        flat = hidden.flatten(0, -2), self.weight, targets.reshape(-1, 1), weights.reshape(-1, 1)
+        dtype = compute_dtype(hidden)
+        dtype = dtype if is_fast(dtype, self.kernel_device or hidden.device) else torch.float32
+        hidden, targets, weights = hidden.flatten(0, -2), targets.reshape(-1, 1), weights.reshape(-1, 1)
+        # An autograd function cannot see `no_grad`, and would compute gradients in evaluation too.
+        inputs = [x if torch.is_grad_enabled() else x.detach() for x in (hidden, self.weight)]
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(*flat, self, device, dtype, torch.is_grad_enabled())
+            return _ChunkedLoss.apply(*inputs, targets, weights, self, dtype)
 
 
 def whole_loss(logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0) -> Tensor:
@@ -68,19 +70,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        matrix: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        head: Head,
-        device: torch.device,
-        dtype: torch.dtype,
-        needs_grad: bool,
+        ctx: Any, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, head: Head, dtype: torch.dtype
     ) -> Tensor:
+        device = head.kernel_device or hidden.device
         ctx.dtypes = hidden.dtype, matrix.dtype
         hidden, matrix = hidden.to(dtype), matrix.to(dtype)
-        grad_hidden = torch.empty_like(hidden) if needs_grad and ctx.needs_input_grad[0] else None
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_matrix = None
         matmul = cpu.faster_matmul(dtype) if device.type == "cpu" else None
         softmax = cpu.softmax_in_place if device.type == "cpu" and dtype == torch.float32 else head.softmax
@@ -103,7 +98,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 gradient[each_row, peak.indices] += head.peak_penalty * peak.values
             if grad_hidden is not None:
                 grad_hidden[chunk] = matmul(gradient, matrix.T) if matmul else gradient @ matrix
-            if needs_grad and ctx.needs_input_grad[1]:
+            if ctx.needs_input_grad[1]:
                 grad_matrix = _add_product(grad_matrix, gradient.T, (states * weights[chunk]).to(dtype), device)
             del logits, gradient  # Free them before the next chunk's are allocated.
         ctx.save_for_backward(grad_hidden, grad_matrix, weights)
@@ -117,7 +112,7 @@ class _ChunkedLoss(torch.autograd.Function):
             grad_hidden = (grad_hidden * (weights * scale)).to(ctx.dtypes[0])
         if grad_matrix is not None:
             grad_matrix = grad_matrix.mul_(scale).to(ctx.dtypes[1])
-        return grad_hidden, grad_matrix, None, None, None, None, None, None
+        return grad_hidden, grad_matrix, None, None, None, None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, device: torch.device) -> Tensor:

@@ -38,10 +38,9 @@ def _matrix(config: RwkvConfig, name: str, shape: tuple[int, ...], generator: to
         gains |= {"att.receptance.weight": 0.0, "att.key.weight": 0.0, "ffn.key.weight": tallness}
     else:
         gains |= {"att.receptance.weight": 1.0, "att.key.weight": 0.1, "att.gate.weight": 0.1, "ffn.key.weight": 1.0}
-    gain = 0.1 * tallness if name.endswith("2") else gains.get(name)
-    if name in _ZERO or name.endswith("1") or gain == 0:
+    if name in _ZERO or name.endswith("1") or gains.get(name) == 0:
         return torch.zeros(shape)
-    assert gain, name
+    gain = 0.1 * tallness if name.endswith("2") else gains[name]
     # In fp64, so that the factorisation's rounding, which depends on the thread count, does not reach the weights.
     return nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64), gain, generator).float()
 

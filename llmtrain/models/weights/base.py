@@ -97,17 +97,15 @@ class Weights:
     def __post_init__(self) -> None:
         if not self.config.vocab_size:
             raise InputError(f"The config of {self.path} gives no vocab_size.")
-        specs = build_model(self.config).parameter_specs()
-        problems = [f"{self.stored_name(name)} is missing" for name in specs if name not in self.tensors]
+        specs, stored_name = build_model(self.config).parameter_specs(), self.stored_name
+        problems = [f"{stored_name(name)} is missing" for name in specs if name not in self.tensors]
         for name, tensor in self.tensors.items():
             if name not in specs or not isinstance(tensor, LazyTensor):
-                problems.append(f"{self.stored_name(name)} is not one of the model's tensors")
+                problems.append(f"{stored_name(name)} is not one of the model's tensors")
             elif not tensor.dtype.is_floating_point:
-                problems.append(f"{self.stored_name(name)} is quantised, as {tensor.dtype}")
+                problems.append(f"{stored_name(name)} is quantised, as {tensor.dtype}")
             elif tensor.shape != specs[name].shape:
-                problems.append(
-                    f"{self.stored_name(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}"
-                )
+                problems.append(f"{stored_name(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")
         if problems:
             raise InputError(
                 f"The weights in {self.path} do not fit their architecture: {_first_few(problems, '; ')}. "

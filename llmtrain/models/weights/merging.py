@@ -45,8 +45,8 @@ def merged(base: Weights, folder: Path) -> Weights:
     values = {ours[name]: value for name, value in values.items() if name in ours}
     if unset := next((name for name, value in values.items() if value.isnan().any()), None):
         raise InputError(
-            f"The adapter in {folder} leaves part of {base.stored_name(unset)} without values. If its vocabulary is larger "
-            "than the base's, save it with save_embedding_layers=True."
+            f"The adapter in {folder} leaves part of {base.stored_name(unset)} without values. If its vocabulary is "
+            "larger than the base's, save it with save_embedding_layers=True."
         )
     kept = build_model(config).specs
     if any(not any(values[name].equal(values[other]) for other in kept) for name in values.keys() - kept.keys()):

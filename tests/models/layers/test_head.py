@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmtrain.models.layers import head as head_module
@@ -68,3 +69,16 @@ def test_no_tensor_holds_all_the_logits():
     with Watch():
         head(hidden, targets, weights).backward()
     assert 101 < max(sizes) <= 16 * 101
+
+
+def test_kernels_follow_the_runs_device_and_not_the_tensors(monkeypatch):
+    asked = []
+    monkeypatch.setattr(head_module, "chunk_tokens", lambda _, device: asked.append(device.type) or 16)
+    monkeypatch.setattr(head_module, "is_fast", lambda _, device: device.type == "cuda")
+    with FakeTensorMode():
+        head, hidden = Head(8, 101, peak_penalty=1e-4), torch.randn(3, 25, 8, requires_grad=True)
+        head.set_up_training(torch.device("cuda"), compile=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            head(hidden, torch.zeros(3, 25, dtype=torch.long), torch.ones(3, 25)).backward()
+    assert asked == ["cuda"]
+    assert head.weight.grad.shape == (101, 8)

@@ -68,7 +68,7 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_length(version):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: (storages.update({x.untyped_storage().data_ptr(): x}), x)[1], lambda x: x
         ):
-            getattr(chunked, f"wkv{version}")(*inputs)
+            Wkv(version)(*inputs, starts=None, memory=None)
         return sum(x.untyped_storage().nbytes() for x in storages.values())
 
     assert kept(2048) < 4.3 * kept(512)

@@ -23,6 +23,7 @@ _TURNS = [
 class ExportedTokenizer:
     def __init__(self, tokenizer: Tokenizer, defaults: InferenceDefaults | None, model_config: dict[str, Any]) -> None:
         """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
+        self.original = tokenizer
         defaults = defaults or InferenceDefaults.of_published(tokenizer)
         is_fine_tuned = defaults.template != "auto"
         self._template = ChatTemplate(defaults.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
@@ -51,10 +52,10 @@ class ExportedTokenizer:
             return
         try:
             theirs = loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # A template raises whatever it likes.
+        except Exception as error:  # A template can raise any exception.
             theirs = first_line(error)
         if theirs != ours:
             raise Failure(
-                f"Nothing was exported: transformers would turn a chat into {theirs}, where training gave {ours}. "
+                f"Nothing was exported: transformers would tokenise a chat as {theirs}, but training gave {ours}. "
                 "Name a tokenizer.json of the same vocabulary with --tokenizer."
             )

@@ -1,23 +1,23 @@
-"""Writing a model, a tensor at a time, in the form that its family's own tools read."""
+"""Writing a model, one tensor at a time, in the format that its family's own tools read."""
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from llmtrain.config.families.telechat import TelechatConfig
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.export.config import configs
-from llmtrain.export.padding import padded
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.inference.pretrained import Pretrained
-from llmtrain.models.base_files import CONFIG, GENERATION, without_code
+from llmtrain.models import build_model
 from llmtrain.models.lora import DOWN
-from llmtrain.models.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from llmtrain.models.published import published_name, to_published
-from llmtrain.models.weights import Published
+from llmtrain.models.weights.base import Published, Tensors, Weights
+from llmtrain.models.weights.base_files import CONFIG, GENERATION, without_code
+from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from llmtrain.models.weights.published import format_of, to_published
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 from llmtrain.system.log import logger
@@ -33,7 +33,7 @@ def export(
     shard_bytes: int,
     vocab_size: int = 0,
 ) -> Path:
-    """Returns the folder or file that was written. It appears whole or not at all, and never replaces anything.
+    """Write the model atomically, without overwriting anything, and return the new folder or file.
 
     A smaller vocabulary is padded to `vocab_size`.
     """
@@ -41,7 +41,7 @@ def export(
     added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
     if added:
         logger.info(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
-        weights = padded(weights, vocab_size, dtype)
+        weights = _padded(weights, vocab_size, dtype)
     published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
     if dtype:
         tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
@@ -59,14 +59,15 @@ def export(
             with TorchFileWriter(scratch) as file:
                 file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
         else:
-            shutil.rmtree(scratch, ignore_errors=True)  # What a killed export left must not go along.
+            shutil.rmtree(scratch, ignore_errors=True)  # Remove the leftovers of a killed export.
             scratch.mkdir()
-            _write_folder(scratch, published, pretrained, tokenizer, shard_bytes, added)
+            _write_metadata(scratch, published, pretrained, tokenizer, added)  # First, as its check may fail.
+            _write_tensors(scratch, published, shard_bytes)
         scratch.rename(out)
         sync_folder(out.parent)
     except OSError as error:
         kind = Failure if scratch.exists() else InputError
-        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with room.") from None
+        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with free space.") from None
     finally:
         if scratch.is_file():
             scratch.unlink()
@@ -74,22 +75,37 @@ def export(
     return out
 
 
+def _padded(weights: Weights, vocab_size: int, export_dtype: torch.dtype | None) -> Weights:
+    """Grow the vocabulary. Each new row is the mean of the old rows, so its logit is never the highest."""
+    config, tensors = weights.config.with_vocab_size(vocab_size), dict(weights.tensors)
+    for name, spec in build_model(config).specs.items():
+        if spec.shape != (tensor := tensors[name]).shape:
+            offset = format_of(config.family).padding_offset(weights, name, export_dtype or tensor.dtype)
+            tensors[name] = LazyTensor(spec.shape, tensor.dtype, partial(_with_more_rows, tensor, vocab_size, offset))
+    return replace(weights, config=config, tensors=tensors, published=None)
+
+
+def _with_more_rows(tensor: LazyTensor, rows: int, offset: torch.Tensor) -> torch.Tensor:
+    old = tensor.read()
+    row = (old.float().mean(0) + offset).to(old.dtype)
+    return torch.cat([old, row.expand(rows - len(old), *row.shape)])
+
+
 def _adapter(pretrained: Pretrained) -> Published:
-    """What peft's `save_pretrained` writes, under the names of the family's authors."""
+    """The LoRA as peft's `save_pretrained` would write it, under the family's published names."""
     lora, config = pretrained.lora, pretrained.weights.config
     if lora is None or lora.base is None:
         raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
     if Path(lora.base.name, ADAPTER_CONFIG).is_file():
-        logger.warning(
-            f"peft cannot stack this adapter on {lora.base.name}, which has one. Load it on an export of that folder."
-        )
-    theirs = {published_name(config, name): tensor for name, tensor in lora.tensors.items()}
+        logger.warning(f"peft cannot stack this adapter on the one in {lora.base.name}. Load it on an export of that.")
+    theirs = {format_of(config.family).published_name(name): tensor for name, tensor in lora.tensors.items()}
     layers = [name.removesuffix(DOWN) for name in theirs if name.endswith(DOWN)]
     tensors = {}
     for name, tensor in theirs.items():
         layer, _, leaf = name.rpartition(".")
-        tensors[f"base_model.model.{layer}{'.base_layer' * (layer in layers)}.{leaf}"] = tensor
-    # A checkpoint's own folder lasts only until its run's retention removes it.
+        wrapper = ".base_layer" if layer in layers else ""
+        tensors[f"base_model.model.{layer}{wrapper}.{leaf}"] = tensor
+    # If the base is a checkpoint, name it as the user did: its run's retention may delete the checkpoint's own folder.
     base = pretrained.base.name if pretrained.base and pretrained.base.checkpoint else lora.base.name
     settings = {
         "peft_type": "LORA",
@@ -116,8 +132,12 @@ def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
 
 
-def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int) -> None:
-    shards: list[dict[str, LazyTensor]] = [{}]
+def _write_tensors(folder: Path, published: Published, shard_bytes: int) -> None:
+    tensors = published.tensors
+    if published.format == "adapter":
+        write_safetensors(folder / ADAPTER_WEIGHTS[0], tensors)
+        return
+    shards: list[Tensors] = [{}]
     for name, tensor in tensors.items():
         if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
             shards.append({})
@@ -135,39 +155,26 @@ def _write_shards(folder: Path, tensors: dict[str, LazyTensor], shard_bytes: int
     write_synced(folder / "model.safetensors.index.json", json_bytes(index))
 
 
-def _write_folder(
-    folder: Path,
-    published: Published,
-    pretrained: Pretrained,
-    tokenizer: Tokenizer | None,
-    shard_bytes: int,
-    added: range,
+def _write_metadata(
+    folder: Path, published: Published, pretrained: Pretrained, tokenizer: Tokenizer | None, added: range
 ) -> None:
-    """The small files come first, so that a tokenizer that fails its check does so before the long part."""
-    base, defaults, is_adapter = pretrained.weights.base_files(), pretrained.defaults, published.format == "adapter"
+    """Write the configs, the tokenizer and the base's files, and verify the tokenizer."""
+    weights, defaults, is_adapter = pretrained.weights, pretrained.defaults, published.format == "adapter"
+    base, own_format = weights.base_files(), format_of(weights.config.family)
     base = replace(base, seq_len=max(base.seq_len, defaults.seq_len if defaults else 0))
-    needs_code = "auto_map" in (published.config or {})
     exported = ExportedTokenizer(tokenizer, defaults, published.config or {}) if tokenizer else None
-    config, generation = configs(published, base, tokenizer, exported)
+    config, generation = configs(own_format, published, base, exported)
     if added:
         generation["suppress_tokens"] = [*generation.get("suppress_tokens", []), *added]
 
     files = {name: content for name, content in base.files.items() if name != CONFIG}
     if is_adapter or "auto_map" not in config:
         files = without_code(files)
-    elif files == without_code(files) and needs_code:
-        logger.warning(
-            "To load this folder in transformers, copy the authors' *.py files into it, or use --format llama."
-        )
-    ours = pretrained.weights.config
-    if published.format == "llama" and isinstance(ours, TelechatConfig) and base.seq_len > ours.context_length:
-        logger.warning(
-            f"As a LLaMA, this model gives other logits past model.context_length={ours.context_length} tokens."
-        )
+    own_format.warn_on_export(weights.config, published.format, base)
     if exported:
         files |= exported.files
     elif not is_adapter:
-        logger.warning("The model brings no tokenizer, so the folder has none. Add one with --tokenizer.")
+        logger.warning("The model has no tokenizer, so the folder has none. Add one with --tokenizer.")
     if defaults:
         files[DEFAULTS_FILE] = defaults.to_bytes()
     files[GENERATION] = json_bytes(generation)
@@ -177,8 +184,3 @@ def _write_folder(
         write_synced(folder / name, content)
     if exported:
         exported.verify(folder)
-
-    if is_adapter:
-        write_safetensors(folder / ADAPTER_WEIGHTS[0], published.tensors)
-    else:
-        _write_shards(folder, published.tensors, shard_bytes)

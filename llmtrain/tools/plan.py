@@ -14,9 +14,9 @@ from llmtrain.engine import Alternative, alternatives
 from llmtrain.errors import InputError
 from llmtrain.inference.locating import base_of_adapter
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.base_files import CONFIG
-from llmtrain.models.merging import ADAPTER_CONFIG
-from llmtrain.models.published import published_architecture
+from llmtrain.models.weights.base_files import CONFIG
+from llmtrain.models.weights.merging import ADAPTER_CONFIG
+from llmtrain.models.weights.published import published_architecture
 from llmtrain.sizing import memory
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.state import BaseReference, TrainState
-from llmtrain.models.weights import Weights
+from llmtrain.models.weights.base import Weights
 from llmtrain.training.resume.history import CheckpointInfo, History
 
 

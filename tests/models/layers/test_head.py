@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmtrain.models.layers import head as head_module
@@ -9,7 +10,7 @@ from llmtrain.models.layers.head import Head
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head_module, "chunk_rows", lambda *_: 16)
+    monkeypatch.setattr(head_module, "chunk_tokens", lambda *_: 16)
 
 
 def case(device="cpu"):
@@ -43,7 +44,7 @@ def test_compiled_softmax_in_bf16_is_one_graph_for_all_chunks(monkeypatch):
     head, *inputs = case()
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    head.compile_softmax()
+    head.set_up_training(torch.device("cpu"), compile=True)
     assert_equals_cross_entropy(head, *inputs, torch.bfloat16, 1e-2)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
@@ -68,3 +69,16 @@ def test_no_tensor_holds_all_the_logits():
     with Watch():
         head(hidden, targets, weights).backward()
     assert 101 < max(sizes) <= 16 * 101
+
+
+def test_kernels_follow_the_runs_device_and_not_the_tensors(monkeypatch):
+    asked = []
+    monkeypatch.setattr(head_module, "chunk_tokens", lambda _, device: asked.append(device.type) or 16)
+    monkeypatch.setattr(head_module, "is_fast", lambda _, device: device.type == "cuda")
+    with FakeTensorMode():
+        head, hidden = Head(8, 101, peak_penalty=1e-4), torch.randn(3, 25, 8, requires_grad=True)
+        head.set_up_training(torch.device("cuda"), compile=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            head(hidden, torch.zeros(3, 25, dtype=torch.long), torch.ones(3, 25)).backward()
+    assert asked == ["cuda"]
+    assert head.weight.grad.shape == (101, 8)

@@ -37,7 +37,7 @@ def test_chunked_form_in_fp32_equals_the_recurrence_in_fp64(version, length, hea
     direction = torch.randn(expected.shape, generator=generator)
     results = [
         (y, *torch.autograd.grad((y * direction).sum(), inputs, materialize_grads=True))
-        for y in (getattr(chunked, f"wkv{version}")(*inputs, starts), expected)
+        for y in (Wkv(version)(*inputs, starts=starts, memory=None), expected)
     ]
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * (theirs.norm() + 1)
@@ -68,7 +68,7 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_length(version):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: (storages.update({x.untyped_storage().data_ptr(): x}), x)[1], lambda x: x
         ):
-            getattr(chunked, f"wkv{version}")(*inputs)
+            Wkv(version)(*inputs, starts=None, memory=None)
         return sum(x.untyped_storage().nbytes() for x in storages.values())
 
     assert kept(2048) < 4.3 * kept(512)
@@ -80,7 +80,7 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_length(version):
 def test_a_kernel_is_used_only_if_it_passes_the_check(monkeypatch, factor, verdict):
     monkeypatch.setattr(operator, "find_spec", lambda name: True)
     wkv, calls = Wkv(7), []
-    wkv._kernel = lambda dtype, *inputs: calls.append(1) or chunked.wkv7(*inputs) * factor
+    wkv._kernel = lambda dtype, *inputs: calls.append(1) or chunked.wkv7(*inputs, None, 32) * factor
     reason = wkv.use_kernels(2, 8, torch.bfloat16, torch.device("cpu"))
     wkv(*example_inputs(7, 1, 4, 2, 8, torch.Generator()), starts=None, memory=None)
     assert (reason is None and len(calls) == 2) if verdict is None else (verdict in reason and len(calls) == 1)

@@ -1,0 +1,115 @@
+"""Reading and writing weights in the formats that each family's authors publish."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from llmtrain.config.families import FALLBACK_FAMILY, FAMILIES, family_named
+from llmtrain.config.families.base import ModelConfig
+from llmtrain.errors import InputError
+from llmtrain.models.hf.rope import with_context_length
+from llmtrain.models.weights.base import Published, Tensors, Weights, tensors_in_folder, unwrapped
+from llmtrain.models.weights.base_files import CONFIG, BaseFiles
+from llmtrain.storage.files import read_json_object
+from llmtrain.storage.tensor_files import open_tensors
+
+
+class PublishedFormat:
+    """How one family's weights are published. Plug-ins get this base class, which writes our own names unchanged."""
+
+    NAME = "safetensors"
+    ALIASES: tuple[str, ...] = ("hf",)  # Other values of `--format` that mean `NAME`.
+
+    def recognises(self, settings: dict[str, Any]) -> bool:
+        """Whether a `config.json` describes this family. If it can, override `architecture` and `read` too."""
+        return False
+
+    def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
+        raise NotImplementedError
+
+    def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
+        raise NotImplementedError
+
+    def read_by_shapes(self, path: Path, settings: dict[str, Any] | None, tensors: Tensors) -> Weights | None:
+        """Read weights whose tensors alone define the architecture, or return None. A lone file has no `settings`."""
+        return None
+
+    def write(self, weights: Weights) -> Published:
+        return Published(self.NAME, weights.tensors, weights.config.architecture())
+
+    def writers(self) -> dict[str, Callable[[Weights], Published]]:
+        """The writer for each value of `--format`."""
+        return {self.NAME: self.write}
+
+    def published_name(self, name: str) -> str:
+        """The authors' name for one of our parameters."""
+        return name
+
+    def with_context_length(self, settings: dict[str, Any], length: int) -> dict[str, Any]:
+        """An exported `config.json` whose stated context length covers `length` tokens, where that is safe."""
+        return with_context_length(settings, length)
+
+    def padding_offset(self, weights: Weights, name: str, dtype: torch.dtype) -> Tensor:
+        """What to add to the mean row of the tensor `name` to get the row of a token that pads the vocabulary."""
+        return torch.zeros(())
+
+    def warn_on_export(self, config: ModelConfig, format_name: str, base: BaseFiles) -> None:
+        """Log any limitation of the folder that is being written."""
+
+    def for_peft(self, base: Weights) -> tuple[ModelConfig, Tensors, ModelConfig]:
+        """The architecture and tensors that others' adapters were trained on, and the config of the model to run."""
+        return base.config, base.tensors, base.config
+
+    def transformers_model(self, model: nn.Module) -> Any:
+        """The transformers model that `model` wraps, or None."""
+
+
+def format_of(family: str) -> PublishedFormat:
+    return resolve_name(family_named(family).published_format)()
+
+
+def read_published(path: Path, family: str | None = None) -> Weights:
+    """Open a Hugging Face folder or a single file of weights."""
+    settings = None if path.is_file() else read_json_object(path / CONFIG)
+    tensors = unwrapped(open_tensors(path)) if settings is None else tensors_in_folder(path, settings)
+    for name in FAMILIES:
+        if weights := format_of(name).read_by_shapes(path, settings, tensors):
+            return weights
+    config = published_architecture(path, family)
+    weights = format_of(config.family).read(path, config, Published(config.family, tensors, settings))
+    return replace(weights, base_files=cache(partial(BaseFiles.of_folder, path)))
+
+
+def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:
+    """The architecture that a folder's `config.json` describes. Asking for the fallback family skips the others."""
+    settings = read_json_object(folder / CONFIG)
+    try:
+        candidates = [] if family == FALLBACK_FAMILY else FAMILIES
+        found = next((name for name in candidates if format_of(name).recognises(settings)), FALLBACK_FAMILY)
+        return format_of(found).architecture(folder, settings)
+    except KeyError as error:
+        kind = settings.get("model_type") or "model"
+        raise InputError(f"{folder / CONFIG} lacks {error}, which a {kind} config needs.") from None
+
+
+def to_published(weights: Weights, wanted: str | None) -> Published:
+    """Convert to the format `wanted`, by default the family's own. Tensors read in that format are kept as read."""
+    own = format_of(weights.config.family)
+    name = own.NAME if wanted is None or wanted in own.ALIASES else wanted
+    if name not in (writers := own.writers()):
+        raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
+    written, read = writers[name](weights), weights.published
+    if read and read.format == name and (read.config is None or _has_published_names(read, written)):
+        return replace(written, tensors=read.tensors)
+    return written
+
+
+def _has_published_names(read: Published, written: Published) -> bool:
+    """Whether `read` has the usual names, with or without their prefix. transformers 5 alone also loads others."""
+    return all(name in read.tensors or name.partition(".")[2] in read.tensors for name in written.tensors)

@@ -172,8 +172,7 @@ def test_keeping_fewer_on_a_resume_makes_room_before_the_next_save(taken_at_each
 def on_other_hosts(monkeypatch):
     """Where the kernel's lock holds nobody out."""
     monkeypatch.setattr(lock.FolderLock, "_try_kernel_lock", lambda _: True)
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(lock, "_SECONDS_UNTIL_DEAD", 1)
+    monkeypatch.setattr(lock, "_LEASE_SECONDS", 1)
     Path("run").mkdir()
 
 
@@ -182,7 +181,7 @@ def test_live_job_on_another_host_keeps_a_second_out_and_a_dead_one_does_not(on_
         first.acquire()
         with pytest.raises(InputError, match=f"Another job is running in run.dir=run, as process {os.getpid()} on"):
             train("run")
-        left_behind = Path("run/.lock").read_bytes()
+        left_behind = Path("run/.lock").read_bytes().replace(b"host=", b"host=another-")
     Path("run/.lock").write_bytes(left_behind)
     assert train("run").finished
     assert not Path("run/.lock").exists()

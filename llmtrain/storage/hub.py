@@ -1,51 +1,39 @@
-"""Names on the Hugging Face hub, as local folders."""
+"""Resolves names on the Hugging Face hub to local folders."""
 
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.log import progress_logger
+from llmtrain.system.rank_info import RankInfo
 
-_SECONDS_FOR_AN_ANSWER = 8
-_SECONDS_BEFORE_A_BAR = 2
+_TIMEOUT_SECONDS = 8
 _RETRY_SECONDS = (1, 2, 4, 8, 16)
-_LONGEST_WAIT = 300  # The hub counts requests over five minutes.
+_MAX_WAIT_SECONDS = 300  # The hub counts requests over five minutes.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_FILE_ENDINGS: tuple[str, ...] = (
-    ".json",
-    ".model",
-    ".txt",
-    ".pt",
-    ".pth",
-    ".bin",
-    ".safetensors",
-    ".jsonl",
-    ".gz",
-    ".zst",
-    ".parquet",
-)
-_FILE_ENDINGS += (".csv", ".tsv", ".npy", ".arrow", ".tiktoken")
+_FILE_SUFFIX = re.compile(r"\.(arrow|bin|csv|gz|jsonl?|model|npy|parquet|pth?|safetensors|tiktoken|tsv|txt|zst)$")
 
 
 def is_name(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not name.endswith(_FILE_ENDINGS)
+    """Whether `name` looks like a hub repository rather than a file."""
+    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_SUFFIX.search(name)
 
 
 def absolute(name: str) -> str:
-    """A path in the one spelling that is the same from any working directory; a hub name as it is."""
+    """Return an existing path as an absolute one, and anything else, such as a hub name, unchanged."""
     return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 @contextmanager
 def retrying() -> Iterator[None]:
-    """Within it, each request that the hub answers with 429 or 5xx is sent again.
+    """Within this context, retry each request that the hub answers with status 429 or 5xx.
 
-    This is done beneath the libraries, which retry only some requests and take other failures for a missing file.
+    This wraps the HTTP client, as the libraries retry only some requests and treat other failures as missing files.
     """
     from huggingface_hub import get_session
 
@@ -59,14 +47,12 @@ def retrying() -> Iterator[None]:
             if response.status_code != 429 and response.status_code < 500:
                 return response
             response.close()
-            if (usual := next(waits, None)) is None:
+            if (backoff := next(waits, None)) is None:
                 failures.append(RuntimeError(f"the hub keeps answering with status {response.status_code}"))
-            else:
-                seconds = _seconds_to_wait(response.headers, usual)
-                progress_logger.info(
-                    f"The hub answered with status {response.status_code}. Retrying in {seconds:.0f} s."
-                )
-                time.sleep(seconds)
+                break
+            seconds = _seconds_to_wait(response.headers, backoff)
+            progress_logger.info(f"The hub answered with status {response.status_code}. Retrying in {seconds:.0f} s.")
+            time.sleep(seconds)
         raise failures[0]
 
     client.send = send_with_retries
@@ -78,46 +64,43 @@ def retrying() -> Iterator[None]:
             raise failures[0]
 
 
-def _seconds_to_wait(headers: Any, usual: float) -> float:
-    asked = headers.get("Retry-After", "")
-    if used_up := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
-        asked = asked or used_up[1]
+def _seconds_to_wait(headers: Any, seconds: float) -> float:
+    requested = headers.get("Retry-After", "")
+    if exhausted := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
+        requested = requested or exhausted[1]
     with suppress(ValueError):
-        usual = int(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
-    return min(max(usual, 0), _LONGEST_WAIT)
+        seconds = (
+            int(requested) if requested.isdecimal() else parsedate_to_datetime(requested).timestamp() - time.time()
+        )
+    return min(max(seconds, 0), _MAX_WAIT_SECONDS)
 
 
 def commit_of(name: str, kind: str, revision: str | None = None) -> str:
-    """The commit that a branch or tag stands at. Where nothing answers, the hub's clients would wait for minutes."""
+    """Return the commit of a branch or tag. The timeout is short, as the hub's clients would wait for minutes."""
     from huggingface_hub import HfApi
 
     try:
         with retrying():
-            return str(HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=_SECONDS_FOR_AN_ANSWER).sha)
+            return str(HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
     except Exception as error:  # The client lets its HTTP library's errors through.
         raise InputError(first_line(error)) from None
 
 
-def unreachable(name: str, kind: str) -> str | None:
-    """Why the hub does not give that repository."""
-    try:
-        commit_of(name, kind)
-    except InputError as error:
-        return str(error)
-    return None
-
-
 def locate(name: str, patterns: list[str], what: str) -> Path:
-    """`name` itself if it is on disk, else the folder of that hub repository with the files that match `patterns`."""
+    """Return `name` if it is on disk. Otherwise download that repository's files that match `patterns`."""
     path = Path(name).expanduser()
     if name and path.exists():
         return path
     if not is_name(name):
         raise InputError(f"The {what} {name} does not exist. Check the path.")
 
-    problem = unreachable(name, "model")
-    try:  # Without the hub, an earlier download will do.
-        return _download(name, patterns, cached_only=problem is not None)
+    commit, problem = None, None
+    try:
+        commit = commit_of(name, "model")
+    except InputError as error:
+        problem = str(error)
+    try:
+        return _download(name, patterns, commit)
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise InputError(
             f"The {what} {name} is not on disk and could not be fetched from the Hugging Face hub "
@@ -126,18 +109,17 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
         ) from None
 
 
-def _download(name: str, patterns: list[str], cached_only: bool) -> Path:
+def _download(name: str, patterns: list[str], commit: str | None) -> Path:
+    """`commit` is None when the hub is unreachable, and then only the cache is used."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    class LateBar(tqdm):
-        """Without the delay, every rank draws a bar for files that are already in the cache."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options, delay=_SECONDS_BEFORE_A_BAR)
-
-        def refresh(self, *args: Any, **options: Any) -> None:
-            if not self.disable and self.format_dict["elapsed"] >= self.delay:  # tqdm's own ignores the delay.
-                super().refresh(*args, **options)
-
-    return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=cached_only, tqdm_class=LateBar))
+    show_bars = RankInfo.from_environment().rank == 0
+    with suppress(FileNotFoundError):  # The hub would also draw bars for files that are already cached.
+        snapshot_download(name, revision=commit, allow_patterns=patterns, local_files_only=True)
+        show_bars = False
+    with ExitStack() as stack:
+        if not (show_bars or are_progress_bars_disabled()):
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=commit is None))

@@ -1,4 +1,7 @@
-"""Pretrain language models from a config, with an exact resume on any number of devices."""
+"""Pretrain language models from a config, with an exact resume on any number of devices.
+
+This module is the public API. Start reading at `cli.py`; docs/architecture.md has a map of the packages.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,7 +20,7 @@ __version__ = "0.2.0"
 __all__ = ["Failure", "InputError", "LanguageModel", "ModelConfig", "TrainResult", "load_model", "open_binidx", "train"]
 
 # Imported on first use, so that the command line can answer before torch is loaded.
-_HOMES = {
+_LAZY_IMPORTS = {
     "LanguageModel": "llmtrain.models.base",
     "ModelConfig": "llmtrain.config.families.base",
     "load_model": "llmtrain.inference.pretrained",
@@ -27,6 +30,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'llmtrain' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_IMPORTS[name]), name)

@@ -1,5 +1,6 @@
-"""From arguments to a command, and from a failure to an exit status."""
+"""The entry point: dispatches to a command, and turns a failure into a message and an exit status."""
 
+import argparse
 import io
 import os
 import re
@@ -13,17 +14,17 @@ from llmtrain.system.log import logger
 from llmtrain.system.process import collect_garbage_rarely
 from llmtrain.system.rank_info import RankInfo
 
-# Each command's package under `commands/`.
+# Maps each command to its package under `commands/`.
 COMMANDS = {
     **dict.fromkeys(("train", "check", "plan", "trace", "inspect", "report", "repeat"), "runs"),
-    **dict.fromkeys(("prepare",), "data"),
+    "prepare": "data",
     **dict.fromkeys(("eval", "generate", "export"), "models"),
 }
-_TAKING_FLAGS = ("prepare", "eval", "generate", "export")
+_COMMANDS_WITH_DATA_FLAGS = ("prepare", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
-    if arguments is None:  # The process is ours.
+    if arguments is None:  # Started from the shell, so this process is ours to tune.
         collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -34,12 +35,12 @@ def main(arguments: list[str] | None = None) -> int:
         if RankInfo.from_environment().local_rank == 0:
             logger.error(failure)
         else:
-            time.sleep(2)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
+            time.sleep(2)  # Let local rank 0 print the error first: a launcher kills all ranks once one exits.
         return failure.status
     except KeyboardInterrupt:
         return Aborted.status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise Python fails again at exit.
         return 1
 
 
@@ -58,11 +59,11 @@ def _dispatch(arguments: list[str]) -> int:
     try:
         return import_module(f"llmtrain.commands.{COMMANDS[command]}.{command}").main(arguments)
     except InputError as error:
-        raise InputError(_with_flags(str(error))) if command in _TAKING_FLAGS else error from None
+        raise InputError(_with_flags(str(error))) if command in _COMMANDS_WITH_DATA_FLAGS else error from None
 
 
 def _with_flags(message: str) -> str:
-    """The readers speak of config keys, which some commands have as flags."""
+    """Replace the config keys in an error message with the flags that stand for them in the data commands."""
     keys = "text_field|encoding|text_split|skip_bad|subset|split|workers|seq_len|cache_dir|tokenizer|eod_token"
     keys += "|split_pattern|ignore_fields"
     flagged = re.sub(
@@ -73,11 +74,7 @@ def _with_flags(message: str) -> str:
 
 
 def _without_rank_flag(arguments: list[str]) -> list[str]:
-    """Launchers put `--local_rank=N` first, and say the same in the environment."""
-    kept, rest = [], iter(arguments)
-    for argument in rest:
-        if argument in ("--local_rank", "--local-rank"):
-            next(rest, None)
-        elif not re.fullmatch(r"--local[_-]rank=-?\d+", argument):
-            kept.append(argument)
-    return kept
+    """Drop the `--local_rank=N` that launchers add. The same value is in the environment."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank", nargs="?")
+    return parser.parse_known_args(arguments)[1]

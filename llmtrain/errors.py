@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class Failure(Exception):
-    """The run cannot go on, for a reason that the message explains: a full disk, too little memory, divergence."""
+    """The run cannot continue, for a reason that the message explains: a full disk, too little memory, divergence."""
 
     status = 1
     is_agreed = False
-    """Every rank raises this same failure."""
+    """Whether every rank raises this same failure."""
 
 
 class InputError(Failure):
@@ -25,7 +25,7 @@ class Interrupted(Failure):
 
 
 class Aborted(Failure):
-    """A second Ctrl-C, which does not wait for a save."""
+    """A second Ctrl-C stopped the run without waiting for a save."""
 
     status = 130
 
@@ -34,18 +34,18 @@ class Aborted(Failure):
 
 
 def failure_with(status: int, message: str) -> Failure:
-    """A failure that another process reported."""
+    """Rebuild a failure from the exit status and message that another process reported."""
     return {kind.status: kind for kind in (InputError, Interrupted, Aborted)}.get(status, Failure)(message)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests the nearest of `known`; empty if none is near."""
+    """Return a sentence, with a leading space, that suggests the closest of `known`, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

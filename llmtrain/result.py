@@ -13,4 +13,4 @@ class TrainResult:
     """The folder of that step's checkpoint."""
     finished: bool
     interrupted: bool = False
-    """A signal or the time limit stopped it, rather than `train.stop_at`: start it again."""
+    """Whether a signal or the time limit stopped the run, rather than `train.stop_at`. Start it again to resume."""

@@ -15,7 +15,7 @@ from llmtrain.config.compose import Composer
 from llmtrain.data import stream
 from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.sources.embedded import documents
-from llmtrain.run_dir import files as run_files
+from llmtrain.run_dir import lock
 from tests.helpers import (
     LLMTRAIN,
     ROOT,
@@ -162,7 +162,7 @@ def test_terminal_gets_a_progress_bar():
 
 @pytest.mark.slow
 def test_signal_saves_and_exits_143_and_a_second_job_is_kept_out(monkeypatch, capsys):
-    monkeypatch.setattr(run_files, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(lock, "_EXIT_WAIT_SECONDS", 0)
     settings = ["train.steps=100000", "checkpoint.every=5"]
     with started([*LLMTRAIN, *TINY, "run.dir=run", *settings]) as process:
         wait_for(lambda: saved_steps("run"), process)

@@ -59,7 +59,7 @@ def test_a_job_killed_on_this_machine_is_replaced_before_its_lease_expires(monke
     assert Path("run/.lock").exists()
     with acquired() as held:
         held.confirm()
-    assert not os.listdir("run")
+    assert not list(Path("run").iterdir())
 
 
 def test_a_suspended_job_keeps_its_lock_on_this_machine_and_loses_it_to_another_host(monkeypatch):
@@ -80,7 +80,7 @@ def test_an_empty_lock_file_or_an_earlier_releases_does_not_block(content):
     Path("run/.lock").write_bytes(content)
     with acquired() as held:
         held.confirm()
-    assert not os.listdir("run")
+    assert not list(Path("run").iterdir())
 
 
 def test_a_holder_that_cannot_renew_keeps_the_lock_until_it_is_taken(monkeypatch):

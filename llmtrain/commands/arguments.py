@@ -27,35 +27,29 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def add_run_arguments(self) -> None:
-        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a group's option or a key of the config")
-        self.add_argument("-cd", "--config-dir", metavar="DIR", help="your own options, such as DIR/experiment/x.yaml")
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a config override, as in Hydra")
+        self.add_argument("-cd", "--config-dir", metavar="DIR", help="your own configs, such as DIR/experiment/x.yaml")
 
     def add_reading_arguments(self) -> None:
-        self.add_argument(
-            "--text-field", metavar="NAME", help="the field that holds the text; text or content by default"
-        )
-        self.add_argument("--encoding", help="of text files that have no byte order mark; UTF-8 by default")
-        self.add_argument(
-            "--text-split",
-            choices=["none", "paragraphs", "lines"],
-            default="none",
-            help="of plain text, into documents",
-        )
-        self.add_argument("--skip-bad", action="store_true", help="leave out broken records, and report them")
+        splits = ["none", "paragraphs", "lines"]
+        self.add_argument("--text-field", metavar="NAME", help="the field with the text; by default text or content")
+        self.add_argument("--encoding", help="the encoding of text files without a byte order mark; by default UTF-8")
+        self.add_argument("--text-split", choices=splits, default="none", help="how to split plain text into documents")
+        self.add_argument("--skip-bad", action="store_true", help="skip broken records, and report them")
 
     def add_model_arguments(self, *, several: bool = False) -> None:
         kinds = "a run, a checkpoint, a Hugging Face folder or name, or a .pth"
         self.add_argument("models" if several else "model", nargs="+" if several else None, metavar="MODEL", help=kinds)
-        self.add_argument("--tokenizer", help="for weights that bring none; any kind that data.tokenizer takes")
-        self.add_argument("--eod-token", help="the token that ends a document, for a tokenizer that does not say")
-        self.add_argument("--split-pattern", metavar="REGEX", help="for a .tiktoken file: its pattern, or a known name")
-        self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, and for export the one that was read")
-        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one. export needs none")
-        self.add_argument("--base", metavar="MODEL", help="where a LoRA's base is, if it has moved")
+        self.add_argument("--tokenizer", help="the tokenizer, as in data.tokenizer, for a model that has none")
+        self.add_argument("--eod-token", help="the end-of-document token, if the tokenizer does not define one")
+        self.add_argument("--split-pattern", metavar="REGEX", help="a .tiktoken file's pattern, or a known one's name")
+        self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, or for export the stored dtype")
+        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one (unused by export)")
+        self.add_argument("--base", metavar="MODEL", help="a LoRA's base model, if it has moved")
 
 
 def job_of(options: argparse.Namespace) -> "Job":
-    """What `add_run_arguments` asked for."""
+    """Compose and validate the job from the options of `add_run_arguments`."""
     from llmtrain.config.compose import Composer
 
     (job,) = Composer(options.config_dir).jobs(options.overrides)
@@ -66,13 +60,13 @@ def job_of(options: argparse.Namespace) -> "Job":
 def open_model(
     model: str, options: argparse.Namespace, *, needs_tokenizer: bool
 ) -> tuple["Pretrained", "Tokenizer | None"]:
-    """What `add_model_arguments` asked for."""
+    """Open the model and its tokenizer from the options of `add_model_arguments`."""
     from llmtrain.inference.pretrained import open_pretrained
     from llmtrain.tokenizers import load_tokenizer
 
     pretrained = open_pretrained(model, base=options.base)
-    name, end = options.tokenizer, options.eod_token
-    tokenizer = load_tokenizer(name, end, options.split_pattern) if name else pretrained.tokenizer(end)
+    name, eod_token = options.tokenizer, options.eod_token
+    tokenizer = load_tokenizer(name, eod_token, options.split_pattern) if name else pretrained.tokenizer(eod_token)
     if tokenizer is None and needs_tokenizer:
         raise InputError(f"{model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
     return pretrained, tokenizer
@@ -80,7 +74,7 @@ def open_model(
 
 def count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 up")
+        raise argparse.ArgumentTypeError(f"{text} is not a non-negative whole number")
     return int(text)
 
 
@@ -92,5 +86,5 @@ def positive(text: str) -> int:
 
 def real(text: str) -> float:
     if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a number from 0 up")
+        raise argparse.ArgumentTypeError(f"{text} is not a non-negative number")
     return float(text)

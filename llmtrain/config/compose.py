@@ -36,13 +36,13 @@ class Job:
     typed_keys: list[str]
     """The keys that were given on the command line."""
     is_trial: bool = False
-    """A recipe without data, or under `+debug`, cut to a few steps."""
+    """Whether the job is cut to a few steps, as a recipe without data or with `+debug` is."""
     arguments: list[str] = field(default_factory=list)
     """The command line, for the run's record."""
     started_at: float = field(default_factory=time.time)
     is_check: bool = False
     repeats: dict[str, Any] | None = None
-    """The record of the start that this job repeats."""
+    """The start event that this job repeats."""
 
     def check(self) -> None:
         data = self.config.data
@@ -52,7 +52,7 @@ class Job:
 
 
 class Composer:
-    """`conf/` and a user's folder of further options. It leaves Hydra's global state to whoever calls us."""
+    """Composes jobs from `conf/` and a user's config folder, without using Hydra's global instance."""
 
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
@@ -66,15 +66,14 @@ class Composer:
         self._loader = ConfigLoaderImpl(search_path)
 
     def groups(self, among: Container[str] | None = None) -> dict[str, list[str]]:
-        """Each group's options. Listing them is slow enough to be worth asking for only some."""
+        """Return each config group's options. Listing them is slow, so `among` can limit the groups."""
         names = [name for name in sorted(self._loader.list_groups("")) if among is None or name in among]
         options_of = self._loader.repository.get_group_options
         return {name: found for name in names if name != "hydra" and (found := options_of(name))}
 
     def jobs(self, overrides: Sequence[str], *, sweep: bool = False) -> list[Job]:
-        return [
-            self._job(settings, overrides, sweep) for settings in parse_settings(overrides, self._loader, sweep=sweep)
-        ]
+        settings_by_job = parse_settings(overrides, self._loader, sweep=sweep)
+        return [self._job(settings, overrides, sweep) for settings in settings_by_job]
 
     def _job(self, settings: list[Setting], overrides: Sequence[str], sweep: bool) -> Job:
         typed_keys = [setting.key for setting in settings]
@@ -84,16 +83,16 @@ class Composer:
             naming.name_run(tree, choices, settings if sweep else None, is_trial)
             plain = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise InputError(f"Cannot compose the configuration: {_explain(error)}") from None
+            raise InputError(f"Cannot compose the configuration: {_describe_error(error)}") from None
         config = parse_config(cast(dict[str, Any], plain))
         config.run.dir = str(Path(config.run.dir).expanduser())
         if sweep and "divergence.rollback" not in typed_keys:  # A sweep is there to show which settings diverge.
             config.divergence.rollback = False
-        arguments = [*self._flags, *["--multirun"] * sweep, *overrides]
+        arguments = [*self._flags, "--multirun", *overrides] if sweep else [*self._flags, *overrides]
         return Job(trial.shorten(config, typed_keys) if is_trial else config, typed_keys, is_trial, arguments)
 
     def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
-        composed = self._loader.load_configuration("config", self._for_hydra(settings), RunMode.RUN, from_shell=False)
+        composed = self._loader.load_configuration("config", self._to_hydra(settings), RunMode.RUN, from_shell=False)
         choices = {key.partition("@")[0]: name for key, name in composed.hydra.runtime.choices.items() if name}
         given = cast(dict[str, Any], OmegaConf.to_container(composed))
         del given["hydra"]
@@ -104,16 +103,14 @@ class Composer:
         merged = {name: tree.get(name, {}) | given.get(name, {}) for name in tree | given}
         return OmegaConf.create(merged), choices
 
-    def _for_hydra(self, settings: list[Setting]) -> list[str]:
-        """Hydra takes any key here; the schema then refuses unknown ones, and can suggest the nearest."""
+    def _to_hydra(self, settings: list[Setting]) -> list[str]:
+        """Write the settings so that Hydra accepts any key. The schema rejects unknown ones, with a suggestion."""
         groups = self.groups([setting.key for setting in settings])
         plain, overlays = [], {}
         for setting in settings:
             key, value = setting.key, setting.value
             if key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath":
-                logger.warning(
-                    f"{key} has no effect: llmtrain runs jobs itself, and run.dir says where their files go."
-                )
+                logger.warning(f"{key} has no effect: llmtrain runs jobs itself, and writes their files to run.dir.")
             elif value is None:
                 plain.append(f"~{key}")
             elif key not in groups:
@@ -129,10 +126,10 @@ class Composer:
         return [*(overlays[key] for key in OVERLAYS if key in overlays), *plain]
 
 
-def _explain(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, yaml.YAMLError):
         return " ".join(str(error).split())
     if isinstance(error, UnicodeError):
         return "a YAML file is not UTF-8. Save it as UTF-8."
     key = getattr(error, "full_key", None)
-    return f"{first_line(error)}{f' (at {key})' if key else ''}."
+    return f"{first_line(error)} (at {key})." if key else f"{first_line(error)}."

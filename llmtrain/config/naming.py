@@ -10,9 +10,9 @@ from llmtrain.config.overrides import Setting
 from llmtrain.storage.files import checksum
 
 _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-_LONGEST_LABEL = 100
-# Changing one of these between two starts of a sweep goes on with the same jobs, unless it is what is swept.
-_SAME_JOB = re.compile(
+_MAX_LABEL_BYTES = 100
+# These keys are left out of a sweep job's name unless they are swept, so changing one resumes the same jobs.
+_KEYS_NOT_IN_LABEL = re.compile(
     r"(checkpoint|divergence|eval|hydra|log|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices|hang_minutes)$|data\.(cache_dir|workers)$"
     r"|train\.(steps|tokens|epochs|stop_at|max_minutes|micro_batch_size|compile|gradient_checkpointing|memory_check)$"
 )
@@ -21,7 +21,7 @@ _SAME_JOB = re.compile(
 def name_run(tree: DictConfig, choices: dict[str, str], sweep_job: list[Setting] | None, is_trial: bool) -> None:
     """Fill in what `tree.run` leaves open. `sweep_job` is the job's settings, if it is part of a sweep."""
     run = tree.run
-    label = _label(sweep_job) if sweep_job and not _names_its_own_folder(run, sweep_job) else ""
+    label = _label(sweep_job) if sweep_job and not _folder_is_unique(run, sweep_job) else ""
     named_by_user = run.name not in ("", None)
     if not named_by_user:
         kind = "debug" if "debug" in choices else "trial" if is_trial else ""
@@ -35,7 +35,7 @@ def name_run(tree: DictConfig, choices: dict[str, str], sweep_job: list[Setting]
         run.job_id = next((os.environ[name] for name in _JOB_ID_VARIABLES if os.environ.get(name)), "0")
 
 
-def _names_its_own_folder(run: DictConfig, settings: list[Setting]) -> bool:
+def _folder_is_unique(run: DictConfig, settings: list[Setting]) -> bool:
     """Whether the user has made the folder depend on everything that is swept."""
     swept = [setting.key for setting in settings if setting.swept]
     unresolved = cast(dict[str, Any], OmegaConf.to_container(run))
@@ -47,13 +47,11 @@ def _names_its_own_folder(run: DictConfig, settings: list[Setting]) -> bool:
 
 
 def _label(settings: list[Setting]) -> str:
-    def spell(chosen: list[Setting]) -> str:
-        return ",".join(sorted(f"{setting.key}={setting.value}" for setting in chosen))
-
-    whole = spell([setting for setting in settings if setting.swept or not _SAME_JOB.match(setting.key)])
-    if len(whole.encode(errors="replace")) <= _LONGEST_LABEL and re.fullmatch(r"[\w.,=+-]*", whole):
-        return whole
-    # Too long, or not fit for a file name: show what is swept, and let a hash tell the rest apart.
-    swept = re.sub(r"[^\w.,=+-]+", "_", spell([setting for setting in settings if setting.swept]))
-    readable = swept.encode()[-_LONGEST_LABEL:].decode(errors="ignore")
-    return f"{readable}-{checksum(whole.encode(errors='replace'))[:8]}".lstrip("-")
+    assignments = sorted((f"{setting.key}={setting.value}", setting.swept, setting.key) for setting in settings)
+    full_label = ",".join(text for text, is_swept, key in assignments if is_swept or not _KEYS_NOT_IN_LABEL.match(key))
+    if len(full_label.encode(errors="replace")) <= _MAX_LABEL_BYTES and re.fullmatch(r"[\w.,=+-]*", full_label):
+        return full_label
+    # Too long, or not valid in a file name: show what is swept, and let a hash tell the rest apart.
+    swept = re.sub(r"[^\w.,=+-]+", "_", ",".join(text for text, is_swept, _ in assignments if is_swept))
+    readable = swept.encode()[-_MAX_LABEL_BYTES:].decode(errors="ignore")
+    return f"{readable}-{checksum(full_label.encode(errors='replace'))[:8]}".lstrip("-")

@@ -1,4 +1,4 @@
-"""Command-line overrides in Hydra's grammar, made forgiving where Hydra's parser is not."""
+"""Command-line overrides in Hydra's grammar, with quotes added where Hydra's parser needs them."""
 
 import re
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ class Setting:
 
     key: str
     value: str | None
-    """In Hydra's grammar and its own spelling; None removes the key."""
+    """The value as Hydra formats it. None removes the key."""
     swept: bool = False
 
 
 def parse_settings(arguments: Sequence[str], loader: ConfigLoader, *, sweep: bool) -> list[list[Setting]]:
-    """The settings of each job that `arguments` describe: one job, or every combination of a sweep."""
+    """Return the settings of each job that `arguments` describe: one job, or every combination of a sweep."""
     parser = OverridesParser.create(loader)
     return [list(job) for job in product(*(_choices(argument, parser, sweep) for argument in arguments))]
 
@@ -58,7 +58,7 @@ def _parse(parser: OverridesParser, key: str, value: str, sweep: bool) -> Overri
         return parser.parse_overrides([f"{key}={value}"])[0]
     except HydraException as error:
         reason = first_line(error)
-    # Hydra wants quotes around Chinese, brackets, `=` and more, all of which are at home in a path.
+    # Hydra wants quotes around Chinese, brackets, `=` and more, all of which are common in paths.
     if value.startswith("[") and value.endswith("]"):
         value = f"[{_quote_each(value[1:-1])}]"
     elif not value.startswith(("[", "{", "'", '"')) and not _HYDRA_FUNCTION.match(value):

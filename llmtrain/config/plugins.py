@@ -1,4 +1,4 @@
-"""What other installed packages add, through entry points. A config or a checkpoint can name only these, never code."""
+"""Plug-ins: the entry points of other installed packages. A config or checkpoint can name only these, never code."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -9,13 +9,13 @@ from llmtrain.errors import InputError, first_line
 
 @cache
 def families() -> dict[str, EntryPoint]:
-    """By `model.family`: a subclass of `ModelConfig`."""
+    """Return the entry points of `ModelConfig` subclasses, by `model.family`."""
     return {point.name: point for point in entry_points(group="llmtrain.families")}
 
 
 @cache
 def formats() -> dict[str, EntryPoint]:
-    """By file ending: a function from an open binary file to its documents."""
+    """Return the entry points of readers, by file suffix. A reader yields the documents of an open binary file."""
     return {f".{point.name.lower()}": point for point in entry_points(group="llmtrain.formats")}
 
 

@@ -20,23 +20,22 @@ class Key:
 
 def describe(section_name: str, section: object) -> list[Key]:
     # A family that only changes a key's default keeps its description.
-    texts = {name: text for kind in reversed(type(section).__mro__[:-1]) for name, text in _field_docs(kind).items()}
-    return [
-        Key(f"{section_name}.{name}", _spell(value), texts.get(name, "")) for name, value in to_plain(section).items()
-    ]
+    docs = {name: text for kind in reversed(type(section).__mro__[:-1]) for name, text in _field_docs(kind).items()}
+    values = to_plain(section)
+    return [Key(f"{section_name}.{name}", _format_default(values[name]), docs.get(name, "")) for name in values]
 
 
 def describe_all(config: Config) -> list[Key]:
     return [key for section in fields(config) for key in describe(section.name, getattr(config, section.name))]
 
 
-def _spell(value: object) -> str:
+def _format_default(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 @cache
 def _field_docs(kind: type) -> dict[str, str]:
-    """The string that stands under each field of a dataclass."""
+    """Return the docstring under each field of a dataclass."""
     docs = {}
     definition = ast.parse(inspect.getsource(kind)).body[0]
     assert isinstance(definition, ast.ClassDef)

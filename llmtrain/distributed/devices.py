@@ -1,4 +1,4 @@
-"""Which device a rank trains on. A GPU that fails to start is a failure, never a reason to use the CPU."""
+"""Chooses and initialises a rank's device. A GPU that fails to start is an error, never a reason to use the CPU."""
 
 import os
 import socket
@@ -12,25 +12,25 @@ from llmtrain.system.formatting import counted
 from llmtrain.system.rank_info import RankInfo
 
 
-def start_device(place: RankInfo, *, is_srun_task: bool) -> torch.device:
-    with warnings.catch_warnings(record=True) as complaints:  # torch gives the reason only as a warning.
+def start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
+    with warnings.catch_warnings(record=True) as caught:  # torch gives the reason only as a warning.
         warnings.simplefilter("always")
         visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not visible:
         if _should_have_a_gpu():
-            raise _cuda_failure(first_line(Exception(complaints[0].message)) if complaints else "it finds no device")
+            raise _cuda_failure(first_line(Exception(caught[0].message)) if caught else "it finds no device")
         return torch.device("cpu")
     # srun can show each task only its own GPU.
-    if place.local_size > visible and not (visible == 1 and is_srun_task):
+    if info.local_size > visible and not (visible == 1 and is_srun_task):
         raise InputError(
-            f"{place.local_size} ranks were started on node {socket.gethostname()}, which shows "
-            f"{counted(visible, 'GPU')}. Start one rank a GPU (run.devices, the launcher's count, or the node's slots "
-            "in the hostfile), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            f"{info.local_size} ranks were started on node {socket.gethostname()}, which shows "
+            f"{counted(visible, 'GPU')}. Start one rank per GPU (run.devices, the launcher's count, or the node's "
+            "slots in the hostfile), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    device = torch.device("cuda", place.local_rank % visible)
+    device = torch.device("cuda", info.local_rank % visible)
     try:
         torch.cuda.set_device(device)
-        torch.cuda.synchronize(device)  # A GPU that is taken or broken fails only when it is first used.
+        torch.cuda.synchronize(device)  # A GPU that is busy or broken fails only when it is first used.
     except RuntimeError as error:
         raise _cuda_failure(first_line(error)) from None
     return device

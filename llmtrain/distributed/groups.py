@@ -1,4 +1,4 @@
-"""torch's process groups: starting them, lifting their timeouts for a while, and ending them before Python ends."""
+"""Starts torch's process groups, suspends their timeouts, and shuts them down before Python exits."""
 
 import atexit
 import threading
@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 
 _NO_TIMEOUT = timedelta(days=365)
-_SECONDS_FOR_THREADS = 10
-_SECONDS_OF_QUIET = 0.02
+_THREAD_WAIT_SECONDS = 10
+_IDLE_SECONDS = 0.02
 
 
 def start_group(device: torch.device, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    atexit.register(_end_groups)
+    atexit.register(_destroy_groups)
 
 
 @contextmanager
 def without_timeouts() -> Iterator[None]:
-    """For the collectives that start within it, in every group, DeepSpeed's too. Something else must notice a hang."""
+    """Suspend the timeouts of all process groups, DeepSpeed's too. The caller must detect hangs in another way."""
     groups = list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
     backends = {group._get_backend(device) for group in groups for device in group._device_types}
     with ExitStack() as stack:
@@ -35,30 +35,31 @@ def without_timeouts() -> Iterator[None]:
         yield
 
 
-def _end_groups() -> None:
+def _destroy_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def let_threads_finish() -> None:
-    """For the exit. Python ends a thread that asks for the GIL after that, and inside torch this aborts the process.
+    """Wait at exit for threads that may still be freeing a tensor, which needs the GIL.
 
-    Freeing a tensor asks for it, and two kinds of thread free theirs just after they have reported their work done: a
-    save's, and gloo's workers. Those outlive `destroy_process_group` while anything, such as DeepSpeed, refers to their
-    group, and cannot be joined. But one that has slept throughout a moment when the GIL was free is idle.
+    Python kills a thread that asks for the GIL during shutdown, and inside torch that aborts the process. The save
+    thread and gloo's workers free tensors just after reporting their work done. The workers cannot be joined, and
+    outlive `destroy_process_group` while anything, such as DeepSpeed, refers to their group. So a worker counts as
+    idle once it has slept through an interval in which the GIL was free.
     """
-    deadline = time.monotonic() + _SECONDS_FOR_THREADS
+    deadline = time.monotonic() + _THREAD_WAIT_SECONDS
     for thread in threading.enumerate():
         if thread.name == "llmtrain-save":
             thread.join(1)  # One that is still writing was abandoned by a second Ctrl-C.
-    while (before := _gloo_workers()) and time.monotonic() < deadline:
-        time.sleep(_SECONDS_OF_QUIET)
-        if _gloo_workers() == before and all("State:\tS (sleeping)" in worker for worker in before):
+    while (before := _gloo_worker_states()) and time.monotonic() < deadline:
+        time.sleep(_IDLE_SECONDS)
+        if _gloo_worker_states() == before and all("State:\tS (sleeping)" in worker for worker in before):
             return
 
 
-def _gloo_workers() -> list[list[str]]:
-    """Each one's state, and how often it has been switched out."""
+def _gloo_worker_states() -> list[list[str]]:
+    """Return the scheduler state and the context switch counts of each gloo worker thread."""
     workers = []
     for file in sorted(Path("/proc/self/task").glob("*/status")):
         with suppress(OSError):

@@ -1,7 +1,7 @@
-"""Noticing that a rank has failed, and telling all the others the first cause.
+"""Detects that a rank has failed, and tells all the others the root cause.
 
-Each rank watches a socket to each of its neighbours in the tree, which the kernel closes however a rank dies, and
-passes news on. Collectives cannot do this: NCCL waits for a dead peer until it times out, and gloo names no rank.
+Each rank watches a socket to each neighbour in the tree, which the kernel closes however a rank dies, and forwards
+failures. Collectives cannot do this: NCCL waits for a dead peer until it times out, and gloo names no rank.
 """
 
 import math
@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 
 from llmtrain.distributed.link import Link
 
-# A death makes the survivors' collectives fail too, and their reports can arrive before the news of it.
-_SECONDS_TO_COLLECT = 0.5
-_SECONDS_FOR_NEWS = 2.0
-_SECONDS_BETWEEN_PROGRESS = 0.4
+# When a rank dies the others' collectives fail too, and those reports can arrive before the report of the death.
+_COLLECT_SECONDS = 0.5
+_CAUSE_WAIT_SECONDS = 2.0
+_PROGRESS_INTERVAL_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
@@ -51,42 +51,43 @@ class Heartbeat:
     def __init__(self, links: dict[Member, Link], other_links: list[Link]) -> None:
         """`other_links` are shut after a failure, so that no thread waits on them for ever."""
         self.on_failure: Callable[[Cause], None] | None = None
-        """Called from another thread, with the first cause. It may end the process."""
+        """Called from another thread, with the root cause. It may end the process."""
         self.progress = 0
-        """Grows while any rank calls `announce_progress`."""
+        """A counter that grows while any rank calls `announce_progress`."""
         self._links, self._other_links = links, other_links
         self._cause: Cause | None = None
         self._announced_at = -math.inf
-        self._lock, self._heard, self._settled = threading.Lock(), threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._has_cause, self._cause_is_final = threading.Event(), threading.Event()
         threading.Thread(target=self._listen, name="llmtrain-heartbeat", daemon=True).start()
 
     def announce_start(self) -> None:
         self._send("started")
 
     def announce_end(self) -> None:
-        """Until the next start, this rank may exit without being taken for lost."""
+        """Allow this rank to exit without being reported as lost, until the next `announce_start`."""
         self._send("ended")
 
     def announce_progress(self, source: Member | None = None) -> None:
-        """However many ranks announce it, each passes on only a few messages a second."""
+        """Tell all ranks that this one is making progress. Each rank forwards only a few such messages per second."""
         self.progress += 1
-        if time.monotonic() - self._announced_at >= _SECONDS_BETWEEN_PROGRESS:
+        if time.monotonic() - self._announced_at >= _PROGRESS_INTERVAL_SECONDS:
             self._announced_at = time.monotonic()
-            self._send("progress", but_to=source)
+            self._send("progress", exclude=source)
 
     def fail(self, cause: Cause) -> Cause:
-        """Report a failure to all ranks. Returns the first cause, which may be another's."""
-        self._spread(cause)
-        self._settled.wait()
+        """Report a failure to all ranks. Returns the root cause, which may come from another rank."""
+        self._propagate(cause)
+        self._cause_is_final.wait()
         return self._cause or cause
 
-    def explain_silence(self, neighbour: Member) -> Cause:
-        """Why another link to that neighbour broke. It may only have left because of a failure elsewhere."""
-        self._heard.wait(_SECONDS_FOR_NEWS)
+    def explain_broken_link(self, neighbour: Member) -> Cause:
+        """Return why a link to `neighbour` broke. It may have exited only because of a failure elsewhere."""
+        self._has_cause.wait(_CAUSE_WAIT_SECONDS)
         return self.fail(self._cause or Cause.loss_of(neighbour))
 
     def _listen(self) -> None:
-        may_leave: set[Member] = set()
+        may_exit: set[Member] = set()
         with selectors.DefaultSelector() as selector:
             for member, link in self._links.items():
                 selector.register(link.socket, selectors.EVENT_READ, member)
@@ -97,40 +98,40 @@ class Heartbeat:
                         message = self._links[member].receive()
                     except OSError:
                         selector.unregister(key.fileobj)
-                        if member not in may_leave:
-                            self._spread(Cause.loss_of(member))
+                        if member not in may_exit:
+                            self._propagate(Cause.loss_of(member))
                         continue
                     if message == "progress":
                         self.announce_progress(member)
                     elif message == "started":
-                        may_leave.discard(member)
+                        may_exit.discard(member)
                     else:
-                        may_leave.add(member)
+                        may_exit.add(member)
                         if isinstance(message, Cause):
-                            self._spread(message)
+                            self._propagate(message)
 
-    def _spread(self, cause: Cause) -> None:
-        """Also back to where it came from: each neighbour then knows why this rank is about to leave."""
+    def _propagate(self, cause: Cause) -> None:
+        """Send a cause to all neighbours, its sender included, so that each knows why this rank is about to exit."""
         with self._lock:
             if self._cause is None or cause.precedes(self._cause):
                 self._cause = cause
                 self._send(cause)
-            if not self._heard.is_set():
-                self._heard.set()
-                threading.Thread(target=self._settle, name="llmtrain-failure", daemon=True).start()
+            if not self._has_cause.is_set():
+                self._has_cause.set()
+                threading.Thread(target=self._finalise_cause, name="llmtrain-failure", daemon=True).start()
 
-    def _settle(self) -> None:
-        time.sleep(_SECONDS_TO_COLLECT)
+    def _finalise_cause(self) -> None:
+        time.sleep(_COLLECT_SECONDS)
         try:
             if self._cause and (on_failure := self.on_failure):
                 on_failure(self._cause)
         finally:
-            self._settled.set()
+            self._cause_is_final.set()
             for link in self._other_links:
                 link.shut()
 
-    def _send(self, message: object, but_to: Member | None = None) -> None:
+    def _send(self, message: object, exclude: Member | None = None) -> None:
         for member, link in self._links.items():
-            if member != but_to:
+            if member != exclude:
                 with suppress(OSError):
                     link.send(message)

@@ -1,14 +1,16 @@
 """A socket between two ranks that carries objects, each checked against a shared key before it is unpickled."""
 
 import hmac
+import itertools
 import pickle
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 # A node that has lost power or its network closes nothing; probes notice after about 45 s of silence. The kernel
-# answers them, so a rank that is busy or suspended is not taken for dead.
+# answers them, so a rank that is busy or suspended is not mistaken for dead.
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}
 _LENGTH_BYTES = 8
 SIGNATURE_BYTES = 32
@@ -27,15 +29,10 @@ def read_exactly(connection: socket.socket, size: int) -> bytes:
     return bytes(content)
 
 
-class _Signatures:
-    """For one direction of one link. They are numbered, so nothing can be replayed or reflected."""
-
-    def __init__(self, key: bytes) -> None:
-        self._key, self._count = key, 0
-
-    def next(self, content: bytes) -> bytes:
-        self._count += 1
-        return sign(self._key, self._count.to_bytes(8, "big") + content)
+def _signer(key: bytes) -> Callable[[bytes], bytes]:
+    """Return a function that signs one direction's messages. It numbers them, so none can be replayed or reflected."""
+    numbers = itertools.count(1)
+    return lambda content: sign(key, next(numbers).to_bytes(8, "big") + content)
 
 
 class Link:
@@ -49,27 +46,27 @@ class Link:
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self.socket = connection
-        down, up = _Signatures(sign(key, b"down")), _Signatures(sign(key, b"up"))
-        self._sent, self._received = (down, up) if is_parent else (up, down)
+        down, up = _signer(sign(key, b"down")), _signer(sign(key, b"up"))
+        self._sign_sent, self._sign_received = (down, up) if is_parent else (up, down)
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
         content = pickle.dumps(message)
         length = len(content).to_bytes(_LENGTH_BYTES, "big")
         with self._sending:
-            self.socket.sendall(length + self._sent.next(length) + content + self._sent.next(content))
+            self.socket.sendall(length + self._sign_sent(length) + content + self._sign_sent(content))
 
     def receive(self) -> Any:
         length = int.from_bytes(self._read_signed(_LENGTH_BYTES), "big")
         return pickle.loads(self._read_signed(length))
 
     def shut(self) -> None:
-        """Wakes a thread that is waiting on it."""
+        """Shut the socket down, which wakes any thread that is waiting on it."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def _read_signed(self, size: int) -> bytes:
         signed = read_exactly(self.socket, size + SIGNATURE_BYTES)
-        if not hmac.compare_digest(signed[size:], self._received.next(signed[:size])):
+        if not hmac.compare_digest(signed[size:], self._sign_received(signed[:size])):
             raise ConnectionError("a message was not signed with the job's key")
         return signed[:size]

@@ -1,4 +1,4 @@
-"""The ranks as a tree, for decisions on the host. However many there are, each talks to at most five others."""
+"""Connects the ranks as a tree, for collectives on the host. Each rank talks to at most five others."""
 
 import hmac
 import json
@@ -6,14 +6,14 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol, TypeVar
 
 from llmtrain.distributed.heartbeat import Heartbeat, Member
 from llmtrain.distributed.link import SIGNATURE_BYTES, Link, read_exactly, sign
-from llmtrain.errors import Failure, failure_with
+from llmtrain.errors import failure_with
 
 Value = TypeVar("Value")
 
@@ -21,13 +21,13 @@ FAN_OUT = 4
 LOOPBACK = "127.0.0.1"
 _HEARTBEAT, _MAIN, _BACKGROUND = _PURPOSES = range(3)
 _HELLO = struct.Struct("!IB")  # A child's rank, and the link's purpose.
-_SECONDS_FOR_A_HELLO = 10
+_HELLO_TIMEOUT_SECONDS = 10
 
 Links = dict[Member, Link]
 
 
 class Store(Protocol):
-    """Where parents leave their address and key for their children. `get` waits until the name is set."""
+    """The key-value store in which a parent publishes its address and key. `get` waits until the name is set."""
 
     def set(self, name: str, value: str, /) -> None: ...
     def get(self, name: str, /) -> bytes: ...
@@ -43,12 +43,12 @@ class Channel:
         self._children = [member for member in links if member.rank > rank]
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some rank has set it."""
+        """Return for each flag whether some rank has set it."""
         mine = [bool(flag) for flag in flags]
         return self.all_reduce(mine, lambda ours, theirs: [a or b for a, b in zip(ours, theirs, strict=True)])
 
     def first(self, value: Value | None) -> tuple[int, Value] | None:
-        """The lowest rank that has a value, and that value."""
+        """Return the lowest rank whose value is not None, and that value."""
         mine = None if value is None else (self._rank, value)
         return self.all_reduce(mine, lambda *both: min(filter(None, both), key=lambda one: one[0], default=None))
 
@@ -64,7 +64,7 @@ class Channel:
         return self.broadcast(value)
 
     def broadcast(self, value: Value) -> Value:
-        """The first rank's."""
+        """Return rank 0's value."""
         if self._parent:
             value = self._receive(self._parent)
         for child in self._children:
@@ -72,20 +72,20 @@ class Channel:
         return value
 
     def _send(self, member: Member, value: object) -> None:
-        try:
-            self._links[member].send(value)
-        except OSError:
-            raise self._failure(member) from None
+        with self._link_to(member) as link:
+            link.send(value)
 
     def _receive(self, member: Member) -> Any:
-        try:
-            return self._links[member].receive()
-        except OSError:
-            raise self._failure(member) from None
+        with self._link_to(member) as link:
+            return link.receive()
 
-    def _failure(self, member: Member) -> Failure:
-        cause = self._heartbeat.explain_silence(member)
-        return failure_with(cause.status, cause.message)
+    @contextmanager
+    def _link_to(self, member: Member) -> Iterator[Link]:
+        try:
+            yield self._links[member]
+        except OSError:
+            cause = self._heartbeat.explain_broken_link(member)
+            raise failure_with(cause.status, cause.message) from None
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Tree:
 
     @staticmethod
     def join(me: Member, world_size: int, store: Store, address: str, seconds: float) -> "Tree":
-        """Other ranks reach this one at `address`. It listens only until its children, if any, have connected."""
+        """Connect to the parent and the children. This rank listens at `address` only until its children connect."""
         children = range(FAN_OUT * me.rank + 1, min(FAN_OUT * (me.rank + 1) + 1, world_size))
         links: list[Links] = [{} for _ in _PURPOSES]
         with ExitStack() as stack:
@@ -108,7 +108,7 @@ class Tree:
             if me.rank:
                 _connect_to_parent(me, json.loads(store.get(f"tree/{(me.rank - 1) // FAN_OUT}")), links, seconds)
             if children:
-                _admit_children(children, listener, key, links, seconds)
+                _accept_children(children, listener, key, links, seconds)
                 store.delete_key(f"tree/{me.rank}")
         heartbeat = Heartbeat(links[_HEARTBEAT], [*links[_MAIN].values(), *links[_BACKGROUND].values()])
         return Tree(me, heartbeat, *(Channel(me.rank, links[purpose], heartbeat) for purpose in (_MAIN, _BACKGROUND)))
@@ -136,7 +136,7 @@ def _connect_to_parent(me: Member, entry: dict[str, Any], links: list[Links], se
         ) from None
 
 
-def _admit_children(children: range, listener: socket.socket, key: bytes, links: list[Links], seconds: float) -> None:
+def _accept_children(children: range, listener: socket.socket, key: bytes, links: list[Links], seconds: float) -> None:
     awaited = {_HELLO.pack(child, purpose) for child in children for purpose in _PURPOSES}
     deadline = time.monotonic() + seconds
     while awaited:
@@ -145,7 +145,7 @@ def _admit_children(children: range, listener: socket.socket, key: bytes, links:
             connection = listener.accept()[0]
         except TimeoutError:
             raise TimeoutError(f"rank {_HELLO.unpack(min(awaited))[0]} did not come in {seconds:.0f} s") from None
-        if (hello := _signed_hello(connection, key)) not in awaited:
+        if (hello := _read_hello(connection, key)) not in awaited:
             connection.close()
             continue
         awaited.remove(hello)
@@ -153,9 +153,9 @@ def _admit_children(children: range, listener: socket.socket, key: bytes, links:
         links[_HELLO.unpack(hello)[1]][link.receive()] = link
 
 
-def _signed_hello(connection: socket.socket, key: bytes) -> bytes:
-    """Empty if it is not from one of this job's ranks."""
-    connection.settimeout(_SECONDS_FOR_A_HELLO)
+def _read_hello(connection: socket.socket, key: bytes) -> bytes:
+    """Read a child's greeting. Return b"" if it is not signed by one of this job's ranks."""
+    connection.settimeout(_HELLO_TIMEOUT_SECONDS)
     with suppress(OSError):
         hello = read_exactly(connection, _HELLO.size)
         if hmac.compare_digest(read_exactly(connection, SIGNATURE_BYTES), sign(key, hello)):

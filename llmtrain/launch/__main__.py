@@ -1,11 +1,17 @@
-"""A rank that our own launcher started: `python -m llmtrain.launch FOLDER`. It leaves the last word to the launcher."""
+"""The entry point of a rank that our launcher started: `python -m llmtrain.launch FOLDER`.
 
+The rank reads its job from FOLDER and writes its outcome there. The launcher prints any error.
+"""
+
+import pickle
 import sys
 from pathlib import Path
 
-from llmtrain.errors import Aborted, Failure
-from llmtrain.launch.job_files import read_job, write_outcome
+from llmtrain.errors import Aborted, Failure, failure_with
+from llmtrain.launch.local import JOB_FILE, outcome_file
 from llmtrain.launch.rank import run_as_rank
+from llmtrain.result import TrainResult
+from llmtrain.storage.files import write_atomically
 from llmtrain.system.cpu import keep_freed_memory
 from llmtrain.system.process import collect_garbage_rarely
 from llmtrain.system.rank_info import RankInfo
@@ -14,20 +20,19 @@ from llmtrain.system.rank_info import RankInfo
 def main(folder: Path) -> int:
     collect_garbage_rarely()
     keep_freed_memory()
-    local_rank = RankInfo.from_environment().local_rank
+    file = outcome_file(folder, RankInfo.from_environment().local_rank)
 
-    def hand_over(failure: Failure, is_speaker: bool) -> None:
-        write_outcome(folder, local_rank, failure)
+    def write_outcome(outcome: TrainResult | Failure) -> int:
+        write_atomically(file, pickle.dumps(outcome))
+        return outcome.status if isinstance(outcome, Failure) else 0
 
     try:
-        write_outcome(folder, local_rank, run_as_rank(read_job(folder), owns_process=True, tell=hand_over))
-    except Failure as failure:
-        write_outcome(folder, local_rank, failure)
-        return failure.status
+        job = pickle.loads((folder / JOB_FILE).read_bytes())
+        return write_outcome(run_as_rank(job, owns_process=True, report=lambda failure, _: write_outcome(failure)))
+    except Failure as failure:  # A subclass might need torch to unpickle, which the launcher does not import.
+        return write_outcome(failure_with(failure.status, str(failure)))
     except KeyboardInterrupt:
-        write_outcome(folder, local_rank, Aborted())
-        return Aborted.status
-    return 0
+        return write_outcome(Aborted())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Our own launcher: it starts a rank for each local device, passes signals on, and leaves no process behind."""
+"""Our own launcher: it starts a rank for each local device, forwards signals, and leaves no process behind."""
 
-import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -13,23 +13,25 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from llmtrain.config.compose import Job
-from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted
-from llmtrain.launch.job_files import JOB_FILE, read_outcome
 from llmtrain.result import TrainResult
 from llmtrain.system.process import raise_file_limit, usable_cores
 from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous
 from llmtrain.system.signals import STOP_SIGNALS, handling_stop_signals
 
+JOB_FILE = "job.pickle"  # Like the outcome files, it is in a temporary folder that only this user can open.
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
-# Once a rank has failed, the others learn of it and leave by themselves; this is for one that cannot.
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = 10  # After a failure the other ranks exit by themselves. One that has not by then is killed.
+
+
+def outcome_file(folder: Path, local_rank: int) -> Path:
+    return folder / f"{local_rank}.pickle"
 
 
 def run_on_local_ranks(job: Job, count: int) -> TrainResult:
-    node = RankInfo.from_environment()  # Under srun with one task a node, this node among the others.
-    # Until the ranks have met, they are numbered as if every node started as many.
-    places = [RankInfo(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
+    node = RankInfo.from_environment()  # Under srun with one task per node, its rank is the node's index.
+    # Until the rendezvous, ranks are numbered as if every node started the same number.
+    infos = [RankInfo(node.rank * count + local, node.world_size * count, local, count) for local in range(count)]
     defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if node.world_size == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # Local ranks need no host name that resolves.
@@ -45,49 +47,50 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
         tempfile.TemporaryDirectory(prefix="llmtrain-") as folder,
         handling_stop_signals(signals.append),
     ):
-        (Path(folder) / JOB_FILE).write_text(json.dumps(to_plain(job)))
+        (Path(folder) / JOB_FILE).write_bytes(pickle.dumps(job))
         try:
-            for place in places:
-                environment = defaults | os.environ | search_path | place.environment(host, port)
+            for info in infos:
+                environment = defaults | os.environ | search_path | info.environment(host, port)
                 command = [sys.executable, "-m", "llmtrain.launch", folder]
                 ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
-            ended = _wait(ranks, signals)
+            exited = _wait(ranks, signals)
         finally:
             for rank in ranks:
                 rank.kill()
                 rank.wait()
-        outcomes = [read_outcome(Path(folder), place.local_rank) for place in places]
+        files = [outcome_file(Path(folder), local_rank) for local_rank in range(count)]
+        outcomes = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
     if any(-rank.returncode in STOP_SIGNALS for rank in ranks):
         raise Interrupted("Stopped by a signal outside training. Run the same command again.")
-    # A rank that died without a word is the cause of whatever the others report.
-    for number in ended:
+    # A rank that died without writing an outcome is the cause of whatever the others report.
+    for number in exited:
         if outcomes[number] is None:
             who = f"Rank {number}" if node.world_size == 1 else f"Local rank {number} on node {socket.gethostname()}"
-            raise _death_of(who, ranks[number].returncode)
-    outcome = next((outcomes[number] for number in ended if isinstance(outcomes[number], Failure)), outcomes[0])
+            raise _death_failure(who, ranks[number].returncode)
+    outcome = next((outcomes[number] for number in exited if isinstance(outcomes[number], Failure)), outcomes[0])
     if isinstance(outcome, TrainResult):
         return outcome
     raise outcome or Failure("The ranks did not end.")
 
 
 def _wait(ranks: list[subprocess.Popen], signals: list[int]) -> list[int]:
-    """Passes signals on as they come. Returns the ranks that ended by themselves, in the order in which they did."""
-    ended: list[int] = []
+    """Wait for the ranks, forwarding signals. Return the ranks that exited by themselves, in the order of exit."""
+    exited: list[int] = []
     deadline = None
-    while len(ended) < len(ranks) and (deadline is None or time.monotonic() < deadline):
+    while len(exited) < len(ranks) and (deadline is None or time.monotonic() < deadline):
         time.sleep(0.05)
         while signals:
             received = signals.pop(0)
             for rank in ranks:
                 rank.send_signal(received)
-        ended += [number for number, rank in enumerate(ranks) if number not in ended and rank.poll() is not None]
-        if deadline is None and any(ranks[number].returncode for number in ended):
+        exited += [number for number, rank in enumerate(ranks) if number not in exited and rank.poll() is not None]
+        if deadline is None and any(ranks[number].returncode for number in exited):
             deadline = time.monotonic() + _GRACE_SECONDS
-    return ended
+    return exited
 
 
-def _death_of(who: str, status: int) -> Failure:
+def _death_failure(who: str, status: int) -> Failure:
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
     hint = " If nobody killed it, the machine ran out of memory." if status == -signal.SIGKILL else ""
     return Failure(f"{who} {how}.{hint} The same command resumes from the last checkpoint.")
@@ -95,15 +98,15 @@ def _death_of(who: str, status: int) -> Failure:
 
 @contextmanager
 def _reserved_address() -> Iterator[tuple[str, int]]:
-    """At `MASTER_PORT` if it is set; else at any port, so that jobs on one node never collide.
+    """Reserve `MASTER_PORT` if it is set, or else any free port, so that jobs on one node never collide.
 
-    The first rank listens only after its imports. While the port is bound here, the kernel hands it to nobody else.
+    Rank 0 listens only after its imports. While the port is bound here, the kernel gives it to no other program.
     """
     wanted = os.environ.get("MASTER_PORT") or "0"
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", int(wanted)))
+            reservation.bind(("127.0.0.1", int(wanted)))
         except (OSError, ValueError, OverflowError):
-            raise InputError(f"MASTER_PORT={wanted} is in use, or is no port. Choose another, or unset it.") from None
-        yield probe.getsockname()
+            raise InputError(f"MASTER_PORT={wanted} is in use or invalid. Choose another port, or unset it.") from None
+        yield reservation.getsockname()

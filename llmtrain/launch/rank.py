@@ -1,4 +1,4 @@
-"""Running a job as one rank, so that a failure on any rank promptly ends them all."""
+"""Runs a job as one rank, so that a failure on any rank promptly ends them all."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import NoReturn
 
 from llmtrain.config.compose import Job
-from llmtrain.distributed.heartbeat import Cause, Member
+from llmtrain.distributed.heartbeat import Cause
 from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_with
 from llmtrain.result import TrainResult
@@ -16,34 +16,36 @@ from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.training.stopping import StopSignals, launchers
 
+Report = Callable[[Failure, bool], object]
+"""Called just before a failed job exits, with the root cause and whether this rank reports for its node."""
 
-def _print(failure: Failure, is_speaker: bool) -> None:
-    if is_speaker:
+
+def _print_failure(failure: Failure, is_reporter: bool) -> None:
+    if is_reporter:
         logger.error(failure)
     else:
-        time.sleep(1)  # A launcher kills the other ranks at the first exit, and one of them has yet to say why.
+        time.sleep(1)  # Let the reporting rank print first: a launcher kills all ranks once one exits.
 
 
-def run_as_rank(job: Job, *, owns_process: bool, tell: Callable[[Failure, bool], None] = _print) -> TrainResult:
-    """`tell` gets the first cause of a failure, and whether this rank speaks for its node, just before the exit."""
-    launchers()  # Noted before the imports, which take long enough for one to end.
-    # A launcher signals the survivors of a dead rank, and they have yet to say what happened.
+def run_as_rank(job: Job, *, owns_process: bool, report: Report = _print_failure) -> TrainResult:
+    launchers()  # Record the parent processes now, since one may exit during the slow imports.
+    # Catch signals from the start: a launcher signals the survivors of a dead rank before they have reported the cause.
     with closing(StopSignals()) as signals:
         if RankInfo.from_environment().world_size == 1:
-            return _work(job, signals)
+            return _run_job(job, signals)
         from llmtrain.distributed.rendezvous import meet
 
         tree = meet().tree
         tree.heartbeat.announce_start()
         if owns_process:
-            return _ending_on_any_failure(lambda: _work(job, signals), tree, tell)
+            return _run_or_exit(lambda: _run_job(job, signals), tree, report)
         try:
-            return _work(job, signals)
+            return _run_job(job, signals)
         finally:
             tree.heartbeat.announce_end()
 
 
-def _work(job: Job, signals: StopSignals) -> TrainResult:
+def _run_job(job: Job, signals: StopSignals) -> TrainResult:
     from llmtrain.distributed.world import init_world
 
     world = init_world()
@@ -53,37 +55,34 @@ def _work(job: Job, signals: StopSignals) -> TrainResult:
     return (check if job.is_check else run_job)(job, world, signals)
 
 
-def _ending_on_any_failure(
-    work: Callable[[], TrainResult], tree: Tree, tell: Callable[[Failure, bool], None]
-) -> TrainResult:
+def _run_or_exit(work: Callable[[], TrainResult], tree: Tree, report: Report) -> TrainResult:
+    """Run `work`, and exit the process as soon as any rank fails."""
     heartbeat, rank = tree.heartbeat, tree.me.rank
 
-    def leave(cause: Cause) -> NoReturn:
+    def exit_with(cause: Cause) -> NoReturn:
+        # Local rank 0 reports for its node, or local rank 1 if that is the rank that was lost.
+        lost_local_rank0 = cause.lost and (cause.lost.node, cause.lost.local_rank) == (tree.me.node, 0)
+        is_reporter = tree.me.local_rank in ((0, 1) if lost_local_rank0 else (0,))
         with suppress(OSError):
-            tell(failure_with(cause.status, cause.message), _speaks_for_its_node(tree.me, cause.lost))
+            report(failure_with(cause.status, cause.message), is_reporter)
         os._exit(cause.status)  # The main thread may be stuck in a collective that will never complete.
 
-    def end_together() -> None:
+    def finish_together() -> None:
         heartbeat.announce_end()
         tree.main.any()
         heartbeat.on_failure = None
 
-    heartbeat.on_failure = leave
+    heartbeat.on_failure = exit_with
     try:
         result = work()
     except Failure as failure:
         if not failure.is_agreed:
-            leave(heartbeat.fail(Cause(failure.status, f"On rank {rank}: {failure}")))
-        end_together()
+            exit_with(heartbeat.fail(Cause(failure.status, f"On rank {rank}: {failure}")))
+        finish_together()
         raise
     except KeyboardInterrupt:
-        leave(heartbeat.fail(Cause(Aborted.status, str(Aborted()))))
+        exit_with(heartbeat.fail(Cause(Aborted.status, str(Aborted()))))
     except Exception:
-        leave(heartbeat.fail(Cause(1, f"Rank {rank} failed first.\n{traceback.format_exc().rstrip()}")))
-    end_together()
+        exit_with(heartbeat.fail(Cause(1, f"Rank {rank} failed first.\n{traceback.format_exc().rstrip()}")))
+    finish_together()
     return result
-
-
-def _speaks_for_its_node(me: Member, lost: Member | None) -> bool:
-    stands_in = me.local_rank == 1 and lost is not None and (lost.node, lost.local_rank) == (me.node, 0)
-    return me.local_rank == 0 or stands_in

@@ -9,7 +9,7 @@ Point = tuple[int, float]
 
 _WIDTH, _HEIGHT = 560, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 10, 34
-_MOST_COLUMNS = 600
+_MAX_COLUMNS = 600
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Mark:
 
 
 def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_zero: bool = False) -> str:
-    """The scale is logarithmic where the values span two decades, so that a spike does not flatten the rest."""
+    """Draw a chart. The scale is logarithmic if the values span two decades, so that a spike does not hide the rest."""
     values = [value for line in lines for _, value in line.points]
     if not values:
         return '<p class="empty">Nothing logged.</p>'
@@ -39,48 +39,48 @@ def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_
     scaled = math.log10 if is_log else float
     low, high = 0.0 if from_zero else scaled(min(values)), scaled(max(values))
     margin = (high - low) * 0.04 or abs(high) * 0.1 or 1.0
-    low, high = low - margin * (not from_zero), high + margin
+    low, high = low if from_zero else low - margin, high + margin
 
     def x(step: float) -> float:
         return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * step / max(last_step, 1), 1)
 
-    def y(level: float) -> float:
-        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * (level - low) / (high - low), 1)
+    def y(value: float) -> float:
+        return round(_HEIGHT - _BOTTOM - (_HEIGHT - _TOP - _BOTTOM) * (value - low) / (high - low), 1)
 
     parts = []
-    for level in _ticks(low, high, finest=float(is_log)):
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_WIDTH - _RIGHT}"/>')
-        label = _short(10**level if is_log else level)
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{label}</text>')
-    for step in _ticks(0, max(last_step, 1), finest=1):
-        parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 8}" text-anchor="middle">{_short(step)}</text>')
+    for value in _ticks(low, high, min_gap=float(is_log)):
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}"/>')
+        label = _format_number(10**value if is_log else value)
+        parts.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{label}</text>')
+    for step in _ticks(0, max(last_step, 1), min_gap=1):
+        parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 8}" text-anchor="middle">{_format_number(step)}</text>')
     for mark in marks:
         start, end = (_HEIGHT - _BOTTOM, _HEIGHT - _BOTTOM + 8) if mark.kind == "save" else (_TOP, _HEIGHT - _BOTTOM)
         path = f'class="{mark.kind}" stroke="{mark.colour}" d="M{x(mark.step)} {start}V{end}"'
         parts.append(f"<path {path}><title>{escape(mark.label)}</title></path>")
     for line in (line for line in lines if line.points):
-        places = [f"{x(step)},{y(scaled(value))}" for step, value in _thinned(line.points)]
-        path = f'class="line {line.style}" stroke="{line.colour}" d="M{places[0]}L{" ".join(places)}"'
+        coordinates = [f"{x(step)},{y(scaled(value))}" for step, value in _downsample(line.points)]
+        path = f'class="line {line.style}" stroke="{line.colour}" d="M{coordinates[0]}L{" ".join(coordinates)}"'
         parts.append(f"<path {path}><title>{escape(line.label)}</title></path>")
-        if len(places) == 1:
-            parts.append(f'<path class="dot" stroke="{line.colour}" d="M{places[0]}h0"/>')
+        if len(coordinates) == 1:
+            parts.append(f'<path class="dot" stroke="{line.colour}" d="M{coordinates[0]}h0"/>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """The lowest and the highest point of each column, so that no spike is lost."""
-    size = len(points) // _MOST_COLUMNS + 1
+def _downsample(points: list[Point]) -> list[Point]:
+    """Keep the lowest and the highest point of each column, so that no spike is lost."""
+    size = len(points) // _MAX_COLUMNS + 1
     columns = (points[first : first + size] for first in range(0, len(points), size))
     return [point for part in columns for point in sorted({pick(part, key=lambda p: p[1]) for pick in (min, max)})]
 
 
-def _ticks(low: float, high: float, finest: float) -> list[float]:
+def _ticks(low: float, high: float, min_gap: float) -> list[float]:
     decade = 10 ** math.floor(math.log10((high - low) / 6))
-    gap = max(next(decade * times for times in (1, 2, 5, 10) if (high - low) / (decade * times) <= 6), finest)
+    gap = max(next(decade * times for times in (1, 2, 5, 10) if (high - low) / (decade * times) <= 6), min_gap)
     return [number * gap for number in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def _short(number: float) -> str:
+def _format_number(number: float) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(number) < 1e3 * size:
             return f"{number / size:.4g}{letter}"

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.errors import InputError
+from llmtrain.storage.files import reporting_read_errors, reporting_write_errors
 
 EVENTS_FILE = "events.jsonl"
 FORMAT_VERSION = 2
@@ -19,17 +20,14 @@ Event = dict[str, Any]
 def log_event(run_dir: Path, kind: str, step: int, **details: Any) -> None:
     now = datetime.now(UTC).isoformat(timespec="seconds")
     line = json.dumps({"format_version": FORMAT_VERSION, "event": kind, "step": step, "time": now} | details)
-    try:
-        with (run_dir / EVENTS_FILE).open("a+b") as file:
-            file.seek(max(file.tell() - 1, 0))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + line.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise Failure(
-            f"Cannot write {run_dir / EVENTS_FILE}: {first_line(error)}. Make room, and run the same command again."
-        ) from None
+    path = run_dir / EVENTS_FILE
+    with reporting_write_errors(path), path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read(1) not in (b"", b"\n"):  # A kill has cut off the last line.
+            line = "\n" + line
+        file.write(line.encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read_events(run_dir: Path, kind: str | None = None) -> list[Event]:
@@ -40,21 +38,17 @@ def read_events(run_dir: Path, kind: str | None = None) -> list[Event]:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects with a `step` in one of a run's jsonl files. A kill can tear a line, which is then passed over."""
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError, RecursionError):
-                    if isinstance(content := json.loads(line), dict) and isinstance(content.get("step"), int):
-                        yield content
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+    """Yield the objects that have a `step` from one of a run's jsonl files, skipping lines that a kill cut off."""
+    with reporting_read_errors(path), suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                content = json.loads(line)
+                if isinstance(content, dict) and isinstance(content.get("step"), int):
+                    yield content
 
 
 def lineage(events: list[Event]) -> list[Event]:
-    """The starts whose steps still stand: each holds until the next one's step."""
+    """Return the start events whose steps were not abandoned. Each applies until the next one's step."""
     starts: list[Event] = []
     for event in events:
         if event["event"] == "start":
@@ -63,7 +57,7 @@ def lineage(events: list[Event]) -> list[Event]:
 
 
 def run_folder(name: str) -> Path:
-    """What the user named as a RUN, which may be one of its checkpoints."""
+    """Return the run directory for a RUN argument, which may also name one of the run's checkpoints."""
     path = Path(name).expanduser()
     for folder in (path, path.resolve().parent) if path.exists() else ():
         if (folder / EVENTS_FILE).is_file() or (folder / "metrics.jsonl").is_file():
@@ -73,5 +67,5 @@ def run_folder(name: str) -> Path:
 
 
 def working_folder_of(start: Event) -> AbstractContextManager[None]:
-    """A config's paths hold from the folder that the run was started in."""
+    """Change to the working directory of that start, to which its config's paths are relative."""
     return chdir(start["cwd"]) if Path(start["cwd"]).is_dir() else nullcontext()

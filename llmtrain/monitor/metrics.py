@@ -1,13 +1,12 @@
-"""`metrics.jsonl`: one object a line, each step once and in order."""
+"""`metrics.jsonl`: one object per line, with each step once and in order."""
 
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from llmtrain.errors import Failure, first_line
+from llmtrain.storage.files import reporting_write_errors
 
 METRICS_FILE = "metrics.jsonl"
 ABANDONED_FILE = "metrics.abandoned.jsonl"
@@ -15,21 +14,21 @@ ABANDONED_FILE = "metrics.abandoned.jsonl"
 
 class MetricsFile:
     def __init__(self, run_dir: Path, steps_done: int) -> None:
-        """Lines past `steps_done` move to a file beside it; the earlier ones stay as they are."""
+        """Open the file for appending. Lines after `steps_done` move to `metrics.abandoned.jsonl`."""
         self._path = run_dir / METRICS_FILE
-        with self._writing():
+        with reporting_write_errors(self._path):
             self._file = self._path.open("a+b")
             self._rewind(steps_done)
 
     def write(self, line: dict[str, float]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
-        with self._writing():
+        with reporting_write_errors(self._path):
             self._file.write(json.dumps(finite).encode() + b"\n")
             self._file.flush()
 
     def sync(self) -> None:
-        """Before a save, so that a checkpoint never outlives the lines that led to it."""
-        with self._writing():
+        """Sync to disk. Call this before a save, so that a checkpoint never outlives the metrics of its steps."""
+        with reporting_write_errors(self._path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -41,7 +40,7 @@ class MetricsFile:
         kept = position = 0
         for line in self._file:
             position += len(line)
-            with suppress(ValueError, LookupError, TypeError):  # A kill can tear the last line.
+            with suppress(ValueError, LookupError, TypeError):  # A kill can cut off the last line.
                 if json.loads(line)["step"] <= steps_done and line.endswith(b"\n"):
                     kept = position
         self._file.seek(kept)
@@ -49,12 +48,3 @@ class MetricsFile:
             with self._path.with_name(ABANDONED_FILE).open("ab") as abandoned:
                 abandoned.write(rest.removesuffix(b"\n") + b"\n")
             self._file.truncate(kept)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Failure(
-                f"Cannot write {self._path}: {first_line(error)}. Make room, and run the same command again."
-            ) from None

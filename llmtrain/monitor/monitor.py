@@ -1,4 +1,4 @@
-"""Takes each step's figures and passes them on. Only the first rank has anywhere to pass them."""
+"""Sends each step's metrics to the sinks. Only rank 0 has any sinks."""
 
 import time
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from llmtrain.system.log import logger
 
 class Sink(Protocol):
     def write(self, line: dict[str, float]) -> None:
-        """Takes a line of `metrics.jsonl`."""
+        """Record a line of `metrics.jsonl`."""
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,28 @@ class StepMetrics:
 
 class Monitor:
     def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float) -> None:
-        """`peak_tokens_per_s` is what the devices would do if they only multiplied matrices, at their best rate."""
+        """`peak_tokens_per_s` is the throughput at the devices' peak FLOPS, which is an MFU of 1."""
         self._sinks, self._peak = sinks, peak_tokens_per_s
-        self._logged = self._reached = tokens_done, time.perf_counter()
-        self._speed = 0.0
+        self._last_logged = self._latest = tokens_done, time.perf_counter()
+        self._tokens_per_s = 0.0
 
     def note_tokens(self, tokens: int) -> None:
-        """The devices have just done that many. The steps that are recorded next share the speed up to here."""
-        self._reached = tokens, time.perf_counter()
-        self._speed = (tokens - self._logged[0]) / (self._reached[1] - self._logged[1])
+        """Note that `tokens` are done in total. The steps recorded next all report the throughput up to this moment."""
+        now = time.perf_counter()
+        logged_tokens, logged_at = self._last_logged
+        self._latest = tokens, now
+        self._tokens_per_s = (tokens - logged_tokens) / (now - logged_at)
 
     def record_step(self, step: int, metrics: StepMetrics) -> None:
-        self._logged = self._reached
-        figures = {key: value for key, value in vars(metrics).items() if value is not None}
-        self._write({"step": step, **figures, "tokens_per_s": self._speed, "mfu": self._speed / self._peak})
+        self._last_logged = self._latest
+        values = {key: value for key, value in vars(metrics).items() if value is not None}
+        speed = {"tokens_per_s": self._tokens_per_s, "mfu": self._tokens_per_s / self._peak}
+        self._write({"step": step} | values | speed)
 
     def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": part for name, part in by_source.items()})
-        logger.info(
-            f"step {step}: val_loss {loss:.4f}" + "".join(f", {name} {part:.4f}" for name, part in by_source.items())
-        )
+        self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": value for name, value in by_source.items()})
+        details = "".join(f", {name} {value:.4f}" for name, value in by_source.items())
+        logger.info(f"step {step}: val_loss {loss:.4f}{details}")
 
     def _write(self, line: dict[str, float]) -> None:
         for sink in self._sinks:

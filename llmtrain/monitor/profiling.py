@@ -11,7 +11,7 @@ from llmtrain.distributed.world import World
 from llmtrain.errors import first_line
 from llmtrain.system.log import logger
 
-_ROWS = 12
+_TOP_OPERATORS = 12
 
 
 @contextmanager
@@ -31,9 +31,7 @@ def profiling(step: int, config: Config, world: World) -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         logger.warning(f"Cannot write {path}: {first_line(error)}.")
     times = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profile.key_averages()}
-    largest = sorted(times, key=lambda name: -times[name])[:_ROWS]
-    rows = (
-        f"  {times[name] / (sum(times.values()) or 1):4.0%} {times[name] / 1e3:9.1f} ms  {name[:80]}"
-        for name in largest
-    )
-    logger.info("\n".join([f"Profiled step {step}, into {path}. The largest items:", *rows]))
+    largest = sorted(times, key=lambda name: -times[name])[:_TOP_OPERATORS]
+    total = sum(times.values()) or 1
+    rows = (f"  {times[name] / total:4.0%} {times[name] / 1e3:9.1f} ms  {name[:80]}" for name in largest)
+    logger.info("\n".join([f"Profiled step {step}, into {path}. The slowest operators:", *rows]))

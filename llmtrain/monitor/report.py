@@ -4,7 +4,6 @@ import json
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from html import escape
 from itertools import cycle, pairwise
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from llmtrain.config.validation import flatten
 from llmtrain.monitor.charts import Line, Mark, Point, chart
-from llmtrain.monitor.events import Event, read_events, read_lines
+from llmtrain.monitor.events import read_events, read_lines
 from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
 
 _CHARTS = {
@@ -20,7 +19,7 @@ _CHARTS = {
     "val_loss": "Validation loss",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
-    "tokens_per_s": "Throughput, tokens a second",
+    "tokens_per_s": "Throughput, tokens per second",
 }
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#7f7f7f")
 _STYLE = """
@@ -36,36 +35,25 @@ svg text { font-size: 13px; fill: currentColor; opacity: .7 } svg path { fill: n
 .save { stroke-width: 2 } .resume { stroke-dasharray: 5 4; opacity: .6 } .rollback { stroke: #d11; stroke-width: 2 }
 .key, .empty { opacity: .75 }
 """
-_KEY = (
-    "Steps run to the right. A tick under the axis is a save, a dashed upright a resume, and a red one a rollback. "
-    "Faint lines are abandoned steps, and dotted ones single sources. Point at any of them for its name."
+_LEGEND = (
+    "The x axis is the step. A tick below it is a save, a dashed vertical line a resume, and a red one a rollback. "
+    "Faint curves are abandoned steps, and dotted ones are single data sources. Hover over a line to see its name."
 )
 
 
-@dataclass(frozen=True)
 class _Run:
-    name: str
-    colour: str
-    metrics: list[dict[str, Any]]
-    abandoned: list[dict[str, Any]]
-    events: list[Event]
-
-    @staticmethod
-    def read(folder: Path, colour: str) -> "_Run":
-        metrics, abandoned = (list(read_lines(folder / name)) for name in (METRICS_FILE, ABANDONED_FILE))
-        return _Run(str(folder), colour, metrics, abandoned, read_events(folder))
-
-    @property
-    def starts(self) -> list[Event]:
-        return [event for event in self.events if event["event"] == "start"]
+    def __init__(self, folder: Path, colour: str) -> None:
+        self.name, self.colour = str(folder), colour
+        self.metrics = list(read_lines(folder / METRICS_FILE))
+        self.abandoned = list(read_lines(folder / ABANDONED_FILE))
+        self.events = read_events(folder)
+        self.starts = [event for event in self.events if event["event"] == "start"]
 
     def lines(self, key: str) -> list[Line]:
         sources = dict.fromkeys(name for line in self.metrics for name in line if name.startswith(f"{key}/"))
+        segments = _split_at_gaps(self.abandoned, key)
         return [
-            *(
-                Line(f"{self.name}: abandoned", self.colour, part, "abandoned")
-                for part in _stretches(self.abandoned, key)
-            ),
+            *(Line(f"{self.name}: abandoned", self.colour, points, "abandoned") for points in segments),
             *(Line(f"{self.name}: {name}", self.colour, _points(self.metrics, name), "source") for name in sources),
             Line(self.name, self.colour, _points(self.metrics, key)),
         ]
@@ -74,14 +62,15 @@ class _Run:
         marks = []
         for event in self.events:
             is_resume = event["event"] == "start" and (event["step"] or event is not self.events[0])
-            if (kind := "resume" if is_resume else event["event"]) in ("save", "resume", "rollback"):
+            kind = "resume" if is_resume else event["event"]
+            if kind in ("save", "resume", "rollback"):
                 label = f"{self.name}: {kind} at step {event['step']:,}. {event.get('message', '')}"
                 marks.append(Mark(event["step"], kind, label, self.colour))
         return marks
 
     def summary(self) -> list[str]:
-        def last(key: str, spelling: str) -> str:
-            return format(points[-1][1], spelling) if (points := _points(self.metrics, key)) else ""
+        def last(key: str, spec: str) -> str:
+            return format(points[-1][1], spec) if (points := _points(self.metrics, key)) else ""
 
         kinds = [mark.kind for mark in self.marks()]
         figures = last("step", ",.0f"), last("tokens", ",.0f"), last("loss", ".4f"), last("val_loss", ".4f")
@@ -96,47 +85,44 @@ def is_report(path: Path) -> bool:
 
 
 def render(folders: Sequence[Path]) -> str:
-    runs = [_Run.read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
+    runs = [_Run(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
     marks = [mark for run in runs for mark in run.marks()]
     last_step = max((line["step"] for run in runs for line in run.metrics + run.abandoned + run.events), default=1)
-    charts = (
-        f"<section><h2>{title}</h2>"
-        + chart(
-            [line for run in runs for line in run.lines(key)], marks, last_step, from_zero=key in ("lr", "tokens_per_s")
-        )
-        + "</section>"
-        for key, title in _CHARTS.items()
-    )
+    charts = []
+    for key, heading in _CHARTS.items():
+        lines = [line for run in runs for line in run.lines(key)]
+        svg = chart(lines, marks, last_step, from_zero=key in ("lr", "tokens_per_s"))
+        charts.append(f"<section><h2>{heading}</h2>{svg}</section>")
     names = [f'<span style="color: {run.colour}">&#9632;</span> {escape(run.name)}' for run in runs]
-    heads = ["Run", "Step", "Tokens", "Loss", "Validation loss", "Saves", "Resumes", "Rollbacks"]
-    summary = _table(heads, ([name, *run.summary()] for name, run in zip(names, runs, strict=True)))
+    headers = ["Run", "Step", "Tokens", "Loss", "Validation loss", "Saves", "Resumes", "Rollbacks"]
+    summary = _table(headers, ([name, *run.summary()] for name, run in zip(names, runs, strict=True)))
     rollbacks = "".join(f"<li>{escape(mark.label)}</li>" for mark in marks if mark.kind == "rollback")
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title>'
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style>\n'
-        f'<h1>{title}</h1>{summary}\n<div class="charts">{"".join(charts)}</div><p class="key">{_KEY}</p>\n'
-        f"{rollbacks and f'<h2>Rollbacks</h2><ul>{rollbacks}</ul>'}{_configs(runs, names)}</html>\n"
+        f'<h1>{title}</h1>{summary}\n<div class="charts">{"".join(charts)}</div><p class="key">{_LEGEND}</p>\n'
+        f"{rollbacks and f'<h2>Rollbacks</h2><ul>{rollbacks}</ul>'}{_config_tables(runs, names)}</html>\n"
     )
 
 
-def _configs(runs: list[_Run], names: list[str]) -> str:
+def _config_tables(runs: list[_Run], names: list[str]) -> str:
     configs = [flatten(run.starts[-1]["config"]) if run.starts else {} for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
-    rows = [[escape(key), *(escape(_spell(config.get(key, ""))) for config in configs)] for key in keys]
+    rows = [[escape(key), *(escape(_format_value(config.get(key, ""))) for config in configs)] for key in keys]
     different = [row for row in rows if len(set(row[1:])) > 1 and row[0] != "run.dir"]
     differences = f"<h2>Config differences</h2>{_table(['Key', *names], different)}" if different else ""
     return f"{differences}<details><summary>Every key</summary>{_table(['Key', *names], rows)}</details>"
 
 
-def _spell(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
-    """The cells are HTML."""
+def _table(headers: list[str], rows: Iterable[list[str]]) -> str:
+    """Return an HTML table. The cells must already be escaped."""
     body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
-    return f'<div class="scroll"><table><tr><th>{"</th><th>".join(heads)}</th></tr>{body}</table></div>'
+    return f'<div class="scroll"><table><tr><th>{"</th><th>".join(headers)}</th></tr>{body}</table></div>'
 
 
 def _points(lines: list[dict[str, Any]], key: str) -> list[Point]:
@@ -144,14 +130,14 @@ def _points(lines: list[dict[str, Any]], key: str) -> list[Point]:
     return [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
 
 
-def _stretches(lines: list[dict[str, Any]], key: str) -> list[list[Point]]:
-    """Each resume and rollback abandons a run of steps, which ends where the steps go back or leap."""
-    stretches: list[list[Point]] = []
+def _split_at_gaps(lines: list[dict[str, Any]], key: str) -> list[list[Point]]:
+    """Split the abandoned steps into one segment per resume or rollback, where the steps go back or jump ahead."""
+    segments: list[list[Point]] = []
     points = _points(lines, key)
     gaps = [after[0] - before[0] for before, after in pairwise(points)]
-    usual = statistics.mode(gaps or [1])
+    usual_gap = statistics.mode(gaps or [1])
     for gap, point in zip([0, *gaps], points, strict=False):
-        if not 0 < gap <= usual:
-            stretches.append([])
-        stretches[-1].append(point)
-    return stretches
+        if not 0 < gap <= usual_gap:
+            segments.append([])
+        segments[-1].append(point)
+    return segments

@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,13 +14,13 @@ from llmtrain.config.validation import to_plain
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.log import logger
 
-_SECONDS_TO_CONNECT = 15
-_SECONDS_TO_FINISH = 10
-_SECONDS_AT_THE_END = 30
-_MOST_WAITING_LINES = 100_000
-_MOST_DELETED_RUNS = 20
-# Servers say this with status 400, 409 or 410, and 409 has other causes too.
-_DELETED = "previously created and deleted"
+_CONNECT_SECONDS = 15
+_FINISH_SECONDS = 10
+_CLOSE_SECONDS = 30
+_MAX_QUEUED_LINES = 100_000
+_MAX_DELETED_RUNS = 20
+# Match the text, because servers send it with status 400, 409 or 410, and 409 has other causes too.
+_DELETED_RUN_MESSAGE = "previously created and deleted"
 
 
 def check_trackers(config: Config) -> None:
@@ -30,7 +29,7 @@ def check_trackers(config: Config) -> None:
 
 
 class Wandb:
-    """Every call into wandb is made by a thread of our own, which is left behind if it is stuck."""
+    """Logs to wandb from a background thread, which is abandoned if it hangs."""
 
     def __init__(self, config: Config, run_id: str) -> None:
         self._config, self._first_id, self._had_outage = config, run_id, False
@@ -40,12 +39,12 @@ class Wandb:
         self._thread.start()
 
     def write(self, line: dict[str, float]) -> None:
-        if self._thread.is_alive() and self._lines.qsize() < _MOST_WAITING_LINES:
+        if self._thread.is_alive() and self._lines.qsize() < _MAX_QUEUED_LINES:
             self._lines.put(line)
 
     def close(self) -> None:
         self._lines.put(None)
-        self._thread.join(_SECONDS_AT_THE_END)
+        self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
             logger.warning("wandb does not answer, and is left behind. metrics.jsonl has every line.")
         if self._thread.is_alive() or self._had_outage:
@@ -56,11 +55,10 @@ class Wandb:
             import wandb
 
             run = self._start(wandb)
-            # wandb drops a step below its last one, as a resume's and a rollback's are. An axis of our own keeps them.
+            # wandb drops steps below its last one, as after a resume or rollback. A custom step axis keeps them.
             run.define_metric("step")
             run.define_metric("*", step_metric="step")
-            lines: Iterator[dict[str, float] | None] = iter(self._lines.get, None)
-            for line in lines:
+            while (line := self._lines.get()) is not None:
                 run.log(line)
             run.finish()
         except Exception as error:  # Whatever it is, training continues.
@@ -69,7 +67,7 @@ class Wandb:
 
     def _start(self, wandb: Any) -> Any:
         folder = Path(self._config.run.dir, "wandb")
-        # wandb names a folder after each id that it was given. Without them, the server leads to the same id, slowly.
+        # Find the latest replacement id from wandb's folder names. Asking the server gives the same id, but slowly.
         suffixes = (path.name.rpartition("-")[2] for path in folder.glob(f"*run-*-{self._first_id}-*"))
         self._replacements = max(map(int, filter(str.isdecimal, suffixes)), default=0)
         if self._config.wandb.mode == "offline":
@@ -82,20 +80,20 @@ class Wandb:
             logger.warning(
                 f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`."
             )
-            wandb.teardown()  # Its service holds on to the id of a run that failed to start.
+            wandb.teardown()  # Its service keeps the id of a run that failed to start.
             return self._init(wandb, "offline")
         logger.info(f"wandb: {run.url}")
         return run
 
     def _start_online(self, wandb: Any) -> Any:
-        """The server never takes a deleted run's id again, so the run that replaces it is ID-1, then ID-2."""
+        """Start an online run. The server never accepts a deleted run's id again, so use ID-1, then ID-2."""
         if not wandb.login(prompt=False, verify=False):
             raise PermissionError("there is no key: run `wandb login`, or set WANDB_API_KEY")
-        for _ in range(_MOST_DELETED_RUNS):
+        for _ in range(_MAX_DELETED_RUNS):
             try:
                 return self._init(wandb, "online")
             except wandb.Error as error:
-                if _DELETED not in str(error):
+                if _DELETED_RUN_MESSAGE not in str(error):
                     raise
             deleted = self._run_id
             self._replacements += 1
@@ -109,7 +107,7 @@ class Wandb:
         return f"{self._first_id}-{self._replacements}" if self._replacements else self._first_id
 
     def _init(self, wandb: Any, mode: str) -> Any:
-        config, timeouts = self._config, {"init_timeout": _SECONDS_TO_CONNECT, "finish_timeout": _SECONDS_TO_FINISH}
+        config, timeouts = self._config, {"init_timeout": _CONNECT_SECONDS, "finish_timeout": _FINISH_SECONDS}
         return wandb.init(
             mode=mode,
             id=self._run_id,
@@ -126,7 +124,7 @@ class Wandb:
 
 
 def _disown_service() -> None:
-    """wandb's own exit hook would wait for its service, which ends by itself once we are gone."""
+    """Remove wandb's exit hook, which would wait for its service. The service ends by itself after we exit."""
     with suppress(ImportError, AttributeError):
         from wandb.sdk import wandb_setup
 

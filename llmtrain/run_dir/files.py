@@ -1,11 +1,11 @@
-"""Claiming `run.dir`: it is writable, every rank sees the same one, and no other job is using it."""
+"""Claims `run.dir`, checking that it is writable, shared by all ranks and not in use, and manages the files in it."""
 
 import errno
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import yaml
 
@@ -24,24 +24,14 @@ from llmtrain.system.log import logger
 
 _CONFIG_FILE = "config.yaml"
 _CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"
-_RUN_FILES = (
-    "job_*_ckpt_*",
-    "*.rank-*.opt",
-    "metrics*.jsonl",
-    EVENTS_FILE,
-    _CONFIG_FILE,
-    RUN_STATE_FILE,
-    STARTING_POINTS,
-    "hang.rank-*.txt",
-    "profiles",
-    "tensorboard",
-)
-_PATIENCE_SECONDS = 10
+_CHECKPOINT_FILES = ("job_*_ckpt_*", "*.rank-*.opt", RUN_STATE_FILE, STARTING_POINTS)
+_LOG_FILES = ("metrics*.jsonl", EVENTS_FILE, _CONFIG_FILE, "hang.rank-*.txt", "profiles", "tensorboard")
+_PROBE_WAIT_SECONDS = 10
 
 
 @contextmanager
 def claimed(run_dir: Path, world: World) -> Iterator[FolderLock | None]:
-    """The first rank gets the lock."""
+    """Claim the directory for this job. Rank 0 gets the lock, and the other ranks get None."""
     with ExitStack() as stack:
         with world.fail_together():
             lock = stack.enter_context(_locked(run_dir)) if world.is_rank0 else None
@@ -66,41 +56,42 @@ def write_config(config: Config) -> None:
     path = Path(config.run.dir) / _CONFIG_FILE
     if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER):
         path.rename(backup_name(path, ".yaml"))
-    write_atomically(
-        path, _CONFIG_HEADER + yaml.safe_dump(to_plain(config), sort_keys=False, allow_unicode=True).encode()
-    )
+    content = yaml.safe_dump(to_plain(config), sort_keys=False, allow_unicode=True)
+    write_atomically(path, _CONFIG_HEADER + content.encode())
 
 
 def refuse_foreign_logs(run_dir: Path) -> None:
-    """A run appends to these files, and a resume cuts them back."""
+    """Raise if another program wrote a file named like one of our logs, which a run appends to and truncates."""
     for name in (METRICS_FILE, ABANDONED_FILE, EVENTS_FILE):
-        if not (path := run_dir / name).is_file() or path.stat().st_size == 0:
-            continue
-        marks = {"format_version", "event"}, {"tokens_per_s", "grad_norm", "mfu"}, {"val_loss"}
-        line = next(read_lines(path), None)
-        with path.open("rb") as file:  # A kill or a full disk can tear even the first line.
-            is_torn = line is None and file.read(6) in (
-                start[:size] for start in (b'{"step', b'{"form') for size in range(7)
-            )
-        if not (is_torn or any(mark <= (line or {}).keys() for mark in marks)):
+        path = run_dir / name
+        if path.is_file() and not _is_our_log(path):
             raise InputError(f"{path} was not written by llmtrain, and a run would change it. Choose another run.dir.")
 
 
+def _is_our_log(path: Path) -> bool:
+    if line := next(read_lines(path), None):
+        signatures = {"format_version", "event"}, {"tokens_per_s", "grad_norm", "mfu"}, {"val_loss"}
+        return any(keys <= line.keys() for keys in signatures)
+    with path.open("rb") as file:  # A kill or a full disk can cut off even the first line.
+        start = file.read(6)
+    return b'{"step'.startswith(start) or b'{"form'.startswith(start)
+
+
 def after_move(checkpoint: Checkpoint, run_dir: Path, backup: Path | None) -> Checkpoint:
-    """A run may start from the very checkpoint that `move_run_aside` has just moved."""
+    """Return the checkpoint at its new location, if `move_run_aside` has just moved it."""
     if backup and not checkpoint.folder.exists() and checkpoint.folder.resolve().is_relative_to(run_dir.resolve()):
         return Checkpoint(backup / checkpoint.folder.resolve().relative_to(run_dir.resolve()), checkpoint.manifest)
     return checkpoint
 
 
 def move_run_aside(run_dir: Path) -> Path | None:
-    """Move the old run's files, not the folder: that may be a mount point, or hold the user's data too."""
+    """Move the old run's files to a backup. The folder stays, as it may be a mount point or hold the user's data."""
     run_dir = run_dir.resolve()
-    files = [path for pattern in _RUN_FILES for path in run_dir.glob(pattern)]
+    files = [path for pattern in _CHECKPOINT_FILES + _LOG_FILES for path in run_dir.glob(pattern)]
     if not files:
         return None
-    can_go_beside = not run_dir.is_mount() and os.access(run_dir.parent, os.W_OK)
-    backup = backup_name(run_dir if can_go_beside else run_dir / run_dir.name)
+    parent_is_usable = not run_dir.is_mount() and os.access(run_dir.parent, os.W_OK)
+    backup = backup_name(run_dir if parent_is_usable else run_dir / run_dir.name)
     backup.mkdir()
     for path in files:
         path.rename(backup / path.name)
@@ -127,20 +118,16 @@ def _remove_if_empty(folders: list[Path]) -> None:
 
 
 def _check_shared(run_dir: Path, world: World) -> None:
-    def leave_mark() -> str:
+    def write_probe() -> str:
         with writing_to(run_dir):
-            (run_dir / (name := f".probe-{secrets.token_hex(8)}")).touch()
-        return name
+            return Path(stack.enter_context(NamedTemporaryFile(prefix=".probe-", dir=run_dir)).name).name
 
-    mark = run_dir / world.run_on_rank0(leave_mark)
-    try:
+    with ExitStack() as stack:
+        probe = run_dir / world.run_on_rank0(write_probe)
         with world.fail_together():
-            # A listing, since a network file system remembers that a name did not exist.
-            if not soon(lambda: mark in run_dir.glob(".probe-*"), _PATIENCE_SECONDS):
+            # List the folder, because a network file system caches failed lookups of a name.
+            if not soon(lambda: probe in run_dir.glob(".probe-*"), _PROBE_WAIT_SECONDS):
                 raise InputError(
                     f"run.dir={run_dir} is not the folder that rank 0 sees there. Every node reads and writes "
                     "checkpoints, so put run.dir on a file system that all share, under the same path."
                 )
-    finally:
-        if world.is_rank0:
-            mark.unlink()

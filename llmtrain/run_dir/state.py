@@ -1,4 +1,4 @@
-"""`run_state.json`: what decides a run's course but must outlive its checkpoints. See docs/checkpoints.md."""
+"""`run_state.json`: the state that determines a run's training and outlives its checkpoints (docs/checkpoints.md)."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class RunState:
     fork: dict[str, str] | None = None
-    """The other run's checkpoint that this one began at: the `path` as given, its `folder`, and its `weights`."""
+    """The checkpoint of another run that this one started from: its `path` as given, `folder` and `weights`."""
     base: BaseReference | None = None
     """The weights that step 1 began with."""
     init_from: list[str] = field(default_factory=list)
@@ -29,7 +29,7 @@ class RunState:
     rollbacks: list[Span] = field(default_factory=list)
     """The batches that each rollback skips."""
     first_phase: list[Phase] = field(default_factory=list)
-    """The data that step 1 read, once the run has gone on with other data."""
+    """The data that step 1 read, once the run has continued with other data."""
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "RunState":
@@ -52,22 +52,23 @@ class RunState:
 
     @staticmethod
     def from_format_1(events: list[Event], run_dir: Path) -> "RunState | None":
-        """Format 1 kept this in its event log. None if the run was last started with a later format."""
+        """Rebuild the state from the event log, where format 1 kept it. Return None if the last start is newer."""
         starts = [event for event in events if event["event"] == "start"]
         if not starts or starts[-1]["format_version"] > 1:
             return None
-        origins = [start["origin"] for start in starts if start["origin"]]
-        fork = next((one for one in reversed(origins) if Path(one["folder"]).parent != run_dir.resolve()), None)
+        origins = [start["origin"] for start in reversed(starts) if start["origin"]]
+        fork = next((origin for origin in origins if Path(origin["folder"]).parent != run_dir.resolve()), None)
         rollbacks = [tuple(event["skipped"]) for event in events if event["event"] == "rollback"]
-        if not (
-            first := next((one for one in reversed(starts) if one["step"] == 0 and one["data"]["init_from"]), None)
-        ):
+        pretrained_starts = [start for start in starts if start["step"] == 0 and start["data"]["init_from"]]
+        if not pretrained_starts:
             return RunState(fork, rollbacks=rollbacks)
-        name = first["config"]["model"]["init_from"]
-        return RunState(fork, BaseReference(name, f"glance {first['data']['init_from']}"), [name], rollbacks)
+        name = pretrained_starts[-1]["config"]["model"]["init_from"]
+        # The prefix "glance " is stored in users' runs. It marks format 1's quick fingerprint of the weights.
+        fingerprint = f"glance {pretrained_starts[-1]['data']['init_from']}"
+        return RunState(fork, BaseReference(name, fingerprint), [name], rollbacks)
 
     def write(self, run_dir: Path) -> None:
-        """A run from random weights that has kept its data and never rolled back needs no file."""
+        """Write the file. A run from random weights with no change of data and no rollback needs none."""
         if self != RunState() or (run_dir / RUN_STATE_FILE).exists():
             content = {"format_version": FORMAT_VERSION} | to_plain(self)
             write_atomically(run_dir / RUN_STATE_FILE, json_bytes(content | {"xxh3_128": own_checksum(content)}))

@@ -1,15 +1,36 @@
-"""Writing files so that a kill or a power cut at any moment leaves the old one or the new one."""
+"""File helpers. Atomic writes leave either the old file or the new one after a kill or a power cut."""
 
+import hashlib
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from llmtrain.errors import InputError, first_line
+from llmtrain.errors import Failure, InputError, first_line
+
+new_checksum = xxhash.xxh3_128
+checksum = xxhash.xxh3_128_hexdigest
+
+
+@contextmanager
+def reporting_read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+
+
+@contextmanager
+def reporting_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"Cannot write {path}: {first_line(error)}. Make room, and run the same command again.") from None
 
 
 def cache_folder() -> Path:
@@ -42,7 +63,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def listing(folder: Path, pattern: str) -> list[Path]:
-    """The entries that match. `Path.glob` alone fails on a folder that another process removes just then."""
+    """Return the entries that match. `Path.glob` alone fails if another process removes a folder meanwhile."""
     with suppress(FileNotFoundError):
         return list(folder.glob(pattern))
     return []
@@ -55,27 +76,16 @@ def size_if_there(file: Path) -> int:
 
 
 def backup_name(path: Path, suffix: str = "") -> Path:
-    """A free `{stem}_bak_{YYYYmmddHHMMSS}{suffix}` beside `path`."""
+    """Return an unused `{stem}_bak_{YYYYmmddHHMMSS}{suffix}` beside `path`."""
     stem, moment = path.name.removesuffix(suffix), datetime.now()
     while (backup := path.with_name(f"{stem}_bak_{moment:%Y%m%d%H%M%S}{suffix}")).exists():
         moment += timedelta(seconds=1)
     return backup
 
 
-def new_checksum() -> xxhash.xxh3_128:
-    return xxhash.xxh3_128()
-
-
-def checksum(content: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
-
-
 def file_checksum(path: Path) -> str:
-    digest = new_checksum()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, new_checksum).hexdigest()
 
 
 def json_bytes(content: Any) -> bytes:
@@ -83,10 +93,8 @@ def json_bytes(content: Any) -> bytes:
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with reporting_read_errors(path):
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

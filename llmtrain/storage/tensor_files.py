@@ -1,4 +1,4 @@
-"""Files of named tensors, written and read one tensor at a time so that none needs a model's worth of memory."""
+"""Reads and writes safetensors and torch files one tensor at a time, so that no model has to fit in memory."""
 
 import io
 import json
@@ -9,8 +9,7 @@ import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,9 +19,9 @@ import torch
 from safetensors import safe_open
 
 from llmtrain.errors import InputError, first_line
-from llmtrain.storage.files import new_checksum
+from llmtrain.storage.files import new_checksum, reporting_read_errors
 
-# What safetensors and torch's pickles call each type.
+# Each dtype's name in safetensors, and its storage class in torch's pickles.
 _DTYPES = {
     torch.float64: ("F64", torch.DoubleStorage),
     torch.float32: ("F32", torch.FloatStorage),
@@ -56,35 +55,28 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+class _StorageId(tuple):
+    """The persistent id by which torch's pickles refer to the zip entry with a tensor's bytes."""
+
+
 @dataclass(frozen=True)
-class _Record:
-    """Where a tensor's bytes went."""
+class _TensorRef:
+    """A placeholder for a tensor that is already written. It pickles exactly as `torch.save` pickles a tensor."""
 
-    key: str
+    storage: _StorageId
     shape: torch.Size
-    dtype: torch.dtype
-
-
-class _Written:
-    """Stands for a tensor in what `TorchFileWriter.finish` is given, and pickles as `torch.save` would have it."""
-
-    def __init__(self, record: _Record) -> None:
-        self._record = record
 
     def __reduce__(self) -> tuple:
-        shape = self._record.shape
-        strides = torch.empty(shape, device="meta").stride()
-        return torch._utils._rebuild_tensor_v2, (self._record, 0, tuple(shape), strides, False, OrderedDict())
+        strides = torch.empty(self.shape, device="meta").stride()
+        return torch._utils._rebuild_tensor_v2, (self.storage, 0, tuple(self.shape), strides, False, OrderedDict())
 
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> tuple | None:
-        if isinstance(obj, _Record):
-            return "storage", _DTYPES[obj.dtype][1], obj.key, "cpu", obj.shape.numel()
-        return None
+        return tuple(obj) if isinstance(obj, _StorageId) else None
 
 
-class _Summed(io.RawIOBase):
+class _ChecksummedFile(io.RawIOBase):
     """A file that keeps the checksum of what is written. It cannot seek, so zipfile never goes back to patch it."""
 
     def __init__(self, path: Path) -> None:
@@ -94,7 +86,8 @@ class _Summed(io.RawIOBase):
 
     def write(self, content: Any) -> int:
         self.digest.update(content)
-        self.size += (count := self.file.write(content))
+        count = self.file.write(content)
+        self.size += count
         return count
 
     def tell(self) -> int:
@@ -105,16 +98,16 @@ class TorchFileWriter:
     """Writes what `torch.load(weights_only=True)` reads. `torch.save` would need every tensor in memory at once."""
 
     def __init__(self, path: Path) -> None:
-        self._out = _Summed(path)
+        self._out = _ChecksummedFile(path)
         self._archive = zipfile.ZipFile(self._out, "w")
         self._tensors = 0
 
     def add(self, tensor: torch.Tensor) -> object:
-        """Write a tensor, and return what stands for it in the content given to `finish`."""
-        record = _Record(str(self._tensors), tensor.shape, tensor.dtype)
+        """Write a tensor, and return a placeholder to put in the content that is passed to `finish`."""
+        key = str(self._tensors)
         self._tensors += 1
-        self._write(f"data/{record.key}", _bytes_of(tensor))
-        return _Written(record)
+        self._write(f"data/{key}", _bytes_of(tensor))
+        return _TensorRef(_StorageId(("storage", _DTYPES[tensor.dtype][1], key, "cpu", tensor.numel())), tensor.shape)
 
     def finish(self, content: dict[str, Any]) -> tuple[int, str]:
         """Complete and sync the file; return its size and checksum."""
@@ -147,7 +140,7 @@ class TorchFileWriter:
 
 
 def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
-    """The library's own writer takes only tensors that are all in memory."""
+    """Write the tensors one at a time. The library's own writer needs them all in memory."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # Widest first keeps each aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -166,22 +159,22 @@ def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
 
 
 def open_tensors(path: Path) -> dict[str, Any]:
-    """What a `.safetensors` or torch file holds, with each tensor as a `LazyTensor`. No code in the file runs."""
+    """Open a `.safetensors` or torch file, with each tensor as a `LazyTensor`. No code in the file runs."""
     try:
         if path.suffix == ".safetensors":
             return _open_safetensors(path)
-        content = torch.load(path, "meta" if _is_laid_out_by_torch(path) else "cpu", weights_only=True)
+        content = torch.load(path, "meta" if _has_torch_layout(path) else "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(f"{path} holds more than tensors, or is damaged. Save it again as safetensors.") from None
     except Exception as error:  # torch's loader fails on a damaged file with whatever type it runs into.
-        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}. Is it whole?") from None
+        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}. Is the file complete?") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of tensors.")
-    return _made_lazy(content, path)
+    return _wrap_lazily(content, path)
 
 
-def _is_laid_out_by_torch(path: Path) -> bool:
-    """Only then do torch's offsets hold. A file from before torch 1.6, or one that was zipped again, is read whole."""
+def _has_torch_layout(path: Path) -> bool:
+    """Whether torch's data offsets are valid. They are not in a file from before torch 1.6, or one zipped again."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
@@ -193,54 +186,39 @@ def _is_laid_out_by_torch(path: Path) -> bool:
     return True
 
 
-def _made_lazy(content: Any, path: Path) -> Any:
+def _wrap_lazily(content: Any, path: Path) -> Any:
     if isinstance(content, dict):
-        return {key: _made_lazy(value, path) for key, value in content.items()}
+        return {key: _wrap_lazily(value, path) for key, value in content.items()}
     if isinstance(content, torch.Tensor):
-        return LazyTensor(
-            tuple(content.shape),
-            content.dtype,
-            partial(_read_stored, path, content) if content.is_meta else content.clone,
-        )
+        read = partial(_read_torch_tensor, path, content) if content.is_meta else content.clone
+        return LazyTensor(tuple(content.shape), content.dtype, read)
     return content
 
 
 def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     dtypes = {code: dtype for dtype, (code, _) in _DTYPES.items()}
+    tensors = {}
     with safe_open(path, "pt") as file:
-        stored = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        for name, tensor in stored.items():
-            if tensor.get_dtype() not in dtypes:
-                raise ValueError(f"{name} is quantised, as {tensor.get_dtype()}")
-        return {
-            name: LazyTensor(
-                tuple(tensor.get_shape()), dtypes[tensor.get_dtype()], partial(_read_safetensor, path, name)
-            )
-            for name, tensor in stored.items()
-        }
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """Tensors are read long after their file was opened, often in the middle of writing another."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
+        for name in file.keys():  # noqa: SIM118
+            stored = file.get_slice(name)
+            if (code := stored.get_dtype()) not in dtypes:
+                raise ValueError(f"{name} is quantised, as {code}")
+            tensors[name] = LazyTensor(tuple(stored.get_shape()), dtypes[code], partial(_read_safetensor, path, name))
+    return tensors
 
 
 def _read_safetensor(path: Path, name: str) -> torch.Tensor:
-    # Opened anew for each tensor: the pages of a map that stays open would add up to the whole file.
-    with _reading(path), safe_open(path, "pt") as file:
+    # Reopen the file for each tensor, or the memory map's resident pages would add up to the whole file.
+    with reporting_read_errors(path), safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
 
-def _read_stored(path: Path, meta: torch.Tensor) -> torch.Tensor:
+def _read_torch_tensor(path: Path, meta: torch.Tensor) -> torch.Tensor:
     span = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.stride(), strict=True)) + 1
     flat = torch.empty(span if meta.numel() else 0, dtype=meta.dtype)
     start = meta.untyped_storage()._checkpoint_offset
     assert start is not None
-    with _reading(path), path.open("rb") as file:
+    with reporting_read_errors(path), path.open("rb") as file:
         file.seek(start + int(meta.storage_offset()) * meta.element_size())
         if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
             raise InputError(f"{path} is truncated. Copy the file again.")

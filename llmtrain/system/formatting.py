@@ -1,4 +1,4 @@
-"""Sizes, counts and tables as text."""
+"""Formats sizes, counts and tables as text."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,9 @@ def format_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 step`, `2,000 steps`, `3 passes`."""
-    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
-    return f"{count:,} {noun}{ending}"
+    """Format a count with its noun, as in `1 step` or `2,000 steps`."""
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

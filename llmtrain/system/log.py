@@ -16,7 +16,7 @@ progress_logger = logger.getChild("progress")
 _PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
 
 
-class _Terminal(logging.Handler):
+class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_progress = record.name == progress_logger.name
         if is_progress or record.levelno >= logging.ERROR or RankInfo.from_environment().rank == 0:
@@ -26,6 +26,6 @@ class _Terminal(logging.Handler):
                 stream.flush()
 
 
-logger.addHandler(_Terminal())
+logger.addHandler(_TerminalHandler())
 logger.setLevel(logging.INFO)
 logger.propagate = False

@@ -1,4 +1,4 @@
-"""What this process may use of its machine. No torch."""
+"""This process's resource limits and garbage collection. This module does not import torch."""
 
 import atexit
 import gc
@@ -12,12 +12,12 @@ from pathlib import Path
 
 from llmtrain.errors import InputError
 
-_MOST_OPEN_FILES = 1 << 20
-_FILES_OF_ANY_RANK = 64
+_MAX_OPEN_FILES = 1 << 20
+_BASE_FILES_PER_RANK = 64
 
 
 def usable_cores() -> int:
-    """Within its CPU set, and a container's quota."""
+    """Return the number of cores that the CPU affinity and the container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # No such file, or the quota is "max".
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -30,14 +30,14 @@ def shared_memory_bytes() -> float:
 
 
 def raise_file_limit(pid: int = 0) -> None:
-    """Raise the soft limit on open files, often 1,024, as far as the hard one allows. By default, this process's."""
+    """Raise a process's soft limit on open files, often 1,024, towards the hard limit. Pid 0 is this process."""
     with suppress(OSError, AttributeError):  # Not Linux.
         soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 
 
 def require_open_files(sockets: int, ranks: int) -> None:
-    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], sockets + _FILES_OF_ANY_RANK
+    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], sockets + _BASE_FILES_PER_RANK
     if 0 <= limit < needed:
         raise InputError(
             f"torch needs about {needed:,} open files in a job of {ranks:,} ranks, but the hard limit on node "
@@ -47,9 +47,9 @@ def require_open_files(sockets: int, ranks: int) -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of our own. A full collection walks all the libraries' objects.
+    """Make full garbage collections rare. Call this only in a process that llmtrain owns.
 
-    That takes a fifth of the start, holds up every rank when it comes in a step, and delays the exit by seconds.
+    They walk every library's objects, which takes a fifth of start-up, stalls all ranks mid-step and delays the exit.
     """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)

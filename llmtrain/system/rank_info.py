@@ -1,11 +1,11 @@
-"""Which rank this process is, as its launcher says. No torch."""
+"""Reads which rank this process is from its launcher's environment. This module does not import torch."""
 
 import os
 import re
 from dataclasses import dataclass
 
 NODE_VARIABLE = "LLMTRAIN_NODE"
-"""`2/4` on a rank that our launcher started on the third of four nodes, until the ranks have met."""
+"""Set by our launcher until the rendezvous. For example, `2/4` means the third of four nodes."""
 
 
 @dataclass(frozen=True)
@@ -14,24 +14,24 @@ class RankInfo:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    """Ranks on this node."""
+    """The number of ranks on this node."""
 
     @staticmethod
     def from_environment() -> "RankInfo":
-        """The place that our launcher, `deepspeed`, `torchrun` or `srun` gave this process."""
+        """Return the rank that our launcher, `deepspeed`, `torchrun` or `srun` gave this process."""
         env = os.environ
         if started_as_rank():
             world_size = int(env["WORLD_SIZE"])
             local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
             return RankInfo(int(env["RANK"]), world_size, int(env.get("LOCAL_RANK", 0)), int(local_size))
         if started_by_srun():
-            on_node = _tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+            local_size = _tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
             tasks = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
-            return RankInfo(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), on_node)
+            return RankInfo(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), local_size)
         return RankInfo()
 
     def environment(self, host: str, port: int) -> dict[str, str]:
-        """The variables that tell a process this place, as torchrun names them."""
+        """Return the environment variables that give a process this rank, as torchrun names them."""
         values = {
             "RANK": self.rank,
             "WORLD_SIZE": self.world_size,
@@ -44,7 +44,7 @@ class RankInfo:
 
 
 def rendezvous() -> tuple[str, int]:
-    """Where the ranks meet. Under srun, that is the step's first node, on a port that differs from job to job."""
+    """Return the rendezvous host and port. Under srun, these are the step's first node and a port for each job."""
     env = os.environ
     host, port = "127.0.0.1", 29500
     if started_by_srun():
@@ -63,15 +63,15 @@ def started_by_srun() -> bool:
     return "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PROCID" in os.environ
 
 
-def unnumbered_node() -> tuple[int, int] | None:
-    """This node's index and the number of nodes, where each chooses how many ranks to start: srun's one task a node."""
+def self_launching_node() -> tuple[int, int] | None:
+    """Return this node's index and the node count, if each node starts its own ranks (srun with one task per node)."""
     env = os.environ
     if NODE_VARIABLE in env:
         node, nodes = env[NODE_VARIABLE].split("/")
         return int(node), int(nodes)
     if started_by_srun() and not started_as_rank() and set(_tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])) == {1}:
-        place = RankInfo.from_environment()
-        return place.rank, place.world_size
+        info = RankInfo.from_environment()
+        return info.rank, info.world_size
     return None
 
 

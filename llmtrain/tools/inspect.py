@@ -18,7 +18,7 @@ from llmtrain.monitor.events import run_folder
 
 
 @dataclass(frozen=True)
-class Inspected:
+class CheckpointStatus:
     step: int
     folder: str
     state: str
@@ -29,28 +29,27 @@ class Inspected:
     bytes: int = 0
 
 
-def inspect_run(path: Path) -> list[Inspected]:
-    """The oldest first. `path` may also be one checkpoint."""
+def inspect_run(path: Path) -> list[CheckpointStatus]:
+    """Return the status of each checkpoint of a run, oldest first. `path` may also be a single checkpoint."""
     folders = [path] if marker_in(path) or step_of(path) is not None else checkpoint_folders(path)
     if not (folders and path.exists()):
-        run_folder(str(path))  # Says why, unless it is a run that has yet to save.
+        run_folder(str(path))  # Raises a clear error, unless this is a run that has not saved yet.
     with ThreadPoolExecutor(4) as threads:
         return list(filter(None, threads.map(_inspect, reversed(folders))))
 
 
-def _inspect(folder: Path) -> Inspected | None:
-    """None if a live run has removed it meanwhile."""
+def _inspect(folder: Path) -> CheckpointStatus | None:
+    """Verify one checkpoint. Return None if a running job has removed it meanwhile."""
     step = step_of(folder) or 0
     try:
         checkpoint = Checkpoint.read(folder)
     except DamagedError as error:
-        return Inspected(step, str(folder), "damaged", problem=str(error))
+        return CheckpointStatus(step, str(folder), "damaged", problem=str(error))
     except InputError as error:
-        return Inspected(step, str(folder), "unreadable", problem=str(error).rstrip("."))
+        return CheckpointStatus(step, str(folder), "unreadable", problem=str(error).rstrip("."))
     if checkpoint is None:
-        return (
-            Inspected(step, str(folder), "incomplete", problem="it has no .success file") if folder.exists() else None
-        )
+        incomplete = CheckpointStatus(step, str(folder), "incomplete", problem="it has no .success file")
+        return incomplete if folder.exists() else None
     optimizer_files = checkpoint.optimizer_files if checkpoint.has_optimizer else {}
     records: dict[Path, FileRecord] = {**checkpoint.model_files, **optimizer_files}
     try:
@@ -59,4 +58,5 @@ def _inspect(folder: Path) -> Inspected | None:
         return _inspect(folder)
     state = "damaged" if problem else "whole" if optimizer_files else "weights only"
     size = sum(record.size for record in records.values())
-    return Inspected(checkpoint.step, str(folder), state, state == "whole", problem, checkpoint.manifest.reason, size)
+    reason = checkpoint.manifest.reason
+    return CheckpointStatus(checkpoint.step, str(folder), state, state == "whole", problem, reason, size)

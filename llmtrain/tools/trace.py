@@ -24,7 +24,7 @@ from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.training.resolve.model import ModelResolver
 
-_ANY_ID = 1 << 62  # A bad id is what some traces are for.
+_UNLIMITED_VOCAB = 1 << 62  # A trace may be looking for an id outside the vocabulary, so none is refused.
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Trace:
 
 
 def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[str] | None) -> Trace:
-    """With `abandoned`, the step as it was before the rollback of that number."""
+    """Rebuild the samples of a step. With `abandoned`, rebuild them as they were before the rollback of that number."""
     run_dir = run_dir.resolve()
-    start, latest = _start_of(run_dir, step, abandoned)
+    start, latest = _find_start(run_dir, step, abandoned)
     config = parse_config(start["config"])
     order = Order(config.order_seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
     phase = order.phases[-1]
@@ -64,22 +64,21 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
                 problem += " That step ran under llmtrain 0.1.0, which read some files differently: see CHANGELOG.md."
             raise InputError(problem)
 
-        collator, samples = Collator(config.data.seq_len, _ANY_ID, config.data.needs_segments), []
+        collator, samples = Collator(config.data.seq_len, _UNLIMITED_VOCAB, config.data.needs_segments), []
         for row in range(phase.batch_size):
             source, number = order.sample(step, row)
-            drawn = corpus.training[source]
-            batch = collator.batch([(drawn, number)], rows=1)
-            excerpts = [excerpt for span in drawn.spans(number) for excerpt in drawn.stream.excerpts(*span)]
-            prepared = dict(files.training[source].sidecars)
-            sources = [_place(one, prepared.get(one.shard.bin_path)) for one in excerpts]
-            samples.append(
-                {"tokens": batch.tokens[0].tolist(), "weights": batch.weights[0].tolist(), "sources": sources}
-            )
+            dataset = corpus.training[source]
+            batch = collator.batch([(dataset, number)], rows=1)
+            excerpts = [excerpt for span in dataset.spans(number) for excerpt in dataset.stream.excerpts(*span)]
+            sidecars = dict(files.training[source].sidecars)
+            sources = [_describe_excerpt(excerpt, sidecars.get(excerpt.shard.bin_path)) for excerpt in excerpts]
+            tokens, weights = batch.tokens[0].tolist(), batch.weights[0].tolist()
+            samples.append({"tokens": tokens, "weights": weights, "sources": sources})
     return Trace(order.batch_of(step), samples, tokenizer)
 
 
-def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, Event]:
-    """The start that ran the step, and the latest one on the same data, which knows where that is now."""
+def _find_start(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, Event]:
+    """Return the start event that ran the step, and the latest one on the same data, which has its current paths."""
     events = read_events(run_dir)
     rollbacks = [number for number, event in enumerate(events) if event["event"] == "rollback"]
     if abandoned and abandoned > len(rollbacks):
@@ -91,22 +90,24 @@ def _start_of(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event, E
         parent = Path((starts[0]["origin"] or {}).get("folder", run_dir / "itself")).parent
         if parent == run_dir or not parent.is_dir():
             raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name the run before it.")
-        # The other run may have gone another way since, so the order is the one that this run brought along.
-        theirs, latest = _start_of(parent, step, None)
+        # The parent run may have changed its data order since, so use the order that this run recorded.
+        parent_start, latest = _find_start(parent, step, None)
         phases = [phase for phase in starts[0]["phases"] if phase["first_step"] <= step]
-        config = theirs["config"] | {"run": starts[0]["config"]["run"]}
-        return theirs | {"config": config, "phases": phases, "skipped": starts[0]["skipped"]}, latest
+        config = parent_start["config"] | {"run": starts[0]["config"]["run"]}
+        return parent_start | {"config": config, "phases": phases, "skipped": starts[0]["skipped"]}, latest
     if step > starts[-1]["steps"]:
         raise InputError(f"--step {step} is past the run's last step, {starts[-1]['steps']}.")
     if not abandoned and all(line["step"] < step for line in read_lines(run_dir / METRICS_FILE)):
         logger.warning(f"The run has not logged step {step} yet. This is what it is due to read then.")
     start = [start for start in starts if start["step"] < step][-1]
-    alike = (event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"])
-    return start, next(alike)
+    on_same_data = (
+        event for event in reversed(events) if event.get("data", {}).get("training") == start["data"]["training"]
+    )
+    return start, next(on_same_data)
 
 
 def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFiles]:
-    """Those that are still there, also in a source that has moved. The run left them out of its training data."""
+    """Find the validation files that still exist, also in a moved source. The run excluded them from training."""
     names = [Path(name).expanduser().absolute() for name in listed(data.val_path)]
     for old, new in zip(listed(data.path), paths_now, strict=False):
         folder = Path(old).expanduser().absolute()
@@ -124,10 +125,11 @@ def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer |
     return ModelResolver.of_new_run(Job(config, [])).tokenizer(files)
 
 
-def _place(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:
+def _describe_excerpt(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:
     file, document = excerpt.shard.origin_of(excerpt.document)
-    place: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
+    result: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
     if sidecar:
-        file, document = place_among([Part(one.file, one.documents, one.left_out) for one in sidecar.sources], document)
-        place["prepared_from"] = {"file": file, "document": document}
-    return place
+        parts = [Part(source.file, source.documents, source.left_out) for source in sidecar.sources]
+        file, document = place_among(parts, document)
+        result["prepared_from"] = {"file": file, "document": document}
+    return result

@@ -134,8 +134,8 @@ def test_a_program_makes_many_runs_and_hears_of_a_rank_that_has_left(has_own_gro
 def test_the_exit_waits_for_a_gloo_worker_that_is_still_freeing_a_tensor():
     program = (
         "import threading, time, torch, torch.distributed as dist\n"
-        "from llmtrain.distributed.world import ensure_process_group, join_ranks\n"
-        "ensure_process_group(join_ranks())\n"
+        "from llmtrain.distributed.world import ensure_process_group, init_world\n"
+        "ensure_process_group(init_world())\n"
         "group, is_freeing = dist.new_group(), threading.Event()\n"  # Still referred to at the exit, like DeepSpeed's.
         "class SlowToFree(torch.Tensor):\n"
         "    def __del__(self):\n"

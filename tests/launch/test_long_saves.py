@@ -37,7 +37,7 @@ def with_a_slow_disk(keeps_writing):
     real = save.CheckpointWriter._write_model
 
     def slowly(self, *arguments):
-        if self.ranks.is_first:
+        if RankInfo.from_environment().rank == 0:
             for _ in range(50 if keeps_writing else 9999):
                 Path("written").write_text("x" * keeps_writing)
                 time.sleep(0.1)

@@ -105,7 +105,7 @@ def test_run_deleted_on_the_server_gets_one_replacement_that_later_resumes_keep(
         train("run", "wandb.mode=online", f"train.stop_at={step}")
         return list(dict.fromkeys(server.asked_for))
 
-    monkeypatch.setattr(trackers, "_SECONDS_TO_CONNECT", 5)  # The client retries a 409 for this long.
+    monkeypatch.setattr(trackers, "_CONNECT_SECONDS", 5)  # The client retries a 409 for this long.
     (first,) = resume_until(1)
     server.delete(first, status)
     assert resume_until(2) == [first, f"{first}-1"]
@@ -132,7 +132,7 @@ def test_wandb_that_fails_or_stalls_leaves_training_alone(monkeypatch, capsys, t
     log = (lambda _: 1 / 0) if trouble == "fails" else lambda _: released.wait()
     run = SimpleNamespace(define_metric=lambda *_, **__: None, log=log, finish=int)
     monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: run, Settings=dict))
-    monkeypatch.setattr(trackers, "_SECONDS_AT_THE_END", 0.2)
+    monkeypatch.setattr(trackers, "_CLOSE_SECONDS", 0.2)
     assert train("run", "wandb.mode=offline").finished
     released.set()
     assert len(curve("run")) == 10

@@ -1,5 +1,3 @@
-"""`llmtrain check`."""
-
 from dataclasses import replace
 
 from llmtrain import launch
@@ -9,7 +7,7 @@ from llmtrain.commands.arguments import Parser, job_of
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "check",
-        "Rehearse a run in a scratch folder on the same disk: some steps, a save, a resume and a comparison.\n"
+        "Test a run in a scratch folder on the same disk: train a few steps, save, resume and compare.\n"
         "Start it as you would the run, under the same launcher. run.dir is left untouched.",
         "llmtrain check +experiment=llama2_7b data.path=corpus",
     )

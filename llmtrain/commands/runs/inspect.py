@@ -1,11 +1,8 @@
-"""`llmtrain inspect`."""
-
 import json
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser
 from llmtrain.system.formatting import format_bytes, table
-from llmtrain.system.log import logger, progress_logger
 
 
 def main(arguments: list[str]) -> int:
@@ -20,28 +17,19 @@ def main(arguments: list[str]) -> int:
 
     from llmtrain.tools.inspect import inspect_run
 
-    found = inspect_run(options.run.expanduser())
-    resumes_from = next((one.step for one in reversed(found) if one.can_resume), None)
+    entries = inspect_run(options.run.expanduser())
+    resumes_from = next((entry.step for entry in reversed(entries) if entry.can_resume), None)
     if options.json:
-        print(json.dumps({"checkpoints": [vars(one) for one in found], "resumes_from": resumes_from}))
+        print(json.dumps({"checkpoints": [vars(entry) for entry in entries], "resumes_from": resumes_from}))
         return 0
-    rows = [
-        (
-            str(one.step),
-            Path(one.folder).name,
-            one.reason or "",
-            format_bytes(one.bytes),
-            one.state,
-            "yes" if one.can_resume else "no",
-        )
-        for one in found
-    ]
-    print(
-        table([("Step", "Folder", "Saved for", "Size", "State", "Can resume"), *rows]) if rows else "No checkpoint yet."
-    )
-    for one in found:
-        if one.problem:
-            print(f"Step {one.step}: {one.problem}.")
+    rows = [["Step", "Folder", "Saved for", "Size", "State", "Can resume"]]
+    for entry in entries:
+        name, can_resume = Path(entry.folder).name, "yes" if entry.can_resume else "no"
+        rows.append([str(entry.step), name, entry.reason or "", format_bytes(entry.bytes), entry.state, can_resume])
+    print(table(rows) if entries else "No checkpoint yet.")
+    for entry in entries:
+        if entry.problem:
+            print(f"Step {entry.step}: {entry.problem}.")
     if resumes_from is not None:
         print(f"The newest that can resume is step {resumes_from}.")
     return 0

@@ -1,5 +1,3 @@
-"""`llmtrain repeat`."""
-
 import copy
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -17,8 +15,8 @@ from llmtrain.monitor.events import Event, lineage, read_events, run_folder, wor
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "repeat",
-        "Train a run again from its record, in a new folder, and warn of software, hardware and data that differ.\n"
-        "What changed at a resume changes at the same step.",
+        "Train a run again from its record, in a new folder, and warn if software, hardware or data differ.\n"
+        "Settings that were changed at a resume are changed at the same step.",
         "llmtrain repeat runs/llama2_tiny",
     )
     parser.add_argument("run", metavar="RUN", help="the run's folder")
@@ -30,13 +28,13 @@ def main(arguments: list[str]) -> int:
     if not (starts := lineage(read_events(original))):
         raise InputError(f"{options.run} has no record of a start in events.jsonl, so it cannot be repeated.")
     if output == original or any(start["repeats"] != starts[0]["run_id"] for start in read_events(output, "start")):
-        raise InputError(f"{output} holds a run that is no repeat of this one. Choose a new folder with --output.")
+        raise InputError(f"{output} holds a run that is not a repeat of this one. Choose a new folder with --output.")
 
     stages = list(_stages(starts, output, options.devices))
-    for number, ((start, config), following) in enumerate(zip_longest(stages, stages[1:])):
-        config["train"]["stop_at"] = following[0]["step"] if following else starts[-1]["config"]["train"]["stop_at"]
+    for number, ((start, config), next_stage) in enumerate(zip_longest(stages, stages[1:])):
+        config["train"]["stop_at"] = next_stage[0]["step"] if next_stage else starts[-1]["config"]["train"]["stop_at"]
         _use_starting_points(config, original, start if number == 0 else None)
-        if following and any(event["step"] >= following[0]["step"] for event in read_events(output, "save")):
+        if next_stage and any(event["step"] >= next_stage[0]["step"] for event in read_events(output, "save")):
             continue  # An earlier call got past this stage.
         job = Job(parse_config(config), [], arguments=["repeat", *arguments], repeats=start)
         with working_folder_of(start):
@@ -47,7 +45,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _use_starting_points(config: dict[str, Any], original: Path, first_start: Event | None) -> None:
-    """The run that the original started from may have continued or moved since."""
+    """Point the config at the original run's kept starting weights, since their source may have changed or moved."""
     from llmtrain.checkpoint.starting_points import kept_folder, locate_base
     from llmtrain.run_dir.state import RunState
 
@@ -55,19 +53,19 @@ def _use_starting_points(config: dict[str, Any], original: Path, first_start: Ev
         config["model"]["init_from"] = locate_base(state.base, original / "checkpoint")
     if first_start and first_start["step"]:
         origin = first_start["origin"]
-        places = [kept_folder(original, origin["weights"]), Path(origin["folder"])] if origin else [original]
-        config["checkpoint"]["resume"] = str(next(filter(Path.is_dir, places), places[-1]))
+        candidates = [kept_folder(original, origin["weights"]), Path(origin["folder"])] if origin else [original]
+        config["checkpoint"]["resume"] = str(next(filter(Path.is_dir, candidates), candidates[-1]))
 
 
 def _stages(starts: list[Event], output: Path, devices: int | None) -> Iterator[tuple[Event, dict[str, Any]]]:
-    """The starts at which a setting changed, each with the config that repeats it."""
-    before = None
+    """Yield the start events at which a setting changed, each with the config that repeats it."""
+    previous = None
     for start in starts:
         config = copy.deepcopy(upgraded(start["config"]))
         config["run"] |= {"dir": str(output), "job_id": "0", "devices": devices or start["hardware"]["ranks"]}
         config["train"] |= {"stop_at": None, "max_minutes": None, "skip_batches": starts[-1]["skipped"]}
         config["checkpoint"] |= {"resume": "auto", "new_data": True}
         config["wandb"]["mode"] = "disabled"
-        if config != before:
-            before = copy.deepcopy(config)
+        if config != previous:
+            previous = copy.deepcopy(config)
             yield start, config

@@ -1,12 +1,10 @@
-"""`llmtrain report`."""
-
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser
-from llmtrain.system.log import logger, progress_logger
 from llmtrain.errors import InputError, first_line
 from llmtrain.monitor.events import run_folder
 from llmtrain.monitor.report import is_report, render
+from llmtrain.system.log import logger
 
 
 def main(arguments: list[str]) -> int:

@@ -1,12 +1,9 @@
-"""`llmtrain trace`."""
-
 import json
 from itertools import islice
 
 from llmtrain.commands.arguments import Parser, positive
-from llmtrain.system.formatting import counted
-from llmtrain.system.log import logger, progress_logger
 from llmtrain.monitor.events import run_folder
+from llmtrain.system.formatting import counted
 
 _SHOWN_TOKENS = 40
 
@@ -19,7 +16,7 @@ def main(arguments: list[str]) -> int:
         "llmtrain trace runs/llama2_tiny --step 120",
     )
     parser.add_argument("run", metavar="RUN", help="the run's folder")
-    parser.add_argument("--step", type=positive, required=True, metavar="N", help="as in metrics.jsonl")
+    parser.add_argument("--step", type=positive, required=True, metavar="N", help="the step, as in metrics.jsonl")
     parser.add_argument("--abandoned", type=positive, metavar="K", help="the step as it was before the K-th rollback")
     parser.add_argument("--data", nargs="+", metavar="PATH", help="where the sources are, if they have moved")
     parser.add_argument("--full", action="store_true", help=f"show all of each document, not {_SHOWN_TOKENS} tokens")
@@ -29,24 +26,22 @@ def main(arguments: list[str]) -> int:
 
     from llmtrain.tools.trace import trace
 
-    found = trace(run_dir, options.step, abandoned=options.abandoned, data_path=options.data)
+    result = trace(run_dir, options.step, abandoned=options.abandoned, data_path=options.data)
     if options.json:
-        print(json.dumps(found.samples))
+        print(json.dumps(result.samples))
         return 0
-    print(f"Step {options.step} is batch {found.batch}, of {counted(len(found.samples), 'sample')}.")
-    for row, sample in enumerate(found.samples):
-        print(f"\nSample {row}")
+    print(f"Step {options.step} is batch {result.batch}, of {counted(len(result.samples), 'sample')}.")
+    for index, sample in enumerate(result.samples):
+        print(f"\nSample {index}")
         tokens = iter(sample["tokens"])
-        for place in sample["sources"]:
-            ids = list(islice(tokens, place["length"]))
+        for source in sample["sources"]:
+            ids = list(islice(tokens, source["length"]))
             shown = ids if options.full else ids[:_SHOWN_TOKENS]
-            origin = (
-                " (from {file}, document {document})".format(**place["prepared_from"])
-                if "prepared_from" in place
-                else ""
-            )
-            print(f"  {place['file']}, document {place['document']}{origin}: {len(ids)} tokens from {place['offset']}")
-            # As a literal, so that a document's control characters cannot steer the terminal.
-            text = repr(found.tokenizer.decode(shown) if found.tokenizer else shown)
-            print(f"    {text}{' ...' * (len(shown) < len(ids))}")
+            where = "{file}, document {document}".format(**source)
+            if "prepared_from" in source:
+                where += " (from {file}, document {document})".format(**source["prepared_from"])
+            print(f"  {where}: {len(ids)} tokens from {source['offset']}")
+            # repr keeps a document's control characters from affecting the terminal.
+            text = repr(result.tokenizer.decode(shown) if result.tokenizer else shown)
+            print(f"    {text} ..." if len(shown) < len(ids) else f"    {text}")
     return 0

@@ -11,26 +11,26 @@ from llmtrain.commands.arguments import Parser
 from llmtrain.config.compose import OVERLAYS, Composer, Job
 from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
-from llmtrain.system.log import logger, progress_logger
 from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
-from llmtrain.system.rank_info import RankInfo
 from llmtrain.result import TrainResult
+from llmtrain.system.log import logger
+from llmtrain.system.rank_info import RankInfo
 
-_LARGEST_MODEL_TO_SAMPLE = 200 << 20  # Bytes.
-_DESCRIPTION = """Train a language model, or resume: the same command again goes on where it stopped.
+_MAX_SAMPLED_MODEL_BYTES = 200 << 20
+_DESCRIPTION = """Train a language model, or resume: running the same command again continues from the last checkpoint.
 With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
   prepare     tokenise a corpus ahead of training
   plan        print a run's size and memory, and what fits
-  check       rehearse a run: steps, a save and a resume
+  check       test a run: a few steps, a save and a resume
   inspect     verify a run's checkpoints
   trace       print what a step trained on
   report      write a page of curves
   repeat      train a run again from its record
   eval        print a model's loss on some data
   generate    print a model's continuation of a prompt
-  export      write a model in the form that its family's tools read"""
+  export      write a model in the format that its family's tools read"""
 
 
 def train(overrides: Sequence[str] = ()) -> TrainResult:
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
     composer = Composer(options.config_dir)
     jobs = composer.jobs(options.overrides, sweep=options.multirun)
     if options.help:
-        print(parser.format_help() + _reference(composer, jobs[0]))
+        print(parser.format_help() + _config_help(composer, jobs[0]))
         return 0
     if options.cfg:
         print("---\n".join(_as_yaml(job, options.package) for job in jobs), end="")
@@ -78,8 +78,9 @@ def _parser() -> Parser:
     return parser
 
 
-def _reference(composer: Composer, job: Job) -> str:
-    groups = [f"  {'+' * (name in OVERLAYS)}{name}= {', '.join(names)}" for name, names in composer.groups().items()]
+def _config_help(composer: Composer, job: Job) -> str:
+    options = {f"+{name}" if name in OVERLAYS else name: names for name, names in composer.groups().items()}
+    groups = [f"  {name}= {', '.join(names)}" for name, names in options.items()]
     keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(job.config)]
     return "\n".join(["\ngroups:", *groups, "\nkeys:", *keys])
 
@@ -92,7 +93,7 @@ def _as_yaml(job: Job, section: str | None) -> str:
 
 
 def _sweep(jobs: list[Job]) -> int:
-    """A job that fails, as one with too high a rate may, does not hold up the others."""
+    """Run the jobs in turn. A job that fails, for example from too high a learning rate, does not stop the others."""
     failures = {}
     for number, job in enumerate(jobs, start=1):
         logger.info(f"\nJob {number} of {len(jobs)}: {job.config.run.dir}")
@@ -113,7 +114,7 @@ def _sweep(jobs: list[Job]) -> int:
 
 def _show_sample(result: TrainResult) -> None:
     size = sum(file.stat().st_size for file in result.checkpoint.glob("*.pt"))
-    if RankInfo.from_environment().rank != 0 or size > _LARGEST_MODEL_TO_SAMPLE:
+    if RankInfo.from_environment().rank != 0 or size > _MAX_SAMPLED_MODEL_BYTES:
         return
     from llmtrain.data.sources.embedded import PROMPT
     from llmtrain.inference.generation import generate_text
@@ -121,7 +122,8 @@ def _show_sample(result: TrainResult) -> None:
 
     pretrained = open_pretrained(str(result.checkpoint))
     model, tokenizer = pretrained.load(), pretrained.tokenizer()
-    if tokenizer and max(prompt := tokenizer.encode(PROMPT)) < model.config.vocab_size:
+    prompt = tokenizer.encode(PROMPT) if tokenizer else []
+    if tokenizer and max(prompt) < model.config.vocab_size:
         pieces = generate_text(model, tokenizer, prompt, count=120, temperature=0.7, seed=0)
         text = "".join(character for character in "".join(pieces) if character.isprintable() or character in "\n\t")
         logger.info(f"\nA sample from the model:\n{PROMPT}{text}")

@@ -37,12 +37,15 @@ def meet() -> Rendezvous:
     is_local = info.local_size == info.world_size or _is_loopback(host)
     is_srun_task = not started_as_rank()
     raise_file_limit()
-    if _torchrun_has_the_store():
+    torchrun_has_the_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if torchrun_has_the_store:
         raise_file_limit(os.getppid())
     require_open_files(info.world_size, info.world_size)  # torch's store keeps a socket to every rank.
     try:
         if dist.is_initialized():
             store = dist.distributed_c10d._get_default_store()
+        elif torchrun_has_the_store:
+            store = dist.TCPStore(host, port, timeout=_TIMEOUT)
         else:
             store = _open_store(host, port, info, is_local)
         store = dist.PrefixStore(f"llmtrain-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -62,13 +65,7 @@ def meet() -> Rendezvous:
     return Rendezvous(info, store, tree, is_srun_task)
 
 
-def _torchrun_has_the_store() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
 def _open_store(host: str, port: int, info: RankInfo, is_local: bool) -> dist.Store:
-    if _torchrun_has_the_store():
-        return dist.TCPStore(host, port, timeout=_TIMEOUT)
     is_rank0 = info.rank == 0
     # By default the store listens on every interface.
     listener = socket.create_server((LOOPBACK, port)).detach() if is_local and is_rank0 else None

@@ -117,9 +117,8 @@ class Tree:
 def _listener(address: str) -> socket.socket:
     if address == LOOPBACK:
         return socket.create_server((LOOPBACK, 0))
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", 0))
+    family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+    return socket.create_server(("", 0), family=family, dualstack_ipv6=family == socket.AF_INET6)
 
 
 def _connect_to_parent(me: Member, entry: dict[str, Any], links: list[Links], seconds: float) -> None:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from llmtrain.errors import Aborted, Failure, failure_with
-from llmtrain.launch.local import JOB_FILE, outcome_file
+from llmtrain.launch.local import JOB_FILE, OUTCOME_FILE
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
 from llmtrain.storage.files import write_atomically
@@ -20,7 +20,7 @@ from llmtrain.system.rank_info import RankInfo
 def main(folder: Path) -> int:
     collect_garbage_rarely()
     keep_freed_memory()
-    file = outcome_file(folder, RankInfo.from_environment().local_rank)
+    file = folder / OUTCOME_FILE.format(RankInfo.from_environment().local_rank)
 
     def write_outcome(outcome: TrainResult | Failure) -> int:
         write_atomically(file, pickle.dumps(outcome))

@@ -19,13 +19,9 @@ from llmtrain.system.process import raise_file_limit, usable_cores
 from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous
 from llmtrain.system.signals import STOP_SIGNALS, handling_stop_signals
 
-JOB_FILE = "job.pickle"  # Like the outcome files, it is in a temporary folder that only this user can open.
+JOB_FILE, OUTCOME_FILE = "job.pickle", "rank-{}.pickle"  # In a temporary folder that only this user can open.
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 _GRACE_SECONDS = 10  # After a failure the other ranks exit by themselves. One that has not by then is killed.
-
-
-def outcome_file(folder: Path, local_rank: int) -> Path:
-    return folder / f"{local_rank}.pickle"
 
 
 def run_on_local_ranks(job: Job, count: int) -> TrainResult:
@@ -58,7 +54,7 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
             for rank in ranks:
                 rank.kill()
                 rank.wait()
-        files = [outcome_file(Path(folder), local_rank) for local_rank in range(count)]
+        files = [Path(folder, OUTCOME_FILE.format(local_rank)) for local_rank in range(count)]
         outcomes = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
     if any(-rank.returncode in STOP_SIGNALS for rank in ranks):

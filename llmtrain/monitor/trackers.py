@@ -77,9 +77,7 @@ class Wandb:
             run = self._start_online(wandb)
         except Exception as error:  # An outage has many error types.
             self._had_outage = True
-            logger.warning(
-                f"wandb logs offline ({first_line(error)}). Upload later with `wandb sync {folder}/offline-*`."
-            )
+            logger.warning(f"wandb logs offline ({first_line(error)}). Upload with `wandb sync {folder}/offline-*`.")
             wandb.teardown()  # Its service keeps the id of a run that failed to start.
             return self._init(wandb, "offline")
         logger.info(f"wandb: {run.url}")
@@ -97,9 +95,7 @@ class Wandb:
                     raise
             deleted = self._run_id
             self._replacements += 1
-            logger.warning(
-                f"The wandb run {deleted} was deleted on the server. Logging continues in the run {self._run_id}."
-            )
+            logger.warning(f"The wandb run {deleted} was deleted on the server. Logging to the run {self._run_id}.")
         return self._init(wandb, "online")
 
     @property

@@ -65,13 +65,11 @@ def retrying() -> Iterator[None]:
 
 
 def _seconds_to_wait(headers: Any, seconds: float) -> float:
-    requested = headers.get("Retry-After", "")
+    header = headers.get("Retry-After", "")
     if exhausted := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
-        requested = requested or exhausted[1]
+        header = header or exhausted[1]
     with suppress(ValueError):
-        seconds = (
-            int(requested) if requested.isdecimal() else parsedate_to_datetime(requested).timestamp() - time.time()
-        )
+        seconds = int(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
     return min(max(seconds, 0), _MAX_WAIT_SECONDS)
 
 

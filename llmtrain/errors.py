@@ -8,7 +8,7 @@ class Failure(Exception):
     """The run cannot continue, for a reason that the message explains: a full disk, too little memory, divergence."""
 
     status = 1
-    is_agreed = False
+    is_on_all_ranks = False
     """Whether every rank raises this same failure."""
 
 
@@ -33,7 +33,7 @@ class Aborted(Failure):
         super().__init__(message)
 
 
-def failure_with(status: int, message: str) -> Failure:
+def failure_from_status(status: int, message: str) -> Failure:
     """Rebuild a failure from the exit status and message that another process reported."""
     return {kind.status: kind for kind in (InputError, Interrupted, Aborted)}.get(status, Failure)(message)
 

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, closing, redirect_stdout, suppress
 from dataclasses import asdict, dataclass
 from io import StringIO
 from itertools import pairwise
@@ -29,7 +29,7 @@ import torch
 
 import llmtrain
 from llmtrain.config.compose import Composer
-from llmtrain.data.binidx.writer import write_binidx
+from llmtrain.data.binidx.writer import BinIdxWriter
 from llmtrain.models import build_model
 from llmtrain.system.cpu import onednn_product
 from llmtrain.system.hardware import DTYPES, device_name, processor_name
@@ -175,7 +175,9 @@ def run_benchmark(
 ) -> tuple[dict[str, tuple[float, int]], float]:
     """Return each trainer's median tokens per second and peak memory, and the machine's median peak FLOP/s."""
     data = scratch / "data"
-    write_binidx(data, np.random.default_rng(0).integers(shape.vocab_size, size=(64, 1 << 16)), shape.vocab_size)
+    with closing(BinIdxWriter(data, shape.vocab_size)) as writer:
+        writer.append(np.random.default_rng(0).integers(shape.vocab_size, size=64 << 16), [1 << 16] * 64)
+        writer.finish()
     results: dict[str, tuple[float, int]] = {}
     peak_flops = [measure_peak_flops(options.precision)]
     # On a GPU the trainers run one after another: its speed is steady, and they would not all fit at once.
@@ -197,9 +199,9 @@ def run_benchmark(
 
 def share_outside_the_step(shape: Shape, precision: str, scratch: Path) -> float:
     """Return the share of time spent outside the forward pass, backward pass and update. On a GPU the two overlap."""
-    from llmtrain.training import loop
+    from llmtrain.training.loop import Trainer
 
-    real, spans = loop.train_step, []
+    real, spans = Trainer.train_step, []
 
     def timed(*arguments: Any) -> Any:
         start, result = time.perf_counter(), real(*arguments)
@@ -207,7 +209,7 @@ def share_outside_the_step(shape: Shape, precision: str, scratch: Path) -> float
         return result
 
     words = command("llmtrain", shape, precision, scratch / "timed", scratch / "data")[3:]
-    with mock.patch.object(loop, "train_step", timed), redirect_stdout(StringIO()):
+    with mock.patch.object(Trainer, "train_step", timed), redirect_stdout(StringIO()):
         llmtrain.train([*words, "train.steps=21"])
     between = sum(after[0] - before[1] for before, after in pairwise(spans))
     return between / (spans[-1][0] - spans[0][0])

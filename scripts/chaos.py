@@ -30,7 +30,7 @@ from typing import Any
 import psutil
 
 from llmtrain.monitor.events import read_events, read_lines
-from llmtrain.run_dir.lock import soon
+from llmtrain.run_dir.lock import wait_until
 from scripts import warm_launch
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")
@@ -76,20 +76,20 @@ def small_disk() -> Iterator[Path]:
 
 
 def inject_divergence() -> None:
-    from llmtrain.training import loop
+    from llmtrain.training.loop import Trainer
 
-    real = loop.train_step
+    real = Trainer.train_step
 
     def train_step(run: Any, step: int) -> Any:
         update = run.engine.update
-        if run.setup.timeline.order.batch_of(step) == HUGE_UPDATE_AT.get(run.setup.config.run.dir):
+        if run.timeline.order.batch_of(step) == HUGE_UPDATE_AT.get(run.config.run.dir):
             run.engine.update = lambda _, scale: update(3.0, scale)
         try:
             return real(run, step)
         finally:
             run.engine.update = update
 
-    loop.train_step = train_step
+    Trainer.train_step = train_step  # type: ignore[method-assign,assignment]
 
 
 class Command:
@@ -122,7 +122,7 @@ class Command:
         status, output = self._outcome(launcher)
         (self.folder.parent / "ballast").unlink(missing_ok=True)
         expect("Traceback" not in output, f"{fault} gave a traceback:\n{output}")
-        expect(soon(lambda: not any(map(is_alive, ranks)), 5), f"{fault} left a rank running")
+        expect(wait_until(lambda: not any(map(is_alive, ranks)), 5), f"{fault} left a rank running")
         if status and fault == "terminate":
             expect(status in (143, -15), f"SIGTERM gave status {status}:\n{output}")
         if status and fault == "full disk":
@@ -146,7 +146,7 @@ class Command:
         return True
 
     def _outcome(self, launcher: BaseProcess) -> tuple[int | None, str]:
-        expect(soon(lambda: not launcher.is_alive(), 300), f"a command hangs:\n{self._output.read_text()}")
+        expect(wait_until(lambda: not launcher.is_alive(), 300), f"a command hangs:\n{self._output.read_text()}")
         return launcher.exitcode, self._output.read_text()
 
     def _inject(self, fault: str, launcher: psutil.Process, ranks: list[psutil.Process]) -> None:

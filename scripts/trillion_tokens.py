@@ -72,15 +72,15 @@ def train_and_time(overrides: list[str]) -> None:
 
     import llmtrain
     from llmtrain.system.hardware import peak_memory
-    from llmtrain.training import job
+    from llmtrain.training.loop import Trainer
 
-    real, start, seen = job.loop.train_step, time.perf_counter(), []
+    real, start, seen = Trainer.train_step, time.perf_counter(), []
 
     def timed(run: Any, step: int) -> Any:
         seen.append({"step": step, "seconds": time.perf_counter() - start})
         return real(run, step)
 
-    job.loop.train_step = timed
+    Trainer.train_step = timed  # type: ignore[method-assign,assignment]
     llmtrain.train(overrides)
     print(json.dumps(seen[0] | {"peak_bytes": peak_memory(torch.device("cpu"))}))
 

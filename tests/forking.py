@@ -66,10 +66,12 @@ def command_line(arguments):
 
 
 def command_line_killed_at(step, arguments):
-    from llmtrain.training import loop
+    from llmtrain.training.loop import Trainer
 
-    real = loop.train_step
-    loop.train_step = lambda run, number: signal.raise_signal(signal.SIGKILL) if number == step else real(run, number)
+    real = Trainer.train_step
+    Trainer.train_step = lambda run, number: (
+        signal.raise_signal(signal.SIGKILL) if number == step else real(run, number)
+    )
     command_line(arguments)
 
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from glob import glob
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import llmtrain
-from llmtrain.data.binidx.writer import write_binidx
+from llmtrain.data.binidx.writer import BinIdxWriter
 from llmtrain.system.rank_info import RankInfo
 from tests.forking import forked, train_each
 
@@ -98,6 +98,13 @@ def assert_same_curve(run_dir, reference, tolerance=1e-4):
 
 def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def write_binidx(prefix, documents, vocab_size):
+    with closing(BinIdxWriter(prefix, vocab_size)) as writer:
+        for document in documents:
+            writer.append(np.asarray(document, dtype=np.int64), [len(document)])
+        writer.finish()
 
 
 def random_binidx(prefix, tokens=5000, vocab_size=100, seed=0):

@@ -13,7 +13,6 @@ import yaml
 from llmtrain.cli import COMMANDS, main
 from llmtrain.config.compose import Composer
 from llmtrain.data import stream
-from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.sources.embedded import documents
 from llmtrain.run_dir import lock
 from tests.helpers import (
@@ -29,6 +28,7 @@ from tests.helpers import (
     started,
     train,
     wait_for,
+    write_binidx,
 )
 
 

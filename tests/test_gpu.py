@@ -8,7 +8,7 @@ import torch
 import llmtrain
 from llmtrain.config.compose import Composer
 from llmtrain.errors import Failure
-from llmtrain.training import loop
+from llmtrain.training.loop import Trainer
 from tests.helpers import FAMILIES, TINY, assert_identical_runs, assert_same_curve, curve, run_cli, train
 
 pytestmark = pytest.mark.gpu
@@ -58,7 +58,7 @@ def test_compiled_run_never_recompiles_and_resumes_bit_for_bit(on_cpu, extra):
 
 
 def test_a_step_never_waits_for_the_device(monkeypatch):
-    real = loop.train_step
+    real = Trainer.train_step
 
     def strict_step(run, step):
         with warnings.catch_warnings(action="ignore"):
@@ -68,7 +68,7 @@ def test_a_step_never_waits_for_the_device(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop, "train_step", strict_step)
+    monkeypatch.setattr(Trainer, "train_step", strict_step)
     assert train("run", *SETTINGS).finished
 
 

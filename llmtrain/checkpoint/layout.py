@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from llmtrain.errors import InputError
-from llmtrain.storage.files import checksum, file_checksum, json_bytes, json_object, listing, read_bytes
+from llmtrain.storage.files import checksum, file_checksum, json_bytes, json_object, read_bytes, safe_glob
 
 FORMAT_VERSION = 2
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
@@ -179,7 +179,7 @@ class Checkpoint:
 
 
 def marker_in(folder: Path) -> Path | None:
-    return next(iter(listing(folder, "*.success")), None)
+    return next(iter(safe_glob(folder, "*.success")), None)
 
 
 def folder_name(job_id: str, step: int) -> str:

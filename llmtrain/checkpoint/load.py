@@ -18,7 +18,7 @@ from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
 from llmtrain.system.log import logger
-from llmtrain.tokenizers import Tokenizer, tokenizer_in
+from llmtrain.tokenizers import Tokenizer, load_folder_tokenizer
 
 
 def checkpoints_in(run_dir: Path) -> tuple[list[Checkpoint], list[Path]]:
@@ -66,7 +66,7 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
 
 def read_tokenizer(checkpoint: Checkpoint, eod_token: str | None = None) -> Tokenizer | None:
     with checkpoint.being_read():
-        tokenizer = tokenizer_in(checkpoint.folder, eod_token)
+        tokenizer = load_folder_tokenizer(checkpoint.folder, eod_token)
     checkpoint.confirm_presence()  # Each of its files is optional, so a removal need not have raised anything.
     return tokenizer
 
@@ -78,7 +78,7 @@ def read_base_files(checkpoint: Checkpoint) -> BaseFiles:
             base_files = BaseFiles.from_stored({path.name: read_bytes(path) for path in stored})
     elif state.init_from:  # Format 1 has only the base's name.
         with suppress(InputError):
-            base_files = BaseFiles.of_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
+            base_files = BaseFiles.from_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
     return replace(base_files, seq_len=max(base_files.seq_len, state.config["data"]["seq_len"]))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, checkpoint_folders, marker_in, step_of
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.errors import InputError
-from llmtrain.storage.files import backup_name, listing, read_json_object, temporary_name
+from llmtrain.storage.files import backup_name, read_json_object, safe_glob, temporary_name
 from llmtrain.system.log import logger
 
 TIMED_SAVES_KEPT = 2
@@ -98,7 +98,7 @@ def clear_partial_saves(run_dir: Path) -> None:
         for folder in partial:
             logger.info(f"Clearing {folder.name}, a save that never completed.")
             _remove_folder(folder)
-    for path in listing(run_dir, ".*.tmp"):
+    for path in safe_glob(run_dir, ".*.tmp"):
         if step_of(Path(path.stem[1:])) is not None and path.is_dir():
             logger.info(f"Clearing {path.name}, a save that never completed.")
             shutil.rmtree(path)
@@ -116,7 +116,7 @@ def move_steps_aside(run_dir: Path, steps: Collection[int]) -> None:
 def _paths_by_step(run_dir: Path) -> dict[int, list[Path]]:
     """The checkpoints' folders and `.opt` files."""
     by_step = defaultdict(list)
-    for path in sorted(listing(run_dir, "[!.]*")):
+    for path in sorted(safe_glob(run_dir, "[!.]*")):
         if (step := step_of(path)) is not None and path.is_dir() != (path.suffix == ".opt"):
             by_step[step].append(path)
     return by_step

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from llmtrain.checkpoint.layout import FORMAT_VERSION
-from llmtrain.config.validation import upgraded
+from llmtrain.config.validation import migrate_config
 from llmtrain.data.order import Phase, Span
 from llmtrain.optim.parameters import ParameterSpec
 
@@ -81,4 +81,4 @@ class TrainState:
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "TrainState":
         phases = [Phase.from_plain(phase) for phase in plain["phases"]]
-        return replace(TrainState(**plain), phases=phases, config=upgraded(plain["config"]))
+        return replace(TrainState(**plain), phases=phases, config=migrate_config(plain["config"]))

@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--base", metavar="MODEL", help="a LoRA's base model, if it has moved")
 
 
-def job_of(options: argparse.Namespace) -> "Job":
+def job_from_options(options: argparse.Namespace) -> "Job":
     """Compose and validate the job from the options of `add_run_arguments`."""
     from llmtrain.config.compose import Composer
 

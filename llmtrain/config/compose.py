@@ -33,7 +33,7 @@ OVERLAYS = ("experiment", "debug")
 @dataclass(frozen=True)
 class Job:
     config: Config
-    typed_keys: list[str]
+    overridden_keys: list[str]
     """The keys that were given on the command line."""
     is_trial: bool = False
     """Whether the job is cut to a few steps, as a recipe without data or with `+debug` is."""
@@ -76,7 +76,7 @@ class Composer:
         return [self._job(settings, overrides, sweep) for settings in settings_by_job]
 
     def _job(self, settings: list[Setting], overrides: Sequence[str], sweep: bool) -> Job:
-        typed_keys = [setting.key for setting in settings]
+        overridden_keys = [setting.key for setting in settings]
         try:
             tree, choices = self._compose(settings)
             is_trial = "debug" in choices or ("experiment" in choices and tree.data.path is None)
@@ -86,10 +86,10 @@ class Composer:
             raise InputError(f"Cannot compose the configuration: {_describe_error(error)}") from None
         config = parse_config(cast(dict[str, Any], plain))
         config.run.dir = str(Path(config.run.dir).expanduser())
-        if sweep and "divergence.rollback" not in typed_keys:  # A sweep is there to show which settings diverge.
+        if sweep and "divergence.rollback" not in overridden_keys:  # A sweep is there to show which settings diverge.
             config.divergence.rollback = False
         arguments = [*self._flags, "--multirun", *overrides] if sweep else [*self._flags, *overrides]
-        return Job(trial.shorten(config, typed_keys) if is_trial else config, typed_keys, is_trial, arguments)
+        return Job(trial.shorten(config, overridden_keys) if is_trial else config, overridden_keys, is_trial, arguments)
 
     def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
         composed = self._loader.load_configuration("config", self._to_hydra(settings), RunMode.RUN, from_shell=False)

@@ -4,8 +4,20 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from llmtrain.config.families import CHAT_TEMPLATES
-from llmtrain.config.on_resume import ChangesLoss, Fixed, Free, SelectsData
-from llmtrain.config.values import BelowOne, Count, FieldNames, OneOrMany, Positive, Real, Text, one_of
+from llmtrain.config.values import (
+    BelowOne,
+    ChangesLoss,
+    Count,
+    FieldNames,
+    Fixed,
+    Free,
+    OneOrMany,
+    Positive,
+    Real,
+    SelectsData,
+    Text,
+    one_of,
+)
 
 Template = Annotated[str, one_of("auto", "tokenizer", *CHAT_TEMPLATES, "plain")]
 

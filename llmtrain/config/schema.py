@@ -6,8 +6,20 @@ from typing import Any, Literal
 from llmtrain.config.data import DataConfig
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.llama import DecoderConfig
-from llmtrain.config.on_resume import Announced, ChangesLoss, Fixed, Free
-from llmtrain.config.values import BelowOne, Count, OneOrMany, Positive, PositiveReal, Ratio, Real, Text
+from llmtrain.config.values import (
+    Announced,
+    BelowOne,
+    ChangesLoss,
+    Count,
+    Fixed,
+    Free,
+    OneOrMany,
+    Positive,
+    PositiveReal,
+    Ratio,
+    Real,
+    Text,
+)
 
 Precision = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal[
@@ -232,6 +244,3 @@ class Config:
     @property
     def order_seed(self) -> int:
         return self.run.seed if self.data.seed is None else self.data.seed
-
-
-from llmtrain.config.data import Template, listed  # noqa

@@ -10,9 +10,10 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from llmtrain.config.data import DataConfig, listed
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
-from llmtrain.config.schema import Config, DataConfig, listed
+from llmtrain.config.schema import Config
 from llmtrain.errors import InputError, did_you_mean
 
 Section = TypeVar("Section")
@@ -52,7 +53,7 @@ def parse_config(tree: dict[str, Any]) -> Config:
     return Config(**{name: _parse(type(getattr(template, name)), name, tree.get(name, {})) for name in known})
 
 
-def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     """Add the keys that a config stored in format 1 lacks, with the values that describe what that run did."""
     data = stored["data"]
     missing = {"start_token": data["template"] == "llama2", "template_date": None, "seed": stored["run"]["seed"]}

@@ -1,6 +1,7 @@
-"""The types of config values, with their ranges."""
+"""The types of config values, with their ranges and what a change on resume means."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
@@ -66,3 +67,31 @@ def _by_part(chosen: dict[str, str]) -> dict[str, str]:
 
 
 FieldNames = Annotated[dict[str, Text], AfterValidator(_by_part)]
+
+
+class OnResume(Enum):
+    """What it means to change a key when a run resumes. Each key's type says so, as in `seed: Fixed[int]`."""
+
+    FREE = auto()
+    """The change is applied. It does not affect what the model learns."""
+    ANNOUNCED = auto()
+    """The change is applied, and the run says so."""
+    CHANGES_LOSS = auto()
+    """The change is announced, and the divergence detector no longer compares losses with earlier ones."""
+    SELECTS_DATA = auto()
+    """The change needs `checkpoint.new_data=true` if it leads to other tokens."""
+    FIXED = auto()
+    """The change is refused."""
+
+
+Free = Annotated[Item, OnResume.FREE]
+Announced = Annotated[Item, OnResume.ANNOUNCED]
+ChangesLoss = Annotated[Item, OnResume.CHANGES_LOSS]
+SelectsData = Annotated[Item, OnResume.SELECTS_DATA]
+Fixed = Annotated[Item, OnResume.FIXED]
+
+
+def resume_rules(section: type) -> dict[str, OnResume]:
+    """The rule of each field of a config dataclass that declares one."""
+    hints = get_type_hints(section, include_extras=True)
+    return {name: rule for name, hint in hints.items() for rule in get_args(hint) if isinstance(rule, OnResume)}

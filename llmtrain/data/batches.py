@@ -16,7 +16,7 @@ from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
 from llmtrain.distributed.mesh import Axis
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 
 _STEPS_AHEAD = 2
 
@@ -72,7 +72,10 @@ class BatchLayout:
         return BatchLayout(global_batch_size, data_parallel_size, steps, micro_batch_size=-(-per_rank // steps))
 
     def __str__(self) -> str:
-        ranks, steps = counted(self.data_parallel_size, "rank"), counted(self.accumulation_steps, "accumulation step")
+        ranks, steps = (
+            format_count(self.data_parallel_size, "rank"),
+            format_count(self.accumulation_steps, "accumulation step"),
+        )
         return f"{ranks} x {steps} x micro-batch {self.micro_batch_size}"
 
     @property
@@ -90,7 +93,7 @@ class Batches:
         self._prefetched: dict[int, Future[list[Batch]]] = {}
         self._wait_seconds = 0.0
         self.has_validation = bool(corpus.validation)
-        self.is_validated_by_source = corpus.is_validated_by_source
+        self.has_per_source_validation = corpus.has_per_source_validation
 
     def training(self, step: int) -> list[Batch]:
         """Return this rank's micro-batches of `step`, and start to read the next steps."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.binidx.sidecar import TOKEN_IDS, Sidecar, ignored_fields
 from llmtrain.data.binidx.token_arrays import TokenArray
@@ -18,7 +18,7 @@ from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.data.start_tokens import WithStartTokens
 from llmtrain.data.stream import READ_AT_START, Shard, TokenStream
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
@@ -45,7 +45,7 @@ def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | 
     counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
     if counts["cut"] or counts["no answer"]:
         logger.warning(
-            f"Of {counted(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
+            f"Of {format_count(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
             f"data.seq_len={config.seq_len}, and {counts['no answer']:,} with no answer in that length were left out."
         )
     return ExampleStream(source.name, [shard for shard, _ in cached], ignored_fields([one for _, one in cached]))
@@ -93,7 +93,7 @@ def split_stream(stream: TokenStream, config: DataConfig, fraction: float | None
     return split(stream, config.seq_len, fraction)
 
 
-def whole_stream(stream: TokenStream, config: DataConfig) -> Samples:
+def evaluation_samples(stream: TokenStream, config: DataConfig) -> Samples:
     """Return samples that cover every token once, for evaluation."""
     if isinstance(stream, ExampleStream):
         return split_stream(stream, config, 0.0)[0]
@@ -108,10 +108,10 @@ class Corpus:
             _token_cache(config, tokenizer).check_uncached_size(texts)
         fraction = 0.0 if files.validation else config.val_fraction
         splits = [split_stream(open_stream(source, config, tokenizer), config, fraction) for source in files.training]
-        explicit = [whole_stream(open_stream(source, config, tokenizer), config) for source in files.validation]
+        explicit = [evaluation_samples(open_stream(source, config, tokenizer), config) for source in files.validation]
         self.training: list[Samples] = [training for training, _ in splits]
         self.validation: list[Samples] = explicit or [held_out for _, held_out in splits if len(held_out)]
-        self.is_validated_by_source = len(explicit or splits) > 1
+        self.has_per_source_validation = len(explicit or splits) > 1
         if not explicit and 0 < len(self.validation) < len(splits):
             small = next(training.stream.name for training, held_out in splits if not len(held_out))
             logger.warning(

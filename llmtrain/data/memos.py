@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.storage.files import cache_folder, checksum, write_atomically
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.rank_info import RankInfo
 
 
@@ -24,7 +24,7 @@ def start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
     if info.local_size > visible and not (visible == 1 and is_srun_task):
         raise InputError(
             f"{info.local_size} ranks were started on node {socket.gethostname()}, which shows "
-            f"{counted(visible, 'GPU')}. Start one rank per GPU (run.devices, the launcher's count, or the node's "
+            f"{format_count(visible, 'GPU')}. Start one rank per GPU (run.devices, the launcher's count, or the node's "
             "slots in the hostfile), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     device = torch.device("cuda", info.local_rank % visible)
@@ -36,7 +36,7 @@ def start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
     return device
 
 
-def mixed_devices(cpu_node: str, gpu_node: str) -> Failure:
+def mixed_devices_error(cpu_node: str, gpu_node: str) -> Failure:
     return Failure(
         f"Node {cpu_node} has no working GPU, but node {gpu_node} has. Check nvidia-smi and CUDA_VISIBLE_DEVICES on "
         f"{cpu_node}, or leave it out of the job."

@@ -40,7 +40,7 @@ def _destroy_groups() -> None:
         dist.destroy_process_group()
 
 
-def let_threads_finish() -> None:
+def wait_for_threads() -> None:
     """Wait at exit for threads that may still be freeing a tensor, which needs the GIL.
 
     Python kills a thread that asks for the GIL during shutdown, and inside torch that aborts the process. The save

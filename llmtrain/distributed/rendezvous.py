@@ -29,7 +29,7 @@ class Rendezvous:
 
 
 @cache
-def meet() -> Rendezvous:
+def connect_ranks() -> Rendezvous:
     """Connect to the other ranks, once per process. Call this only in a job with several ranks."""
     info, (host, port) = RankInfo.from_environment(), rendezvous()
     if dist.is_initialized() and not os.environ.get("MASTER_ADDR") and host == LOOPBACK:

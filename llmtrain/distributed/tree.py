@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from llmtrain.distributed.heartbeat import Heartbeat, Member
 from llmtrain.distributed.link import SIGNATURE_BYTES, Link, read_exactly, sign
-from llmtrain.errors import failure_with
+from llmtrain.errors import failure_from_status
 
 Value = TypeVar("Value")
 
@@ -85,7 +85,7 @@ class Channel:
             yield self._links[member]
         except OSError:
             cause = self._heartbeat.explain_broken_link(member)
-            raise failure_with(cause.status, cause.message) from None
+            raise failure_from_status(cause.status, cause.message) from None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from llmtrain.distributed.devices import mixed_devices, start_device
-from llmtrain.distributed.groups import let_threads_finish, start_group
-from llmtrain.distributed.rendezvous import meet
+from llmtrain.distributed.devices import mixed_devices_error, start_device
+from llmtrain.distributed.groups import start_group, wait_for_threads
+from llmtrain.distributed.rendezvous import connect_ranks
 from llmtrain.distributed.tree import Channel
-from llmtrain.errors import Failure, failure_with, first_line
+from llmtrain.errors import Failure, failure_from_status, first_line
 from llmtrain.system import cpu
 from llmtrain.system.process import require_open_files
 from llmtrain.system.rank_info import RankInfo
@@ -88,7 +88,7 @@ class World:
             mine = failure.status, str(failure)
         if self._channel and (first := self._channel.first(mine)):
             rank, (status, message) = first
-            raise _raised_on_all_ranks(failure_with(status, f"On rank {rank}: {message}" if rank else message))
+            raise _raised_on_all_ranks(failure_from_status(status, f"On rank {rank}: {message}" if rank else message))
 
     def broadcast_tensors(
         self,
@@ -124,17 +124,17 @@ class World:
 @cache
 def init_world() -> World:
     """Connect to the other ranks and initialise this rank's device. Later calls return the same `World`."""
-    atexit.register(let_threads_finish)
+    atexit.register(wait_for_threads)
     if (info := RankInfo.from_environment()).world_size == 1:
         return World(info, _start_device(info, is_srun_task=False))
-    meeting = meet()
+    meeting = connect_ranks()
     info, tree = meeting.place, meeting.tree
     world = World(info, torch.device("cpu"), tree.main, tree.background)
     with world.fail_together():
         device = _start_device(info, is_srun_task=meeting.is_srun_task)
     on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
     if on_cpu and on_gpu:
-        raise _raised_on_all_ranks(mixed_devices(on_cpu[1], on_gpu[1]))
+        raise _raised_on_all_ranks(mixed_devices_error(on_cpu[1], on_gpu[1]))
     if on_cpu:
         with world.fail_together():
             require_open_files(_SOCKETS_PER_CPU_RANK * info.world_size, info.world_size)
@@ -169,5 +169,5 @@ def _start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
 
 
 def _raised_on_all_ranks(failure: Failure) -> Failure:
-    failure.is_agreed = True
+    failure.is_on_all_ranks = True
     return failure

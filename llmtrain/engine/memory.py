@@ -46,7 +46,7 @@ def activation_bytes(model: LanguageModel, options: RunOptions, micro_batch_size
     """Estimate the activations of one micro-batch. Under autocast, the residual stream stays in fp32."""
     itemsize, width, layers = options.dtype.itemsize, model.config.hidden_size, model.config.num_layers
     block = model.block_activation_bytes(itemsize) + 2 * width * (residual_itemsize - itemsize)
-    block += model.attention_bytes(options)
+    block += model.attention_score_bytes(options)
     checkpointed = options.checkpointed_blocks(layers)
     stored = len(checkpointed) * width * residual_itemsize + (layers - len(checkpointed)) * block
     # The last block's backward pass needs extra room. Earlier blocks reuse the memory that later ones have freed.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.data.sft.conversations import Conversation
 from llmtrain.data.sft.turns import ASSISTANT, SYSTEM, USER, message
@@ -24,7 +24,7 @@ class ExportedTokenizer:
     def __init__(self, tokenizer: Tokenizer, defaults: InferenceDefaults | None, model_config: dict[str, Any]) -> None:
         """`model_config` is the export's `config.json`, which can decide the class that transformers loads."""
         self.original = tokenizer
-        defaults = defaults or InferenceDefaults.of_published(tokenizer)
+        defaults = defaults or InferenceDefaults.for_external_model(tokenizer)
         is_fine_tuned = defaults.template != "auto"
         self._template = ChatTemplate(defaults.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
         self._tokenizer = self._template.tokenizer if self._template and defaults.template == "tokenizer" else tokenizer

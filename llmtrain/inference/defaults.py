@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from llmtrain.config.schema import DataConfig, Template
+from llmtrain.config.data import DataConfig, Template
 from llmtrain.data.chat.builtin import is_builtin
 from llmtrain.errors import InputError
 from llmtrain.storage.files import json_bytes, read_json_object
@@ -29,12 +29,12 @@ class InferenceDefaults:
     seed: int | None = None
 
     @staticmethod
-    def of_run(config: dict[str, Any]) -> "InferenceDefaults":
+    def from_run_config(config: dict[str, Any]) -> "InferenceDefaults":
         keys = config["data"] | {"eval_seq_len": config["eval"]["seq_len"]}
         return TypeAdapter(InferenceDefaults).validate_python(keys)
 
     @staticmethod
-    def of_export(folder: Path) -> "InferenceDefaults | None":
+    def from_export(folder: Path) -> "InferenceDefaults | None":
         if not (path := folder / DEFAULTS_FILE).is_file():
             return None
         content = read_json_object(path)
@@ -49,7 +49,7 @@ class InferenceDefaults:
         raise InputError(f"{path} is damaged, or newer than format {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
 
     @staticmethod
-    def of_published(tokenizer: Tokenizer | None) -> "InferenceDefaults":
+    def for_external_model(tokenizer: Tokenizer | None) -> "InferenceDefaults":
         """The defaults for a model that llmtrain did not train."""
         start_token = bool(tokenizer and tokenizer.start_ids())
         return InferenceDefaults(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)

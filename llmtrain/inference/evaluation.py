@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from tqdm import tqdm
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.batches import Collator
 from llmtrain.data.readers.chunks import first_record
 from llmtrain.data.readers.documents import is_example
@@ -41,7 +41,7 @@ def data_config(
     pretrained: Pretrained, given: DataConfig, tokenizer: Tokenizer | None, source: SourceFiles, may_be_examples: bool
 ) -> DataConfig:
     """Return `given` with the text format that the model was trained on, and detect fine-tuning examples."""
-    config = (pretrained.defaults or InferenceDefaults.of_published(tokenizer)).applied_to(given)
+    config = (pretrained.defaults or InferenceDefaults.for_external_model(tokenizer)).applied_to(given)
     sft = replace(config, format="sft", pack=False)
     if tokenizer and (config.format == "sft" or (may_be_examples and is_example(first_record(source.files[0], sft)))):
         return replace(sft, template=pretrained.template(tokenizer))

@@ -8,7 +8,7 @@ from llmtrain.models.weights.base import weights_file
 from llmtrain.models.weights.base_files import CONFIG, INHERITED_FILES
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.storage import hub
-from llmtrain.storage.files import listing, read_json_object
+from llmtrain.storage.files import read_json_object, safe_glob
 from llmtrain.tokenizers import HUB_FILES
 
 
@@ -25,7 +25,7 @@ def locate(name: str) -> Path:
     if (path / CONFIG).is_file():
         if named := read_json_object(path / CONFIG).get("transformers_weights"):
             hub.locate(name, [f"{str(named).partition('.safetensors')[0]}*.safetensors*"], "model")
-        elif not listing(path, "model*.safetensors"):
+        elif not safe_glob(path, "model*.safetensors"):
             hub.locate(name, ["pytorch_model*.bin", "pytorch_model.bin.index*.json"], "model")
     return path
 
@@ -51,7 +51,7 @@ def base_of_adapter(folder: Path, visited: tuple[Path, ...] = ()) -> str:
 
 
 def _is_model(path: Path) -> bool:
-    return path.is_file() or any(listing(path, mark) for mark in (CONFIG, ADAPTER_CONFIG, "job_*_ckpt_*"))
+    return path.is_file() or any(safe_glob(path, mark) for mark in (CONFIG, ADAPTER_CONFIG, "job_*_ckpt_*"))
 
 
 def has_weights(folder: Path) -> bool:

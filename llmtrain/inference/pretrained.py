@@ -20,9 +20,9 @@ from llmtrain.checkpoint.load import (
 )
 from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import BaseReference, TrainState
+from llmtrain.config.data import Template
 from llmtrain.config.families import family_named
-from llmtrain.config.schema import Template
-from llmtrain.data.chat import choose_template
+from llmtrain.data.chat.builtin import choose_template
 from llmtrain.errors import InputError, first_line
 from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.inference.locating import base_of_adapter, has_weights, locate
@@ -33,11 +33,11 @@ from llmtrain.models.weights.base import Weights
 from llmtrain.models.weights.base_files import CONFIG, BaseFiles
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, merged
 from llmtrain.models.weights.published import read_published
-from llmtrain.storage.files import listing
+from llmtrain.storage.files import safe_glob
 from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.hardware import DTYPES
-from llmtrain.tokenizers import Tokenizer, tokenizer_in
-from llmtrain.tokenizers.conversion.fast import as_transformers_loads
+from llmtrain.tokenizers import Tokenizer, load_folder_tokenizer
+from llmtrain.tokenizers.conversion.fast import load_like_transformers
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Pretrained:
     def defaults(self) -> InferenceDefaults | None:
         """The text format that it was trained on, or None if llmtrain did not train it."""
         if self.state:
-            return InferenceDefaults.of_run(self.state.config)
-        return InferenceDefaults.of_export(self.weights.path) or (self.base.defaults if self.base else None)
+            return InferenceDefaults.from_run_config(self.state.config)
+        return InferenceDefaults.from_export(self.weights.path) or (self.base.defaults if self.base else None)
 
     @property
     def last_template(self) -> Template:
@@ -76,9 +76,9 @@ class Pretrained:
         if self.checkpoint:
             found = read_tokenizer(self.checkpoint, eod_token)
         else:
-            found = tokenizer_in(self.weights.path, eod_token)
+            found = load_folder_tokenizer(self.weights.path, eod_token)
             found = found or (self.base.tokenizer(eod_token) if self.base else None)
-        return as_transformers_loads(found) if found and self.last_template == "tokenizer" else found
+        return load_like_transformers(found) if found and self.last_template == "tokenizer" else found
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else the one that fine-tuning would choose."""
@@ -86,7 +86,7 @@ class Pretrained:
 
     def default_window(self) -> int:
         """The sequence length at which `eval` scores it."""
-        window = (self.defaults or InferenceDefaults.of_published(None)).eval_seq_len
+        window = (self.defaults or InferenceDefaults.for_external_model(None)).eval_seq_len
         return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
@@ -148,7 +148,7 @@ def _open_adapter(folder: Path, name: str, moved_base: str | None, verify: bool,
             ) from None
 
     def base_files() -> BaseFiles:
-        theirs, own = base.weights.base_files(), BaseFiles.of_folder(folder)
+        theirs, own = base.weights.base_files(), BaseFiles.from_folder(folder)
         files = theirs.files | {name: content for name, content in own.files.items() if name != CONFIG}
         return BaseFiles(files, own.tokens | theirs.tokens, theirs.seq_len)
 
@@ -162,7 +162,7 @@ def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
             raise DamagedError(damage)
     except DamagedError as error:
         raise InputError(f"The checkpoint in {folder} is damaged: {error}. Name an earlier one's folder.") from None
-    if not checkpoint and listing(folder, "*.data.json"):
+    if not checkpoint and safe_glob(folder, "*.data.json"):
         raise InputError(f"{folder} has no .success file: its save never completed. Name an earlier checkpoint.")
     return checkpoint
 

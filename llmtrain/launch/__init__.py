@@ -10,7 +10,7 @@ from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
 from llmtrain.system.cpu import keep_freed_memory
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo, self_launching_node, started_as_rank, started_by_srun
 from llmtrain.system.signals import handling_stop_signals
@@ -50,7 +50,7 @@ def _local_rank_count(devices: int | str) -> int:
     # With several nodes, this is checked after the rendezvous: a node that exited now would keep the others waiting.
     if 0 < gpus < devices and RankInfo.from_environment().world_size == 1:
         raise InputError(
-            f"run.devices={devices}, but this node shows {counted(gpus, 'GPU')}. Lower it, or set "
+            f"run.devices={devices}, but this node shows {format_count(gpus, 'GPU')}. Lower it, or set "
             "CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     return devices

@@ -7,7 +7,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from llmtrain.errors import Aborted, Failure, failure_with
+from llmtrain.errors import Aborted, Failure, failure_from_status
 from llmtrain.launch.local import JOB_FILE, OUTCOME_FILE
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
@@ -30,7 +30,7 @@ def main(folder: Path) -> int:
         job = pickle.loads((folder / JOB_FILE).read_bytes())
         return write_outcome(run_as_rank(job, owns_process=True, report=lambda failure, _: write_outcome(failure)))
     except Failure as failure:  # A subclass might need torch to unpickle, which the launcher does not import.
-        return write_outcome(failure_with(failure.status, str(failure)))
+        return write_outcome(failure_from_status(failure.status, str(failure)))
     except KeyboardInterrupt:
         return write_outcome(Aborted())
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from llmtrain.config.compose import Job
 from llmtrain.distributed.heartbeat import Cause
 from llmtrain.distributed.tree import Tree
-from llmtrain.errors import Aborted, Failure, failure_with
+from llmtrain.errors import Aborted, Failure, failure_from_status
 from llmtrain.result import TrainResult
 from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo
@@ -33,9 +33,9 @@ def run_as_rank(job: Job, *, owns_process: bool, report: Report = _print_failure
     with closing(StopSignals()) as signals:
         if RankInfo.from_environment().world_size == 1:
             return _run_job(job, signals)
-        from llmtrain.distributed.rendezvous import meet
+        from llmtrain.distributed.rendezvous import connect_ranks
 
-        tree = meet().tree
+        tree = connect_ranks().tree
         tree.heartbeat.announce_start()
         if owns_process:
             return _run_or_exit(lambda: _run_job(job, signals), tree, report)
@@ -64,7 +64,7 @@ def _run_or_exit(work: Callable[[], TrainResult], tree: Tree, report: Report) ->
         lost_local_rank0 = cause.lost and (cause.lost.node, cause.lost.local_rank) == (tree.me.node, 0)
         is_reporter = tree.me.local_rank in ((0, 1) if lost_local_rank0 else (0,))
         with suppress(OSError):
-            report(failure_with(cause.status, cause.message), is_reporter)
+            report(failure_from_status(cause.status, cause.message), is_reporter)
         os._exit(cause.status)  # The main thread may be stuck in a collective that will never complete.
 
     def finish_together() -> None:
@@ -76,7 +76,7 @@ def _run_or_exit(work: Callable[[], TrainResult], tree: Tree, report: Report) ->
     try:
         result = work()
     except Failure as failure:
-        if not failure.is_agreed:
+        if not failure.is_on_all_ranks:
             exit_with(heartbeat.fail(Cause(failure.status, f"On rank {rank}: {failure}")))
         finish_together()
         raise

@@ -84,7 +84,7 @@ class LanguageModel(nn.Module, ABC):
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
-    def attention_bytes(self, options: RunOptions) -> int:
+    def attention_score_bytes(self, options: RunOptions) -> int:
         """The further bytes per token that one block keeps if its attention is not fused."""
         return 0
 

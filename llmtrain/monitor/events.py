@@ -47,7 +47,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield content
 
 
-def lineage(events: list[Event]) -> list[Event]:
+def effective_starts(events: list[Event]) -> list[Event]:
     """Return the start events whose steps were not abandoned. Each applies until the next one's step."""
     starts: list[Event] = []
     for event in events:
@@ -66,6 +66,6 @@ def run_folder(name: str) -> Path:
     raise InputError(f"{name} {problem}. Name a run.dir, such as runs/llama2_tiny.")
 
 
-def working_folder_of(start: Event) -> AbstractContextManager[None]:
+def in_working_directory(start: Event) -> AbstractContextManager[None]:
     """Change to the working directory of that start, to which its config's paths are relative."""
     return chdir(start["cwd"]) if Path(start["cwd"]).is_dir() else nullcontext()

@@ -32,7 +32,7 @@ class Monitor:
         self._last_logged = self._latest = tokens_done, time.perf_counter()
         self._tokens_per_s = 0.0
 
-    def note_tokens(self, tokens: int) -> None:
+    def mark_tokens_done(self, tokens: int) -> None:
         """Note that `tokens` are done in total. The steps recorded next all report the throughput up to this moment."""
         now = time.perf_counter()
         logged_tokens, logged_at = self._last_logged

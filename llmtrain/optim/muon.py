@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
 from llmtrain.distributed.world import World
-from llmtrain.system.hardware import is_fast
+from llmtrain.system.hardware import is_native_dtype
 
 MOMENTUM = "momentum_buffer"
 _ITERATIONS = 5
@@ -50,7 +50,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> None:
         super().__init__(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
         self._momentum, self._world = config.momentum, world
-        self._dtype = torch.bfloat16 if is_fast(torch.bfloat16, world.device) else torch.float32
+        self._dtype = torch.bfloat16 if is_native_dtype(torch.bfloat16, world.device) else torch.float32
         self.partitions: dict[Tensor, list[Piece]] = {}
         """If the engine shards into flat buffers: the matrices in each, in the same order on every rank."""
 

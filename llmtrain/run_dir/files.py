@@ -17,7 +17,7 @@ from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.monitor.events import EVENTS_FILE, read_lines
 from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
-from llmtrain.run_dir.lock import FolderLock, soon
+from llmtrain.run_dir.lock import FolderLock, wait_until
 from llmtrain.run_dir.state import RUN_STATE_FILE
 from llmtrain.storage.files import backup_name, write_atomically
 from llmtrain.system.log import logger
@@ -30,7 +30,7 @@ _PROBE_WAIT_SECONDS = 10
 
 
 @contextmanager
-def claimed(run_dir: Path, world: World) -> Iterator[FolderLock | None]:
+def claim_run_dir(run_dir: Path, world: World) -> Iterator[FolderLock | None]:
     """Claim the directory for this job. Rank 0 gets the lock, and the other ranks get None."""
     with ExitStack() as stack:
         with world.fail_together():
@@ -77,7 +77,7 @@ def _is_our_log(path: Path) -> bool:
     return b'{"step'.startswith(start) or b'{"form'.startswith(start)
 
 
-def after_move(checkpoint: Checkpoint, run_dir: Path, backup: Path | None) -> Checkpoint:
+def relocated_checkpoint(checkpoint: Checkpoint, run_dir: Path, backup: Path | None) -> Checkpoint:
     """Return the checkpoint at its new location, if `move_run_aside` has just moved it."""
     if backup and not checkpoint.folder.exists() and checkpoint.folder.resolve().is_relative_to(run_dir.resolve()):
         return Checkpoint(backup / checkpoint.folder.resolve().relative_to(run_dir.resolve()), checkpoint.manifest)
@@ -126,7 +126,7 @@ def _check_shared(run_dir: Path, world: World) -> None:
         probe = run_dir / world.run_on_rank0(write_probe)
         with world.fail_together():
             # List the folder, because a network file system caches failed lookups of a name.
-            if not soon(lambda: probe in run_dir.glob(".probe-*"), _PROBE_WAIT_SECONDS):
+            if not wait_until(lambda: probe in run_dir.glob(".probe-*"), _PROBE_WAIT_SECONDS):
                 raise InputError(
                     f"run.dir={run_dir} is not the folder that rank 0 sees there. Every node reads and writes "
                     "checkpoints, so put run.dir on a file system that all share, under the same path."

@@ -18,7 +18,7 @@ _LEASE_SECONDS = 6  # filelock refuses to take over a lease of another duration,
 _EXIT_WAIT_SECONDS = 10
 
 
-def soon(condition: Callable[[], bool], seconds: float) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     """Return whether `condition` becomes true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():
@@ -36,13 +36,8 @@ class FolderLock:
             self._file, lease_duration=_LEASE_SECONDS, heartbeat_interval=_LEASE_SECONDS / 12, thread_local=False
         )
 
-    @property
-    def is_lost(self) -> bool:
-        """Whether another job has taken over. This is cheap enough for every step, but may lag by a second."""
-        return self._lease.compromise is not None and not self._is_ours()
-
     def acquire(self) -> None:
-        if not (soon(self._try_kernel_lock, _EXIT_WAIT_SECONDS) and self._try_lease()):
+        if not (wait_until(self._try_kernel_lock, _EXIT_WAIT_SECONDS) and self._try_lease()):
             owner = self._lease.owner
             holder = f", as process {owner.pid} on {owner.hostname.partition('?pidns')[0]}" if owner else ""
             raise InputError(
@@ -51,8 +46,17 @@ class FolderLock:
 
     def confirm(self) -> None:
         """Raise if another job has taken over, which happens when this one was frozen until its lease expired."""
-        if not self._is_ours():
-            raise Failure(f"Another job has taken over run.dir={self._folder}, so this one stops without saving.")
+        with suppress(FileNotFoundError):
+            if (claim := self._file.read_bytes()) and str(self._lease.token).encode() not in claim:
+                raise Failure(f"Another job has taken over run.dir={self._folder}, so this one stops without saving.")
+
+    def keep(self) -> None:
+        """Call this at every step. filelock gives up on a lease whose file was deleted or unwritable, so retake it."""
+        if self._lease.compromise or not self._lease.is_locked:
+            self.confirm()
+            with suppress(OSError):
+                self._lease.release()
+                self._lease.acquire(blocking=False)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -79,8 +83,3 @@ class FolderLock:
         with suppress(FileNotFoundError):
             return self._file.stat().st_mtime_ns
         return None
-
-    def _is_ours(self) -> bool:
-        with suppress(FileNotFoundError):
-            return str(self._lease.token).encode() in self._file.read_bytes()
-        return False

@@ -10,7 +10,7 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.optimizer import state_bytes
-from llmtrain.storage.files import listing, size_if_there
+from llmtrain.storage.files import safe_glob, size_or_zero
 from llmtrain.system.formatting import format_bytes
 from llmtrain.system.log import logger
 
@@ -50,7 +50,7 @@ def nearest_existing_folder(path: Path) -> Path:
 def room_for_checkpoints(run_dir: Path) -> int:
     """The free space, plus the space that the run's checkpoints already take."""
     own = [path for path in run_dir.glob("*") if step_of(path) is not None]
-    taken = sum(size_if_there(file) for path in own for file in ([path] if path.is_file() else listing(path, "*.pt")))
+    taken = sum(size_or_zero(file) for path in own for file in ([path] if path.is_file() else safe_glob(path, "*.pt")))
     return shutil.disk_usage(nearest_existing_folder(run_dir)).free + taken
 
 

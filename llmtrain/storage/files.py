@@ -62,14 +62,14 @@ def sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
-def listing(folder: Path, pattern: str) -> list[Path]:
+def safe_glob(folder: Path, pattern: str) -> list[Path]:
     """Return the entries that match. `Path.glob` alone fails if another process removes a folder meanwhile."""
     with suppress(FileNotFoundError):
         return list(folder.glob(pattern))
     return []
 
 
-def size_if_there(file: Path) -> int:
+def size_or_zero(file: Path) -> int:
     with suppress(FileNotFoundError):
         return file.stat().st_size
     return 0

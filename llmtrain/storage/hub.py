@@ -73,7 +73,7 @@ def _seconds_to_wait(headers: Any, seconds: float) -> float:
     return min(max(seconds, 0), _MAX_WAIT_SECONDS)
 
 
-def commit_of(name: str, kind: str, revision: str | None = None) -> str:
+def resolve_commit(name: str, kind: str, revision: str | None = None) -> str:
     """Return the commit of a branch or tag. The timeout is short, as the hub's clients would wait for minutes."""
     from huggingface_hub import HfApi
 
@@ -94,7 +94,7 @@ def locate(name: str, patterns: list[str], what: str) -> Path:
 
     commit, problem = None, None
     try:
-        commit = commit_of(name, "model")
+        commit = resolve_commit(name, "model")
     except InputError as error:
         problem = str(error)
     try:

@@ -26,7 +26,7 @@ class Memory:
 
 
 @cache
-def is_fast(dtype: torch.dtype, device: torch.device) -> bool:
+def is_native_dtype(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the device multiplies matrices of this type natively. Emulation can be a hundred times slower."""
     if device.type != "cuda":
         return cpu.is_native(dtype)
@@ -56,7 +56,7 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
         if known := next((flops for part, flops in _HALF_PRECISION_FLOPS.items() if part in name), None):
             return known
     size = 4096 if device.type == "cuda" else 768
-    ones = torch.ones(size, size, dtype=dtype if is_fast(dtype, device) else torch.float32, device=device)
+    ones = torch.ones(size, size, dtype=dtype if is_native_dtype(dtype, device) else torch.float32, device=device)
     uses_onednn = device.type == "cpu" and ones.dtype == torch.float32 and cpu.prefers_onednn()
     multiply = cpu.onednn_product if uses_onednn else torch.matmul
     times = timeit.repeat(lambda: multiply(ones, ones)[0, 0].item(), repeat=4, number=1)

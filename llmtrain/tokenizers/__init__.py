@@ -22,9 +22,9 @@ __all__ = [
     "HUB_FILES",
     "Tokenizer",
     "absolute_name",
+    "load_folder_tokenizer",
     "load_tokenizer",
     "stored_files",
-    "tokenizer_in",
     "vocabulary_listing",
 ]
 
@@ -42,7 +42,7 @@ def load_tokenizer(name: str, eod_token: str | None = None, split_pattern: str |
     path = published_world_vocabulary() if name == "rwkv_world" else hub.locate(name, HUB_FILES, "tokenizer")
     if not path.is_dir():
         return _load_file(path, eod_token, split_pattern)
-    if tokenizer := tokenizer_in(path, eod_token, split_pattern):
+    if tokenizer := load_folder_tokenizer(path, eod_token, split_pattern):
         return tokenizer
     if len(others := [*path.glob("*tokenizer.json"), *path.glob("*.model")]) == 1:
         return _load_file(others[0], eod_token, split_pattern)
@@ -54,7 +54,9 @@ def absolute_name(name: str) -> str:
     return name if name in ("bytes", "rwkv_world") else hub.absolute(name)
 
 
-def tokenizer_in(folder: Path, eod_token: str | None = None, split_pattern: str | None = None) -> Tokenizer | None:
+def load_folder_tokenizer(
+    folder: Path, eod_token: str | None = None, split_pattern: str | None = None
+) -> Tokenizer | None:
     """Load the tokenizer of a model's or a checkpoint's folder. Return None if it has none."""
     if (folder / "tokenizer").is_dir():
         folder = folder / "tokenizer"

@@ -11,7 +11,7 @@ STORED_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
 
 
 def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Return the files from which `tokenizer_in` loads this tokenizer again. A name may include a subfolder."""
+    """Return the files from which `load_folder_tokenizer` loads this tokenizer. A name may include a subfolder."""
     ours = {
         "format_version": _FORMAT_VERSION,
         "kind": tokenizer.kind,

@@ -21,7 +21,7 @@ from llmtrain.monitor.metrics import METRICS_FILE
 from llmtrain.result import TrainResult
 from llmtrain.run_dir.files import writing_to
 from llmtrain.sizing import disk
-from llmtrain.system.formatting import counted, format_bytes
+from llmtrain.system.formatting import format_bytes, format_count
 from llmtrain.system.log import logger
 from llmtrain.training import summary
 from llmtrain.training.job import run_job
@@ -94,7 +94,7 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
             unbroken, lines = train_in(scratch / "unbroken", start)
             _require(all(line["grad_norm"] is not None for line in lines), "A step had no finite gradient.", world)
             table.detail = (
-                f"{counted(len(lines), 'step')}, loss {lines[0]['loss']:.4f} to {lines[-1]['loss']:.4f}, "
+                f"{format_count(len(lines), 'step')}, loss {lines[0]['loss']:.4f} to {lines[-1]['loss']:.4f}, "
                 f"{lines[-1]['tokens_per_s']:,.0f} tokens/s, {format_bytes(lines[-1]['memory_bytes'])} at the peak"
             )
         with table.row("Save"):

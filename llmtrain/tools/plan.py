@@ -22,7 +22,7 @@ from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.storage import hub
 from llmtrain.system.log import logger
-from llmtrain.tokenizers import HUB_FILES, tokenizer_in
+from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.model import ModelResolver
 from llmtrain.training.timeline import Timeline
@@ -114,12 +114,12 @@ def _without_downloading(job: Job) -> ModelResolver:
     try:
         folder = _folder_with_config(name)
     except InputError as error:
-        if "model.init_from" in job.typed_keys or not config.model.vocab_size:
+        if "model.init_from" in job.overridden_keys or not config.model.vocab_size:
             raise
         logger.warning(f"This plan is for the recipe's preset. {error}")
     else:
-        model = published_architecture(folder, config.model.family).trained_as(config.model)
+        model = published_architecture(folder, config.model.family).with_training_keys(config.model)
         config = replace(config, model=model)
-        if config.train.epochs and not config.data.tokenizer and tokenizer_in(folder, config.data.eod_token):
+        if config.train.epochs and not config.data.tokenizer and load_folder_tokenizer(folder, config.data.eod_token):
             config = replace(config, data=replace(config.data, tokenizer=str(folder)))
     return ModelResolver(replace(job, config=config), None, None)

@@ -7,19 +7,20 @@ from typing import Any
 
 from llmtrain.checkpoint.load import checkpoints_in, read_tokenizer
 from llmtrain.config.compose import Job
-from llmtrain.config.schema import Config, DataConfig, listed
+from llmtrain.config.data import DataConfig, listed
+from llmtrain.config.schema import Config
 from llmtrain.config.validation import parse_config
 from llmtrain.data.batches import Collator
-from llmtrain.data.binidx.reader import Part, place_among
+from llmtrain.data.binidx.reader import Part, locate_document
 from llmtrain.data.binidx.sidecar import Sidecar
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.order import Order, Phase
 from llmtrain.data.sources.paths import SourceFiles, find_source
 from llmtrain.data.stream import Excerpt
 from llmtrain.errors import InputError
-from llmtrain.monitor.events import Event, lineage, read_events, read_lines, working_folder_of
+from llmtrain.monitor.events import Event, effective_starts, in_working_directory, read_events, read_lines
 from llmtrain.monitor.metrics import METRICS_FILE
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.training.resolve.model import ModelResolver
@@ -43,7 +44,7 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
     order = Order(config.order_seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
     phase = order.phases[-1]
     given = [str(Path(path).expanduser().absolute()) for path in data_path or []]
-    with working_folder_of(latest):
+    with in_working_directory(latest):
         moved = {key: latest["config"]["data"][key] for key in ("path", "cache_dir", "tokenizer")}
         moved["path"] = given or moved["path"]
         held_out = _validation_files(config.data, listed(moved["path"]))
@@ -82,8 +83,8 @@ def _find_start(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event,
     events = read_events(run_dir)
     rollbacks = [number for number, event in enumerate(events) if event["event"] == "rollback"]
     if abandoned and abandoned > len(rollbacks):
-        raise InputError(f"--abandoned {abandoned}: {run_dir} has had {counted(len(rollbacks), 'rollback')}.")
-    starts = lineage(events[: rollbacks[abandoned - 1]] if abandoned else events)
+        raise InputError(f"--abandoned {abandoned}: {run_dir} has had {format_count(len(rollbacks), 'rollback')}.")
+    starts = effective_starts(events[: rollbacks[abandoned - 1]] if abandoned else events)
     if not starts:
         raise InputError(f"{run_dir} has no record of a start in events.jsonl, so what it read is not known.")
     if step <= starts[0]["step"]:
@@ -130,6 +131,6 @@ def _describe_excerpt(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, An
     result: dict[str, Any] = {"file": file, "document": document, "offset": excerpt.offset, "length": excerpt.length}
     if sidecar:
         parts = [Part(source.file, source.documents, source.left_out) for source in sidecar.sources]
-        file, document = place_among(parts, document)
+        file, document = locate_document(parts, document)
         result["prepared_from"] = {"file": file, "document": document}
     return result

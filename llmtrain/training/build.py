@@ -17,7 +17,6 @@ from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
-from llmtrain.models.options import RunOptions
 from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.monitor.events import log_event
 from llmtrain.monitor.metrics import MetricsFile
@@ -164,7 +163,9 @@ def _prepare_run_dir(job: Job, run: ResolvedRun, world: World) -> None:
         backup = run_files.move_run_aside(run_dir) if run.config.checkpoint.resume == "never" else None
         run_files.refuse_foreign_logs(run_dir)
         for checkpoint in start.base.checkpoints if start.base else []:
-            link_starting_point(run_dir, run_files.after_move(checkpoint, run_dir, backup), with_optimizer=False)
+            link_starting_point(
+                run_dir, run_files.relocated_checkpoint(checkpoint, run_dir, backup), with_optimizer=False
+            )
         if start.resumed and not history.is_own(start.resumed.checkpoint):
             link_starting_point(run_dir, start.resumed.checkpoint, with_optimizer=True)
         if history.is_run_state_damaged:

@@ -30,7 +30,7 @@ class _RolledBack(NamedTuple):
 
 
 def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
-    with run_files.claimed(Path(job.config.run.dir), world) as lock:
+    with run_files.claim_run_dir(Path(job.config.run.dir), world) as lock:
         outcome = _attempt(job, world, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next engine needs the memory.

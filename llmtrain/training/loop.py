@@ -87,7 +87,7 @@ class Trainer:
         sums = [self.engine.evaluate(self.watchdog.tracking(batches)) for batches in sources.values()]
         overall = _per_token(sum(loss for loss, _ in sums), sum(weight for _, weight in sums))
         by_source = {name: _per_token(*totals) for name, totals in zip(sources, sums, strict=True)}
-        self.monitor.record_validation(step, overall, by_source if self.batches.is_validated_by_source else {})
+        self.monitor.record_validation(step, overall, by_source if self.batches.has_per_source_validation else {})
 
     def save(self, state: TrainState, reason: Reason, *, is_last: bool) -> Path:
         with_optimizer = self.timeline.saves_optimizer(state.step)
@@ -109,7 +109,7 @@ class Trainer:
         """Copy the buffered losses to the host, then log them and check for divergence."""
         steps = self.detector.flush()
         latest = steps[-1][0]
-        self.monitor.note_tokens(self.timeline.tokens_through(latest))
+        self.monitor.mark_tokens_done(self.timeline.tokens_through(latest))
         for step, loss, grad_norm in steps:
             if is_skipped := not math.isfinite(grad_norm):
                 logger.warning(f"Step {step} was skipped: its gradient is not finite.")

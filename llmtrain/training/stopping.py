@@ -99,8 +99,8 @@ class StopConditions:
 
     def poll(self, save_seconds: float, *, has_bad_data: bool) -> Requests:
         """Call this once per step. It raises if another job has taken over `run.dir`."""
-        if self._lock and self._lock.is_lost:
-            self._lock.confirm()
+        if self._lock:
+            self._lock.keep()
         now = time.time()
         self._longest_step, self._last_step = max(self._longest_step, now - (self._last_step or now)), now
         # Before the time limit, there must be time for a save in progress, one more step and a last save.

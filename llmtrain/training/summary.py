@@ -5,12 +5,12 @@ import torch
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import BatchLayout
-from llmtrain.data.binidx.sidecar import listing_of
+from llmtrain.data.binidx.sidecar import format_field_names
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Phase
 from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
-from llmtrain.system.formatting import counted, format_bytes, table
+from llmtrain.system.formatting import format_bytes, format_count, table
 from llmtrain.system.hardware import device_name
 from llmtrain.system.log import logger
 from llmtrain.system.process import shared_memory_bytes
@@ -67,20 +67,23 @@ def _data_rows(corpus: Corpus, timeline: Timeline, config: Config) -> Rows:
         rows.append(("Data", f"{share.name}: {share.samples * seq_len:,} tokens{weight}, {epochs:.3g} epochs"))
     rows += [("Revision", f"{name} at {commit}") for name, commit in config.data.revisions.items()]
     if corpus.ignored_fields:
-        rows.append(("Ignored", listing_of(corpus.ignored_fields)))
+        rows.append(("Ignored", format_field_names(corpus.ignored_fields)))
     held_out, every = sum(map(len, corpus.validation)) * seq_len, config.eval.every
-    validation = f"{held_out:,} tokens, every {counted(every, 'step')}" if held_out and every else "none"
+    validation = f"{held_out:,} tokens, every {format_count(every, 'step')}" if held_out and every else "none"
     return [*rows, ("Validation", validation)]
 
 
 def _training_rows(run: ResolvedRun) -> Rows:
     config, timeline, device, backend = run.config, run.timeline, run.cluster.device, run.cluster.backend(run.config)
-    warmup = counted(timeline.schedule.warmup, "warm-up step")
+    warmup = format_count(timeline.schedule.warmup, "warm-up step")
     mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
     memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
     saves = "in the background" if config.checkpoint.background else "while training waits"
     return [
-        ("Length", f"{counted(timeline.steps, 'step')}, {timeline.total_tokens:,} tokens, set by {timeline.limit}"),
+        (
+            "Length",
+            f"{format_count(timeline.steps, 'step')}, {timeline.total_tokens:,} tokens, set by {timeline.limit}",
+        ),
         ("Batch", f"{config.train.global_batch_size} sequences of {config.data.seq_len} tokens: {run.layout}"),
         ("Optimizer", f"{config.optimizer.name}, peak lr {config.optimizer.lr:g}, {config.scheduler.name}, {warmup}"),
         ("Device", f"{device_name(device)}, {mode}, about {memory} per rank"),
@@ -98,7 +101,7 @@ def _announce_resume(start: Start, config: Config) -> None:
     elif newest.step > start.step:
         logger.info(
             f"Step {newest.step} has no usable optimizer state, so the run resumes from step {start.step} and redoes "
-            f"{counted(newest.step - start.step, 'step')}. checkpoint.final_optimizer=true keeps it at a run's end."
+            f"{format_count(newest.step - start.step, 'step')}. checkpoint.final_optimizer=true would keep it."
         )
     if changed := changes.announcements(start.state or newest, config):
         logger.info(f"Changed since the checkpoint, and applied: {'; '.join(changed)}")
@@ -147,7 +150,9 @@ def _warn_of_waste(layout: BatchLayout, world: World) -> None:
             "In Docker, add --shm-size=8g."
         )
     if world.device.type == "cuda" and (idle := torch.cuda.device_count() - local_ranks) > 0:
-        logger.warning(f"This node has {counted(idle, 'idle GPU')}. Start one rank per GPU, or set run.devices=auto.")
+        logger.warning(
+            f"This node has {format_count(idle, 'idle GPU')}. Start one rank per GPU, or set run.devices=auto."
+        )
 
 
 def announce_nothing_to_do(outcome: NothingToDo) -> None:

@@ -168,9 +168,9 @@ def test_a_save_touches_no_more_files_as_checkpoints_pile_up(monkeypatch):
 
         return access
 
-    def save(run, step, *arguments, **options):
-        by_step[step] = accesses[0]
-        folder = real_save(run, step, *arguments, **options)
+    def save(run, state, *arguments, **options):
+        by_step[state.step] = accesses[0]
+        folder = real_save(run, state, *arguments, **options)
         run.checkpoints.wait()
         return folder
 

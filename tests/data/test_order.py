@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from llmtrain import InputError
 from llmtrain.data.binidx.reader import BinIdx
-from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.order import Order, Phase, Share, shuffled
 from llmtrain.data.packing import best_fit, split_examples
 from llmtrain.data.samples import every_token, split
 from llmtrain.data.stream import TokenStream
+from tests.helpers import write_binidx
 
 
 def shares(*weights, samples=50):

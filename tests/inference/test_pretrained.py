@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain import InputError
-from llmtrain.data.binidx.writer import write_binidx
-from tests.helpers import GOLDEN, curve, hub_folder, outside_data, train
+from tests.helpers import GOLDEN, curve, hub_folder, outside_data, train, write_binidx
 
 IDS = torch.arange(40).reshape(2, 20)
 
@@ -125,7 +124,6 @@ def test_weights_without_a_tokenizer_cannot_read_text():
 def test_a_hub_model_in_the_cache_draws_no_download_bar(capfd, monkeypatch):
     hub_folder("HuggingFaceTB/SmolLM2-135M")
     capfd.readouterr()
-    monkeypatch.setattr("llmtrain.storage.hub._SECONDS_BEFORE_A_BAR", 3600)  # However slow the hub is to answer.
     hub_folder("HuggingFaceTB/SmolLM2-135M")
     assert "Fetching" not in capfd.readouterr().err
 

@@ -194,8 +194,8 @@ def test_an_exception_on_one_rank_is_shown_once_with_its_rank_despite_a_sigterm(
     patched = patching(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
-        "    from llmtrain.training import loop\n"
-        "    loop.evaluate = lambda run: 1 / 0\n"
+        "    from llmtrain.training.loop import Trainer\n"
+        "    Trainer.validate = lambda *_: 1 / 0\n"
         # As from a launcher, which signals the others as soon as one rank has died.
         "    from llmtrain.distributed.heartbeat import Heartbeat\n"
         "    fail = Heartbeat.fail\n"

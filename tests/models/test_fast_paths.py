@@ -130,7 +130,7 @@ def test_a_whole_rwkv_block_compiles_to_one_graph_and_gives_the_same_curve(bases
     [(True, "train.tokens=1e9", "bf16"), (False, "train.tokens=1e9", "fp32"), (True, "train.steps=9", "fp32")],
 )
 def test_auto_precision_on_a_cpu_follows_the_hardware_and_the_length(monkeypatch, has_bf16, settings, chosen):
-    monkeypatch.setattr(auto, "is_fast", lambda dtype, _: has_bf16 or dtype == torch.float32)
+    monkeypatch.setattr(auto, "is_native_dtype", lambda dtype, _: has_bf16 or dtype == torch.float32)
     (job,) = Composer().jobs(["model.hidden_size=512", settings])
     assert auto.with_precision_and_lr(job.config, None, torch.device("cpu")).train.precision == chosen
 

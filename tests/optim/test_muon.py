@@ -30,7 +30,7 @@ def test_it_equals_torchs_muon_with_adamw_for_the_rest(monkeypatch, iterates_in_
     model = llmtrain.load_model(train("start", *MUON, "optimizer.lr=0", "train.steps=1").checkpoint)
     batches, real = {}, Batches.training
     monkeypatch.setattr(Batches, "training", lambda self, step: batches.setdefault(step, real(self, step)))
-    monkeypatch.setattr(muon, "is_fast", lambda *_: iterates_in_bf16)
+    monkeypatch.setattr(muon, "is_native_dtype", lambda *_: iterates_in_bf16)
     train("run", *MUON, "train.micro_batch_size=7")
 
     named = dict(model.named_parameters())

@@ -73,7 +73,9 @@ def test_plan_counts_the_fp32_reduction_and_follows_a_cheaper_choice(capsys, sta
 def test_stage2_keeps_its_fp32_sum_on_the_device_when_it_offloads():
     def gradients(zero):
         config = Composer().jobs(["model=llama2_7b", "train.precision=bf16", f"zero={zero}"])[0].config
-        return select_backend(config, GPU, 2).estimate_memory(build_model(config.model), BatchLayout.of(2, 2, 1)).gradients
+        return (
+            select_backend(config, GPU, 2).estimate_memory(build_model(config.model), BatchLayout.of(2, 2, 1)).gradients
+        )
 
     assert gradients("stage2_offload") == gradients("stage2") > 4 * 6.7e9 / 2 > gradients("stage3_offload")
 

@@ -14,7 +14,7 @@ from llmtrain import InputError
 from llmtrain.errors import Failure
 from llmtrain.tokenizers import load_tokenizer
 from llmtrain.tokenizers.conversion.export import load_exported, transformers_files, verify_ids
-from llmtrain.tokenizers.conversion.fast import as_transformers_loads, fast_form
+from llmtrain.tokenizers.conversion.fast import fast_form, load_like_transformers
 from tests.helpers import outside_data
 from tests.tokenizers.small_tokenizers import (
     ODDITIES,
@@ -222,9 +222,9 @@ def test_as_transformers_loads_agrees_with_transformers(vocabulary, settings, mo
         base_folder(vocabulary, **settings), {"config.json": {"model_type": model_type}} if model_type else {}
     )
     theirs = AutoTokenizer.from_pretrained(folder)
-    ours = pickle.loads(pickle.dumps(as_transformers_loads(load_tokenizer(folder))))
+    ours = pickle.loads(pickle.dumps(load_like_transformers(load_tokenizer(folder))))
     assert (ours.named_tokens, ours.chat_templates) == (theirs.special_tokens_map, theirs.chat_template)
-    assert as_transformers_loads(ours).fingerprint == ours.fingerprint
+    assert load_like_transformers(ours).fingerprint == ours.fingerprint
     texts = random_texts(100, [*ODDITIES, "<s>", "</s>", "<pad>", "ferryman"] * 3)
     expected = theirs(texts, add_special_tokens=False).input_ids
     assert (
@@ -241,7 +241,7 @@ def test_model_type_with_a_tokenizer_class_of_its_own_does_not_overrule_the_expo
 def test_authors_class_is_kept_but_never_run():
     remote = {"tokenizer_class": "TheirTokenizer", "auto_map": {"AutoTokenizer": ["theirs.TheirTokenizer", None]}}
     ours = load_tokenizer(write(base_folder("sentencepiece", **remote), {"theirs.py": b"open('ran', 'w')"}))
-    assert as_transformers_loads(ours).files == fast_form(ours).files
+    assert load_like_transformers(ours).files == fast_form(ours).files
     write("out", {"theirs.py": b"open('ran', 'w')"})
     export(ours, remote_code=True)
     assert json.loads(Path("out/tokenizer_config.json").read_text()).items() >= remote.items()

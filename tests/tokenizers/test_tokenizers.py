@@ -6,11 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmtrain import InputError, open_binidx
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.prepare.cache import TokenCache
 from llmtrain.data.prepare.encoders import TextEncoder
 from llmtrain.data.sources.paths import find_source
-from llmtrain.tokenizers import load_tokenizer, stored_files, tokenizer_in, vocabulary_listing
+from llmtrain.tokenizers import load_folder_tokenizer, load_tokenizer, stored_files, vocabulary_listing
 from llmtrain.tokenizers.byte_level import published_world_vocabulary
 from tests.helpers import BINIDX, outside_data
 
@@ -22,7 +22,7 @@ def stored_and_loaded(tokenizer):
     for name, content in stored_files(tokenizer).items():
         Path("stored", name).parent.mkdir(exist_ok=True)
         Path("stored", name).write_bytes(content)
-    return tokenizer_in(Path("stored"))
+    return load_folder_tokenizer(Path("stored"))
 
 
 def small_world(*tokens):

@@ -15,7 +15,7 @@ from llmtrain.checkpoint import layout, load
 from llmtrain.cli import main
 from llmtrain.monitor.events import read_events
 from llmtrain.storage import hub
-from llmtrain.training import loop
+from llmtrain.training.loop import Trainer
 from tests.helpers import GOLDEN, TINY, assert_identical_runs, random_binidx, run_cli, snapshot, torchrun, train
 
 pytestmark = pytest.mark.slow
@@ -113,7 +113,7 @@ def test_plan_fetches_no_weights_and_without_the_hub_takes_the_recipes_preset(pl
 
 
 def test_running_out_of_memory_ends_with_advice(monkeypatch, capsys):
-    monkeypatch.setattr(loop, "train_step", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: torch.empty(1 << 50))
     assert main([*TINY, "data.seq_len=256"]) == 1
     assert re.search("out of memory.*It should fit with: zero=none train.micro_batch_size=4", capsys.readouterr().err)
 

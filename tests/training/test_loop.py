@@ -234,7 +234,7 @@ def test_initial_weights_follow_the_seed_and_the_name_and_leave_the_callers_gene
 
 
 def test_vocabulary_comes_from_a_full_scan_of_the_data():
-    from llmtrain.data.binidx.writer import write_binidx
+    from tests.helpers import write_binidx
 
     write_binidx(Path("data"), [[1] * 3000, [4321], [2] * 3000], 5000)
     checkpoint = train("run", "data.path=data", "train.steps=1").checkpoint

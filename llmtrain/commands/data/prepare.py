@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.commands.arguments import Parser, positive
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.config.validation import check_data
 from llmtrain.errors import InputError, Interrupted
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.system.signals import handling_stop_signals
 
@@ -60,7 +60,7 @@ def _stop(number: int) -> None:
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, ignored_fields, listing_of, warn_of_changed_records
+    from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, format_field_names, ignored_fields, warn_of_changed_records
     from llmtrain.data.binidx.writer import with_ending
     from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
     from llmtrain.data.prepare.preparation import prepare
@@ -112,9 +112,9 @@ def _prepare(options: argparse.Namespace) -> None:
         print(json.dumps({"prefix": str(prefix)} | totals | {"ignored": ignored}))
         return
     if ignored:
-        logger.info(f"Ignored: {listing_of(ignored)}")
+        logger.info(f"Ignored: {format_field_names(ignored)}")
     logger.info(
-        f"{'Wrote' if is_new else 'Already prepared:'} {prefix}.bin and .idx, {counted(sidecar.tokens, 'token')} "
-        f"in {counted(sidecar.documents, 'document')} from {counted(len(sidecar.sources), 'file')}.\n"
+        f"{'Wrote' if is_new else 'Already prepared:'} {prefix}.bin and .idx, {format_count(sidecar.tokens, 'token')} "
+        f"in {format_count(sidecar.documents, 'document')} from {format_count(len(sidecar.sources), 'file')}.\n"
         f"To train on it: llmtrain data=binidx {shlex.quote(f'data.path={whole}')}"
     )

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from llmtrain.commands.arguments import Parser, open_model, positive
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.config.validation import check_data, parse_config
 from llmtrain.system.formatting import table
 from llmtrain.system.log import progress_logger
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
     reading = _reading_config(options)
 
-    from llmtrain.data.corpus import open_stream, whole_stream
+    from llmtrain.data.corpus import evaluation_samples, open_stream
     from llmtrain.data.sources.paths import find_source
     from llmtrain.inference.evaluation import data_config, evaluate
 
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
     scores = []
     for pretrained, tokenizer in models:
         data = data_config(pretrained, reading, tokenizer, source, may_be_examples)
-        samples = whole_stream(open_stream(source, data, tokenizer), data)
+        samples = evaluation_samples(open_stream(source, data, tokenizer), data)
         samples.stream.check(pretrained.weights.config.vocab_size)
         model = pretrained.load(options.dtype or "fp32", options.device)
         scores.append(evaluate(model, samples, data, options.batch_size, tokenizer))

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     if any("\ud800" <= character <= "\udfff" for character in options.prompt + options.system):
         raise InputError("--prompt is not valid UTF-8. Check the terminal's encoding.")
 
-    from llmtrain.config.schema import DataConfig
+    from llmtrain.config.data import DataConfig
     from llmtrain.data.chat.template import ChatTemplate
     from llmtrain.data.sft.conversations import Conversation
     from llmtrain.data.sft.turns import SYSTEM, USER, message
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
 
     pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=True)
     assert tokenizer is not None
-    defaults = pretrained.defaults or InferenceDefaults.of_published(tokenizer)
+    defaults = pretrained.defaults or InferenceDefaults.for_external_model(tokenizer)
     prompt = (tokenizer.start_ids() if defaults.start_token else []) + tokenizer.encode(options.prompt)
     base_files = pretrained.weights.base_files()
     stop_ids = inherited_stop_ids(base_files, tokenizer)

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from llmtrain import launch
-from llmtrain.commands.arguments import Parser, job_of
+from llmtrain.commands.arguments import Parser, job_from_options
 
 
 def main(arguments: list[str]) -> int:
@@ -12,5 +12,5 @@ def main(arguments: list[str]) -> int:
         "llmtrain check +experiment=llama2_7b data.path=corpus",
     )
     parser.add_run_arguments()
-    launch.run(replace(job_of(parser.parse_intermixed_args(arguments)), is_check=True), owns_process=True)
+    launch.run(replace(job_from_options(parser.parse_intermixed_args(arguments)), is_check=True), owns_process=True)
     return 0

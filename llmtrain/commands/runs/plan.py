@@ -4,10 +4,9 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from llmtrain.commands.arguments import Parser, job_of, positive, real
+from llmtrain.commands.arguments import Parser, job_from_options, positive, real
 from llmtrain.config.schema import Config
-from llmtrain.system.formatting import counted, format_bytes, table
-from llmtrain.system.log import logger, progress_logger
+from llmtrain.system.formatting import format_bytes, format_count, table
 
 if TYPE_CHECKING:
     from llmtrain.sizing.memory import Cluster
@@ -34,7 +33,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if options.host_memory is not None and options.gpu_memory is None:
         parser.error("--host-memory describes other machines, so it needs --gpu-memory")
-    job = job_of(options)
+    job = job_from_options(options)
 
     from llmtrain.tools.plan import plan
 
@@ -64,11 +63,14 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
     disk = {part: format_bytes(size) for part, size in plan["checkpoint_bytes"].items()}
     parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in plan["bytes_per_device"].items() if size)
     peak, room = (format_bytes(plan[f"{key}_bytes_per_device"]) for key in ("peak", "available"))
-    devices = counted(plan["devices"], "GPU" if plan["device"] == "cuda" else "CPU rank")
+    devices = format_count(plan["devices"], "GPU" if plan["device"] == "cuda" else "CPU rank")
     trial = " (a trial: give data.path for the recipe's own length and batch)" if is_trial else ""
     rows = [
         ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} are trainable"),
-        ("Length", f"{counted(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}"),
+        (
+            "Length",
+            f"{format_count(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}",
+        ),
         ("Checkpoint", f"model {disk['model']}, optimizer {disk['optimizer']}; up to {disk['most_on_disk']} are kept"),
         ("Layout", f"{devices} in {plan['precision']}: {plan['layout']}"),
         ("Memory", f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"),

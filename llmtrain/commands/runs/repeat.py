@@ -7,9 +7,9 @@ from typing import Any
 from llmtrain import launch
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.compose import Job
-from llmtrain.config.validation import parse_config, upgraded
+from llmtrain.config.validation import migrate_config, parse_config
 from llmtrain.errors import InputError, Interrupted
-from llmtrain.monitor.events import Event, lineage, read_events, run_folder, working_folder_of
+from llmtrain.monitor.events import Event, effective_starts, in_working_directory, read_events, run_folder
 
 
 def main(arguments: list[str]) -> int:
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     original = run_folder(options.run).resolve()
     output = (options.output or original.with_name(f"{original.name}-repeat")).expanduser().resolve()
-    if not (starts := lineage(read_events(original))):
+    if not (starts := effective_starts(read_events(original))):
         raise InputError(f"{options.run} has no record of a start in events.jsonl, so it cannot be repeated.")
     if output == original or any(start["repeats"] != starts[0]["run_id"] for start in read_events(output, "start")):
         raise InputError(f"{output} holds a run that is not a repeat of this one. Choose a new folder with --output.")
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
         if next_stage and any(event["step"] >= next_stage[0]["step"] for event in read_events(output, "save")):
             continue  # An earlier call got past this stage.
         job = Job(parse_config(config), [], arguments=["repeat", *arguments], repeats=start)
-        with working_folder_of(start):
+        with in_working_directory(start):
             result = launch.run(job, owns_process=True)
         if result.interrupted or not (result.finished or result.step == job.config.train.stop_at):
             return Interrupted.status if result.interrupted else 0
@@ -61,7 +61,7 @@ def _stages(starts: list[Event], output: Path, devices: int | None) -> Iterator[
     """Yield the start events at which a setting changed, each with the config that repeats it."""
     previous = None
     for start in starts:
-        config = copy.deepcopy(upgraded(start["config"]))
+        config = copy.deepcopy(migrate_config(start["config"]))
         config["run"] |= {"dir": str(output), "job_id": "0", "devices": devices or start["hardware"]["ranks"]}
         config["train"] |= {"stop_at": None, "max_minutes": None, "skip_batches": starts[-1]["skipped"]}
         config["checkpoint"] |= {"resume": "auto", "new_data": True}

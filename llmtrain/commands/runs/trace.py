@@ -3,7 +3,7 @@ from itertools import islice
 
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.monitor.events import run_folder
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 
 _SHOWN_TOKENS = 40
 
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print(json.dumps(result.samples))
         return 0
-    print(f"Step {options.step} is batch {result.batch}, of {counted(len(result.samples), 'sample')}.")
+    print(f"Step {options.step} is batch {result.batch}, of {format_count(len(result.samples), 'sample')}.")
     for index, sample in enumerate(result.samples):
         print(f"\nSample {index}")
         tokens = iter(sample["tokens"])

@@ -4,22 +4,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from llmtrain.config.values import Count, Positive, Text
+from llmtrain.config.values import Count, Free, Positive, Text, resume_rules
 from llmtrain.errors import InputError
 
 
 @dataclass
 class ModelConfig:
-    """The `model` section. A family adds its own keys in a subclass."""
+    """The `model` section. A family adds its own keys in a subclass.
+
+    A key without a resume rule is part of the architecture, and fixed. One with a rule is a training key.
+    """
 
     # A plug-in names its `LanguageModel` here. It becomes `Family.model`.
     MODEL: ClassVar[str]
-    # These keys change how a model trains, but not what its weights mean.
-    TRAINING_KEYS: ClassVar[tuple[str, ...]] = ("init_from",)
 
     family: str = ""
     """Which model code runs; set by `model=`."""
-    init_from: Text | None = None
+    init_from: Free[Text | None] = None
     """Start from these weights, with their architecture and tokenizer: a run, checkpoint, folder, hub name or .pth."""
     vocab_size: Count = 0
     """Rows of the embedding; 0 takes it from the tokenizer, else the data's sidecar, else a full scan of the data."""
@@ -55,11 +56,11 @@ class ModelConfig:
 
     def architecture(self) -> dict[str, Any]:
         """The keys that cannot change once there are weights."""
-        return {key: value for key, value in asdict(self).items() if key not in self.TRAINING_KEYS}
+        return {key: value for key, value in asdict(self).items() if key not in resume_rules(type(self))}
 
-    def trained_as(self, wanted: "ModelConfig") -> Self:
+    def with_training_keys(self, wanted: "ModelConfig") -> Self:
         """Return this architecture, which existing weights have, with the training keys that `wanted` sets."""
-        given = {key: getattr(wanted, key) for key in wanted.TRAINING_KEYS if hasattr(self, key)}
+        given = {key: getattr(wanted, key) for key in resume_rules(type(wanted)) if hasattr(self, key)}
         return replace(self, **{key: value for key, value in given.items() if value is not None})
 
 

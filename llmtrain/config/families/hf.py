@@ -4,24 +4,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from llmtrain.config.families.base import Family, ModelConfig
-from llmtrain.config.values import Count, Text
+from llmtrain.config.values import ChangesLoss, Count, Free, Text
 
 
 @dataclass
 class HfConfig(ModelConfig):
     """A size of 0 comes from the transformers config. models/hf/ fills those in, because that needs transformers."""
 
-    TRAINING_KEYS = ("init_from", "config")
-
     family: str = "hf"
     hidden_size: Count = 0
     num_layers: Count = 0
-    config: Text = "gpt2"
+    config: Free[Text] = "gpt2"
     """The architecture: a transformers model type, a hub name, a folder or a `config.json`."""
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: ChangesLoss[dict[str, Any]] = field(default_factory=dict)
     """Keys of the transformers config to change, as in `model.settings.attn_pdrop=0`."""
 
-    def trained_as(self, wanted: ModelConfig) -> Self:
+    def architecture(self) -> dict[str, Any]:
+        return super().architecture() | {"settings": self.settings}
+
+    def with_training_keys(self, wanted: ModelConfig) -> Self:
         given = wanted.settings if isinstance(wanted, HfConfig) else {}
         dropouts = {key: value for key, value in given.items() if "drop" in key and key in self.settings}
         return replace(self, init_from=wanted.init_from, settings=self.settings | dropouts)

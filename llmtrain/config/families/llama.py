@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from llmtrain.config.families.base import BuiltinTemplate, Family, ModelConfig, checked_heads, divisors, nearest
-from llmtrain.config.values import BelowOne, Positive, PositiveReal
+from llmtrain.config.values import BelowOne, ChangesLoss, Free, Positive, PositiveReal
 from llmtrain.errors import InputError
 
 _TEMPLATE = r"""
@@ -22,7 +22,6 @@ _TEMPLATE = r"""
 
 @dataclass
 class DecoderConfig(ModelConfig):
-    TRAINING_KEYS = ("init_from", "init_std", "attention_dropout", "hidden_dropout")
     FUSES_KEY_AND_VALUE: ClassVar[bool] = False
 
     family: str = "llama"
@@ -42,11 +41,11 @@ class DecoderConfig(ModelConfig):
     """A bias on attention's output projection."""
     down_bias: bool = False
     """A bias on the feed-forward layer's output projection."""
-    init_std: PositiveReal = 0.02
+    init_std: Free[PositiveReal] = 0.02
     """Deviation of the initial weights; projections into the residual stream get it over sqrt(2 * layers)."""
-    attention_dropout: BelowOne | None = None
+    attention_dropout: ChangesLoss[BelowOne | None] = None
     """Dropout on attention weights; unset is none, or that of `init_from`."""
-    hidden_dropout: BelowOne | None = None
+    hidden_dropout: ChangesLoss[BelowOne | None] = None
     """Dropout on each branch before it joins the residual stream; unset is none, or that of `init_from`."""
 
     def untied(self) -> Self:

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from llmtrain.config.families.base import Family, ModelConfig, checked_heads, divisors, nearest
-from llmtrain.config.values import Count, Positive, Real
+from llmtrain.config.values import ChangesLoss, Count, Free, Positive, Real
 from llmtrain.errors import InputError
 
 
 @dataclass
 class RwkvConfig(ModelConfig):
-    TRAINING_KEYS = ("init_from", "l2wrap", "embedding_init", "context_length")
-
     family: str = "rwkv"
     version: Literal[4, 5, 6, 7] = 7
     """RWKV's generation; 5 is 5.2."""
@@ -29,11 +27,11 @@ class RwkvConfig(ModelConfig):
     """Version 7: rank of the mix with the first block's values; 0 derives it."""
     gate_rank: Count = 0
     """Version 7: rank of the output gate; 0 derives it."""
-    l2wrap: Real = 1e-4
+    l2wrap: ChangesLoss[Real] = 1e-4
     """L2Wrap: pulls each position's largest logit towards 0. It changes the gradient, not the loss."""
-    embedding_init: Real | None = None
+    embedding_init: Free[Real | None] = None
     """The embedding starts uniform within plus and minus this; unset is 1e-4, or in version 4 the peak rate."""
-    context_length: Positive | None = None
+    context_length: Free[Positive | None] = None
     """Size of the `copy_mask` that RWKV-LM expects beside `head_qk`; unset is `data.seq_len`."""
 
     def completed(self) -> Self:

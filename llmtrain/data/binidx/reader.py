@@ -46,7 +46,7 @@ class Part(NamedTuple):
     left_out: Sequence[int]
 
 
-def place_among(parts: Sequence[Part], number: int) -> tuple[str, int]:
+def locate_document(parts: Sequence[Part], number: int) -> tuple[str, int]:
     """Return the file that document `number` came from, and the index of its record in that file."""
     for part in parts:
         if number < part.documents:
@@ -165,7 +165,7 @@ class BinIdx(Sequence[np.ndarray]):
 
     def origin_of(self, number: int) -> tuple[str, int]:
         """Return the user's file that a document came from, and its number in that file."""
-        return place_among(self._parts, number) if self._parts else (str(self.bin_path), number)
+        return locate_document(self._parts, number) if self._parts else (str(self.bin_path), number)
 
     def document_at(self, position: int) -> int:
         """Return the number of the document that holds the token at `position`."""

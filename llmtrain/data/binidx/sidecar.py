@@ -14,7 +14,7 @@ from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.readers.documents import IGNORED
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, json_bytes, read_json_object
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.tokenizers import Tokenizer
 
@@ -114,7 +114,7 @@ def ignored_fields(sidecars: Sequence[Sidecar]) -> list[str]:
     return sorted({name.removeprefix(IGNORED) for name in names})
 
 
-def listing_of(fields: Sequence[str], most: int = 20) -> str:
+def format_field_names(fields: Sequence[str], most: int = 20) -> str:
     """Format field names for a message. They come from a file, so they may be long or hold control characters."""
     names = [name[:60] if name and name.isprintable() else ascii(name[:60]) for name in fields[:most]]
     return ", ".join(names) + " and others" * (len(fields) > most)
@@ -125,8 +125,8 @@ def warn_of_changed_records(sidecars: Sequence[Sidecar], logs: Sequence[Path]) -
     counts = sum((Counter(sidecar.counts) for sidecar in sidecars), Counter())
     firsts = ChainMap(*(sidecar.firsts for sidecar in sidecars))
     if counts["skipped"]:
-        records, listings = counted(counts["skipped"], "record"), ", ".join(map(str, logs))
+        records, listings = format_count(counts["skipped"], "record"), ", ".join(map(str, logs))
         logger.warning(f"Skipped {records}, listed in {listings}. The first: {firsts['skipped']}")
     if counts["surrogates"]:
-        records = counted(counts["surrogates"], "record")
+        records = format_count(counts["surrogates"], "record")
         logger.warning(f"Lone surrogates became U+FFFD in {records}, first in {firsts['surrogates']}.")

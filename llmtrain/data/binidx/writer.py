@@ -1,15 +1,13 @@
 """Writes binidx in constant memory, under temporary names until the pair is complete."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from llmtrain.data.binidx.reader import DTYPES, HEADER, MAGIC
-from llmtrain.errors import InputError
 from llmtrain.storage.files import sync_folder, temporary_name
 
 _LENGTH = np.dtype("<i4")
@@ -92,14 +90,3 @@ class BinIdxWriter:
     def _length_blocks(self, count: int) -> Iterator[np.ndarray]:
         for first in range(0, count, _BLOCK):
             yield np.fromfile(self._temporary[1], _LENGTH, _BLOCK, offset=first * _LENGTH.itemsize)
-
-
-def write_binidx(prefix: Path, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:
-    with closing(BinIdxWriter(prefix, vocab_size)) as writer:
-        for number, document in enumerate(documents):
-            ids = np.asarray(document, dtype=np.int64)
-            if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
-                writer.discard()
-                raise InputError(f"Document {number} has ids outside a vocabulary of {vocab_size:,}.")
-            writer.append(ids, [ids.size])
-        writer.finish()

@@ -3,7 +3,3 @@
 Start with `template.py`. `jinja.py` renders a template, `builtin.py` has the built-in ones, `transcript.py` finds the
 answers in the rendered text, and `encoding.py` turns that text into ids.
 """
-
-from llmtrain.data.chat.builtin import choose_template
-
-__all__ = ["choose_template"]

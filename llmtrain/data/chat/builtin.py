@@ -2,9 +2,9 @@
 
 import json
 
+from llmtrain.config.data import Template
 from llmtrain.config.families import CHAT_TEMPLATES
 from llmtrain.config.families.base import BuiltinTemplate, Family
-from llmtrain.config.schema import Template
 from llmtrain.errors import InputError
 from llmtrain.tokenizers import Tokenizer
 

@@ -15,7 +15,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-def prints_the_date(sources: dict[str, str]) -> bool:
+def uses_current_date(sources: dict[str, str]) -> bool:
     return any(map(_TODAY.search, sources.values()))
 
 

@@ -19,7 +19,7 @@ from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
 from llmtrain.data.sources import embedded
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum
-from llmtrain.system.formatting import counted, format_bytes
+from llmtrain.system.formatting import format_bytes, format_count
 from llmtrain.system.log import progress_logger
 from llmtrain.system.process import usable_cores
 
@@ -49,7 +49,7 @@ def check_disk_space(encoder: ChunkEncoder, files: Sequence[InputFile], folder: 
     needed, free = token_bytes(encoder, files), shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
-            f"The tokens of {counted(len(files), 'file')} need about {format_bytes(needed)}, and {folder} has "
+            f"The tokens of {format_count(len(files), 'file')} need about {format_bytes(needed)}, and {folder} has "
             f"{format_bytes(free)} free. Make room, or {remedy}."
         )
 
@@ -88,7 +88,7 @@ class Converter:
                 output.append(number, encoded)
             if not (output.sidecar.documents or may_be_empty):
                 reason = output.sidecar.firsts.get("skipped", "Check the inputs.")
-                raise InputError(f"No document could be read from {counted(len(files), 'file')}. {reason}")
+                raise InputError(f"No document could be read from {format_count(len(files), 'file')}. {reason}")
             return output.finish()
 
     def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
@@ -108,7 +108,7 @@ class _Progress:
 
     def __init__(self, name: str, files: Sequence[InputFile]) -> None:
         self._total = sum(map(size_of, files))
-        self._title = f"Tokenising {name} ({counted(len(files), 'file')}, {format_bytes(self._total)})"
+        self._title = f"Tokenising {name} ({format_count(len(files), 'file')}, {format_bytes(self._total)})"
         self._done = 0
         self._bar: tqdm | None = None
 

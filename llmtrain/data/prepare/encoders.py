@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.binidx.sidecar import TOKEN_IDS, TokenizerRecord
 from llmtrain.data.binidx.writer import storage_type
 from llmtrain.data.chat.encoding import map_strings

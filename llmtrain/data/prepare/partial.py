@@ -14,7 +14,7 @@ from llmtrain.data.prepare.encoders import Encoded
 from llmtrain.data.readers.documents import IGNORED, MAX_IGNORED_FIELDS
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, read_json_object, temporary_name, write_atomically
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import progress_logger
 
 Stamp = tuple[str, int, int]
@@ -43,7 +43,7 @@ class PartialOutput:
         self._log = open_to_append(self._log_path, logged)
         self._next_save = time.monotonic() + 0.5
         if self.sidecar.documents:
-            progress_logger.info(f"Resuming after the {counted(self.sidecar.documents, 'document')} already done.")
+            progress_logger.info(f"Resuming after the {format_count(self.sidecar.documents, 'document')} already done.")
         if self._progress_path.exists():
             self.save_progress()  # It must not describe more than is now there.
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from llmtrain.config import plugins
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
 from llmtrain.data.readers.decoding import open_decompressed, read_text

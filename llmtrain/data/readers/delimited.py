@@ -8,7 +8,7 @@ from io import StringIO
 from itertools import islice
 from typing import Any, NamedTuple
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING
 from llmtrain.data.readers.documents import is_record
 from llmtrain.data.readers.json_records import BadRecord, Entry

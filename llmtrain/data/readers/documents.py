@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.readers.json_records import BadRecord
 from llmtrain.data.sft.conversations import is_conversation
 from llmtrain.errors import InputError

@@ -37,7 +37,7 @@ class HubFile:
 
 @cache
 def _check_reachable(dataset: str) -> None:
-    hub.commit_of(dataset, "dataset")
+    hub.resolve_commit(dataset, "dataset")
 
 
 class _HubStream(RawIOBase):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.config.values import FIELD_NAMES
 from llmtrain.data.readers.documents import AmbiguousError, is_record
 from llmtrain.data.readers.json_records import Entry, Scanner

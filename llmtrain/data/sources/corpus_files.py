@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llmtrain.config.schema import DataConfig, listed
+from llmtrain.config.data import DataConfig, listed
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.sources import embedded
 from llmtrain.data.sources.hub_datasets import is_commit, pinned_commit

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
@@ -34,7 +34,7 @@ def pinned_commit(name: str, config: DataConfig) -> str:
         return revision
     memo = Memo(config, "commit", name, revision)
     try:
-        memo.write(commit := hub.commit_of(name, "dataset", revision or None))
+        memo.write(commit := hub.resolve_commit(name, "dataset", revision or None))
     except InputError as error:
         if not (commit := memo.read()):
             raise _cannot_open(name, str(error)) from None
@@ -64,7 +64,7 @@ def _listed_files(name: str, subset: str | None, split: str, commit: str | None)
     datasets.disable_progress_bars()
     try:
         if commit:
-            hub.commit_of(name, "dataset", commit)  # Gives up quickly if nothing answers.
+            hub.resolve_commit(name, "dataset", commit)  # Gives up quickly if nothing answers.
         with hub.retrying():
             splits = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files or {}
             files = [

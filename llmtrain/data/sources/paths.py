@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from llmtrain.config import plugins
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.binidx import sidecar
 from llmtrain.data.binidx.reader import BinIdx, pair_paths
 from llmtrain.data.binidx.sidecar import SKIPPED_ENDING

@@ -6,12 +6,12 @@ from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers.decoding import open_decompressed
 from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, uncompressed
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 
 File = TypeVar("File", bound=InputFile)
@@ -41,7 +41,7 @@ def leave_out(files: Sequence[File], is_unwanted: Callable[[File], object], reas
     unwanted = dict.fromkeys(filter(is_unwanted, files))
     if unwanted:
         names = ", ".join(map(str, list(unwanted)[:5])) + " and others" * (len(unwanted) > 5)
-        logger.warning(f"Left out {counted(len(unwanted), 'file')} {reason}: {names}.")
+        logger.warning(f"Left out {format_count(len(unwanted), 'file')} {reason}: {names}.")
     return [file for file in files if file not in unwanted]
 
 

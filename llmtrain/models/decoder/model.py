@@ -181,7 +181,7 @@ class Decoder(BlockModel):
                 module.trains_in_tiles = uses_tiles(options)
         return super().set_up_training(options)
 
-    def attention_bytes(self, options: RunOptions) -> int:
+    def attention_score_bytes(self, options: RunOptions) -> int:
         has_dropout = bool(self.config.attention_dropout)
         return score_bytes(options, self.config.num_heads, has_dropout=has_dropout, may_tile=True)
 

@@ -102,7 +102,7 @@ class HfModel(LanguageModel):
             raise InputError(f"transformers cannot initialise {name}. Start from weights, with model.init_from.")
         return value
 
-    def attention_bytes(self, options: RunOptions) -> int:
+    def attention_score_bytes(self, options: RunOptions) -> int:
         has_dropout = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
         return score_bytes(options, self.config.num_heads, has_dropout=has_dropout)
 

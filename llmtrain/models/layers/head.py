@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from llmtrain.models.layers.linear import compute_dtype
 from llmtrain.system import cpu
-from llmtrain.system.hardware import is_fast
+from llmtrain.system.hardware import is_native_dtype
 
 _GPU_CHUNK_LOGITS = 1 << 28  # A GPU needs large matrices to stay busy.
 _MIN_CHUNK_TOKENS = 512
@@ -34,7 +34,7 @@ class Head(nn.Linear):
         if targets is None or weights is None:
             return super().forward(hidden)
         dtype = compute_dtype(hidden)
-        dtype = dtype if is_fast(dtype, self.kernel_device or hidden.device) else torch.float32
+        dtype = dtype if is_native_dtype(dtype, self.kernel_device or hidden.device) else torch.float32
         hidden, targets, weights = hidden.flatten(0, -2), targets.reshape(-1, 1), weights.reshape(-1, 1)
         # An autograd function cannot see `no_grad`, and would compute gradients in evaluation too.
         inputs = [x if torch.is_grad_enabled() else x.detach() for x in (hidden, self.weight)]

@@ -11,7 +11,7 @@ from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models import build_model
 from llmtrain.models.weights.base_files import BaseFiles
-from llmtrain.storage.files import listing, new_checksum, read_json_object
+from llmtrain.storage.files import new_checksum, read_json_object, safe_glob
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
 from llmtrain.system.log import logger
 
@@ -150,7 +150,9 @@ def weights_file(folder: Path, config: dict[str, Any]) -> Path | None:
     if usual := next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None):
         return usual
     for name in _WEIGHT_FILES:
-        variants = sorted(path for path in listing(folder, ".*.".join(name.rsplit(".", 1))) if "-of-" not in path.name)
+        variants = sorted(
+            path for path in safe_glob(folder, ".*.".join(name.rsplit(".", 1))) if "-of-" not in path.name
+        )
         if len(variants) > 1:
             names = ", ".join(path.name for path in variants)
             raise InputError(f"{folder} has several variants of its weights: {names}. Rename one to {name}.")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError
-from llmtrain.storage.files import json_bytes, json_object, listing, read_bytes
-from llmtrain.tokenizers import tokenizer_in
+from llmtrain.storage.files import json_bytes, json_object, read_bytes, safe_glob
+from llmtrain.tokenizers import load_folder_tokenizer
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -38,8 +38,8 @@ class BaseFiles:
     """The longest sequence length at which any run has trained these weights."""
 
     @staticmethod
-    def of_folder(folder: Path) -> "BaseFiles":
-        paths = {path for pattern in INHERITED_FILES for path in listing(folder, pattern) if path.is_file()}
+    def from_folder(folder: Path) -> "BaseFiles":
+        paths = {path for pattern in INHERITED_FILES for path in safe_glob(folder, pattern) if path.is_file()}
         files = {path.name: read_bytes(path) for path in sorted(paths)}
         configs = [json_object(files[name], folder / name) for name in (CONFIG, GENERATION) if name in files]
         if not any("auto_map" in config for config in configs):  # Then they are scripts, not the model's code.
@@ -47,7 +47,7 @@ class BaseFiles:
         named = {n for config in configs for key in config if key.endswith("_token_id") for n in ids_in(config[key])}
         token_texts: list[str] = []
         with suppress(InputError):  # The base's own tokenizer need not load.
-            token_texts = tokenizer.token_strings() if named and (tokenizer := tokenizer_in(folder)) else []
+            token_texts = tokenizer.token_strings() if named and (tokenizer := load_folder_tokenizer(folder)) else []
         return BaseFiles(files, {str(n): token_texts[n] for n in sorted(named) if n < len(token_texts)})
 
     @staticmethod

@@ -83,7 +83,7 @@ def read_published(path: Path, family: str | None = None) -> Weights:
             return weights
     config = published_architecture(path, family)
     weights = format_of(config.family).read(path, config, Published(config.family, tensors, settings))
-    return replace(weights, base_files=cache(partial(BaseFiles.of_folder, path)))
+    return replace(weights, base_files=cache(partial(BaseFiles.from_folder, path)))
 
 
 def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:

@@ -52,7 +52,7 @@ def transformers_files(
     converted = fast.fast_form(tokenizer)
     backend, end = fast.copy_of(converted.backend), added_tokens_of(converted.backend)[converted.eod_id]["content"]
     templates = tokenizer.chat_templates if chat_templates is None else chat_templates
-    theirs = fast.as_transformers_loads(tokenizer) if _names_a_class(tokenizer) else converted
+    theirs = fast.load_like_transformers(tokenizer) if _names_a_class(tokenizer) else converted
     named = theirs.named_tokens | converted.named_tokens
     # A template that ends turns with `eos_token` must render as it did in training.
     if not ("eos_token" in named and any("eos_token" in template for template in templates.values())):
@@ -94,7 +94,7 @@ def _start_ids(tokenizer: Tokenizer) -> list[int]:
 def _ignores_named_class(model_type: str, plain: JsonTokenizer) -> bool:
     """For a few model types, such as qwen2, transformers 5 ignores the named class unless there is an `auto_map`."""
     plain.model_config = {"model_type": model_type}
-    return fast.as_transformers_loads(plain).content_checksum != plain.content_checksum
+    return fast.load_like_transformers(plain).content_checksum != plain.content_checksum
 
 
 def _with_files(tokenizer: Tokenizer, files: Files) -> Tokenizer:

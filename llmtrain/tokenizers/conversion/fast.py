@@ -48,7 +48,7 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
     return fast
 
 
-def as_transformers_loads(tokenizer: Tokenizer) -> JsonTokenizer:
+def load_like_transformers(tokenizer: Tokenizer) -> JsonTokenizer:
     """Return what `AutoTokenizer` builds from the tokenizer's files, or `fast_form` if it cannot load them."""
     if isinstance(tokenizer, ByteStrings) or (loaded := _loaded_from_files(tokenizer)) is None:
         return fast_form(tokenizer)

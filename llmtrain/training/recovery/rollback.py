@@ -14,7 +14,7 @@ from llmtrain.errors import Failure
 from llmtrain.monitor.events import log_event
 from llmtrain.run_dir.files import writing_to
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.formatting import counted
+from llmtrain.system.formatting import format_count
 from llmtrain.system.log import logger
 from llmtrain.training.recovery.divergence import Diverged
 
@@ -27,7 +27,7 @@ def roll_back(diverged: Diverged, run_config: Config, order: Order, state: RunSt
     problem = f"The run has diverged: steps {diverged.onset} to {diverged.step} had {diverged.symptom}."
     if not config.rollback or len(state.rollbacks) >= config.max_rollbacks:
         why = (
-            f"It has rolled back {counted(len(state.rollbacks), 'time')} (divergence.max_rollbacks)"
+            f"It has rolled back {format_count(len(state.rollbacks), 'time')} (divergence.max_rollbacks)"
             if config.rollback
             else "Rollback is off"
         )

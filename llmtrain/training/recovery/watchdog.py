@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmtrain.distributed.groups import without_timeouts
-from llmtrain.distributed.rendezvous import meet
+from llmtrain.distributed.rendezvous import connect_ranks
 from llmtrain.system.log import logger
 from llmtrain.system.rank_info import RankInfo
 
@@ -30,7 +30,7 @@ class Watchdog:
         self._timeout = self._min_timeout + _SECONDS_FOR_SLOW_WORK  # For loading and compiling.
         self._extra_time = self._waited = 0.0
         self._closed = threading.Event()
-        self._heartbeat = meet().tree.heartbeat if RankInfo.from_environment().world_size > 1 else None
+        self._heartbeat = connect_ranks().tree.heartbeat if RankInfo.from_environment().world_size > 1 else None
         self._owner = threading.current_thread()
         self._written: dict[int | None, int] = {}
         self._progress_heard = 0

@@ -14,7 +14,7 @@ from llmtrain.models.base import LanguageModel
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.system import cpu
-from llmtrain.system.hardware import DTYPES, is_fast
+from llmtrain.system.hardware import DTYPES, is_native_dtype
 from llmtrain.system.log import logger
 
 _MAX_MICRO_BATCH_TOKENS = {"cuda": 32768, "cpu": cpu.MAX_MICRO_BATCH_TOKENS}
@@ -26,7 +26,7 @@ def with_precision_and_lr(config: Config, saved: TrainState | None, device: torc
     precision = config.train.precision
     if precision == "auto":
         precision = _earlier_choice(saved, "precision", device) or _fastest_precision(config, device)
-    if not is_fast(DTYPES[precision], device):
+    if not is_native_dtype(DTYPES[precision], device):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
         logger.warning(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
@@ -48,7 +48,7 @@ def _default_lr(config: Config) -> float:
 
 
 def _fastest_precision(config: Config, device: torch.device) -> Precision:
-    has_bf16 = is_fast(torch.bfloat16, device)
+    has_bf16 = is_native_dtype(torch.bfloat16, device)
     if device.type == "cuda":
         return "bf16" if has_bf16 else "fp16"
     train = config.train

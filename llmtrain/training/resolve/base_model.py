@@ -120,12 +120,12 @@ class BaseModelLocator:
         return any(name in before for name in names_of(self.config.model.init_from))
 
 
-def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, typed_keys: Sequence[str]) -> ModelConfig:
+def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, overridden_keys: Sequence[str]) -> ModelConfig:
     """The base model's architecture overrides a preset's values. A key on the command line is applied or refused."""
-    adopted = existing.trained_as(wanted)
+    adopted = existing.with_training_keys(wanted)
     theirs, given = (flatten({"model": to_plain(model)}) for model in (adopted, wanted))
     for key, value in given.items():
-        is_typed = any(key == typed or key.startswith(f"{typed}.") for typed in typed_keys if typed != "model")
+        is_typed = any(key == typed or key.startswith(f"{typed}.") for typed in overridden_keys if typed != "model")
         if not is_typed or _is_unset(key, value):
             continue
         if key in _INITIALISATION_KEYS:

@@ -9,9 +9,10 @@ import torch
 
 from llmtrain.checkpoint.load import read_architecture, read_tokenizer
 from llmtrain.config.compose import Job
+from llmtrain.config.data import DataConfig
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
-from llmtrain.config.schema import Config, DataConfig
+from llmtrain.config.schema import Config
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.errors import InputError
@@ -83,7 +84,7 @@ class ModelResolver:
             seed, eval_length = self.saved.state.config["data"]["seed"], self.saved.state.config["eval"]["seq_len"]
         elif self.base:
             defaults = self.base.defaults
-            eval_length = max(eval_length, (defaults or InferenceDefaults.of_published(None)).eval_seq_len)
+            eval_length = max(eval_length, (defaults or InferenceDefaults.for_external_model(None)).eval_seq_len)
             # Never repeat the order that the base was trained in. A bare `.pth` may be one of our exports.
             if defaults or self.base.weights.path.is_file():
                 seed = derived_seed(seed, defaults.seed if defaults else self.base.weights.quick_fingerprint())
@@ -96,7 +97,10 @@ class ModelResolver:
         if self.saved:
             family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
         elif self.base:
-            family, base = self.base.weights.config, self.base.defaults or InferenceDefaults.of_published(tokenizer)
+            family, base = (
+                self.base.weights.config,
+                self.base.defaults or InferenceDefaults.for_external_model(tokenizer),
+            )
             if config.data.tokenizer and tokenizer and self._differs_in_template(tokenizer):
                 base = replace(base, template="auto")
         return resolve_text_format(config.data, tokenizer, family_named(family.family), base, saved)
@@ -156,7 +160,7 @@ class ModelResolver:
         wanted = self.job.config.model
         existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
         if existing and wanted.init_from:
-            return adopted_architecture(existing, wanted, self.job.typed_keys)
+            return adopted_architecture(existing, wanted, self.job.overridden_keys)
         # With the tokenizer unchanged, an unset vocabulary size is the one that the run already has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
         if not vocab_size:

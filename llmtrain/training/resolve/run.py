@@ -14,9 +14,6 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.sources.corpus_files import CorpusFiles, pinned_revisions
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
-from llmtrain.models.base import LanguageModel
-from llmtrain.models.lora import Adapters
-from llmtrain.models.weights.base import Weights
 from llmtrain.monitor.trackers import check_trackers
 from llmtrain.run_dir.state import RunState
 from llmtrain.sizing import disk, memory

@@ -4,10 +4,10 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
+from llmtrain.config.data import DataConfig
 from llmtrain.config.families.base import Family
-from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import choose_template
-from llmtrain.data.chat.jinja import prints_the_date
+from llmtrain.data.chat.jinja import uses_current_date
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.errors import InputError
 from llmtrain.inference.defaults import InferenceDefaults
@@ -23,7 +23,7 @@ def resolve_text_format(
     saved: dict[str, Any] | None,
 ) -> DataConfig:
     """Settings that are `auto` follow `saved`, the config of the resumed checkpoint, or else the base model."""
-    earlier = InferenceDefaults.of_run(saved) if saved else base
+    earlier = InferenceDefaults.from_run_config(saved) if saved else base
     has_start_token = tokenizer is None or bool(tokenizer.start_ids())
     if data.start_token is True and not has_start_token:
         raise InputError("data.start_token=true, but the tokenizer puts no start token before a text. Leave it out.")
@@ -37,7 +37,7 @@ def resolve_text_format(
         return data
 
     data = replace(data, template=choose_template(data.template, family, tokenizer))
-    if data.template == "tokenizer" and not data.template_date and prints_the_date(tokenizer.chat_templates):
+    if data.template == "tokenizer" and not data.template_date and uses_current_date(tokenizer.chat_templates):
         data = replace(data, template_date=(saved and saved["data"]["template_date"]) or date.today().isoformat())
     if saved is None and data.template in ("tokenizer", "llama2"):
         template = ChatTemplate(data, tokenizer)

@@ -1,4 +1,4 @@
-"""Checks what has changed between a checkpoint and its resume. config/on_resume.py defines the rules."""
+"""Checks what has changed between a checkpoint and its resume. `OnResume` lists the rules."""
 
 import json
 from collections.abc import Container
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.state import TrainState
-from llmtrain.config.on_resume import OnResume, resume_rules
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.config.validation import flatten, to_plain
+from llmtrain.config.values import OnResume, resume_rules
 from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
 from llmtrain.storage import hub

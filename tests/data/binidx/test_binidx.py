@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from llmtrain import InputError, open_binidx
 from llmtrain.data.binidx.reader import BinIdx
-from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.stream import TokenStream
-from tests.helpers import BINIDX
+from tests.helpers import BINIDX, write_binidx
 
 NAMES = sorted(path.stem for path in BINIDX.glob("*.idx"))
 

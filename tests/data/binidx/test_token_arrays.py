@@ -8,12 +8,11 @@ import pytest
 
 from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
-from llmtrain.config.schema import DataConfig
-from llmtrain.data.binidx.writer import write_binidx
+from llmtrain.config.data import DataConfig
 from llmtrain.data.corpus import CorpusFiles, open_stream
 from llmtrain.data.samples import every_token
 from llmtrain.tokenizers import load_tokenizer
-from tests.helpers import assert_identical_runs, train
+from tests.helpers import assert_identical_runs, train, write_binidx
 
 TEXTS = [f"Ferry {number} leaves." for number in range(200)]
 DOCUMENTS = [[*text.encode(), 256] for text in TEXTS]

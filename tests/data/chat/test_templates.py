@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from llmtrain import InputError
+from llmtrain.config.data import DataConfig
 from llmtrain.config.families import llama, telechat
-from llmtrain.config.schema import DataConfig
 from llmtrain.data.chat.builtin import choose_template
 from llmtrain.data.chat.template import ChatTemplate, Scoring
 from llmtrain.data.sft.conversations import Conversation, read_conversation

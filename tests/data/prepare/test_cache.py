@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from llmtrain import InputError
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.prepare import cache
 from llmtrain.data.prepare.encoders import TextEncoder

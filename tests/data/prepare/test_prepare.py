@@ -14,12 +14,11 @@ from backports import zstd
 import llmtrain
 from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
-from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.prepare import partial, preparation
 from llmtrain.data.prepare.encoders import TextEncoder
 from llmtrain.data.readers import decoding, lines
 from llmtrain.data.sources import embedded
-from llmtrain.tokenizers import load_tokenizer, long_texts, tokenizer_in
+from llmtrain.tokenizers import load_folder_tokenizer, load_tokenizer, long_texts
 from tests.helpers import (
     LLMTRAIN,
     assert_identical_runs,
@@ -31,6 +30,7 @@ from tests.helpers import (
     started,
     train,
     wait_for,
+    write_binidx,
 )
 
 pytestmark = pytest.mark.slow
@@ -302,7 +302,7 @@ def test_training_takes_the_sidecars_tokenizer_and_refuses_another(corpus, capsy
         InputError, match="bytes.bin was prepared with the tokenizer bytes, and out.bin with rwkv_world"
     ):
         train("run", "data.path=[out,bytes]")
-    assert tokenizer_in(train("run", "data.path=bytes", "train.steps=1").checkpoint).kind == "bytes"
+    assert load_folder_tokenizer(train("run", "data.path=bytes", "train.steps=1").checkpoint).kind == "bytes"
 
 
 def test_vocabulary_comes_from_the_sidecar_when_its_tokenizer_is_gone(corpus, capsys):

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmtrain import InputError
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.prepare.encoders import TextEncoder
 from llmtrain.data.readers import chunks, decoding, lines
 from llmtrain.data.sources.paths import find_source

@@ -7,7 +7,7 @@ from pyarrow import parquet
 
 from llmtrain import InputError
 from llmtrain.config.compose import Composer
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.readers.chunks import read_chunks
 from llmtrain.data.readers.tables import read_rows
 from llmtrain.data.sft.conversations import Conversation, read_conversation

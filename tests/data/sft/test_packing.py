@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain import InputError
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.packing import best_fit

@@ -6,7 +6,7 @@ import pytest
 
 from llmtrain import InputError, open_binidx
 from llmtrain.cli import main
-from llmtrain.config.schema import DataConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.data.corpus import CorpusFiles
 from tests.helpers import train
 

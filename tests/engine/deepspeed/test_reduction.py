@@ -90,7 +90,7 @@ def measure(folder):
     world = init_world()
     ours = set(dist.distributed_c10d._world.pg_map)
     deepspeed_engine._cpu_adam = lambda *_: None  # It takes no part in the reduction, and a minute to compile.
-    muon.orthogonalised, muon.is_fast = torch.clone, lambda *_: False
+    muon.orthogonalised, muon.is_native_dtype = torch.clone, lambda *_: False
     errors = [{" ".join(case): errors_of_one_step(case, world) for case in cases} for cases in (EXACT + MUON, CHEAP)]
     import_module("deepspeed.comm").new_group(range(RANKS))  # As each of its other groups is made.
     theirs = set(dist.distributed_c10d._world.pg_map) - ours

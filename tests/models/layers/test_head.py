@@ -34,13 +34,13 @@ def assert_equals_cross_entropy(head, hidden, targets, weights, dtype, tolerance
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
 def test_chunked_loss_and_gradients_equal_cross_entropy_in_fp64(dtype, tolerance, device, monkeypatch):
     if dtype == torch.bfloat16:
-        monkeypatch.setattr(head_module, "is_fast", lambda *_: True)  # As on a CPU that has it.
+        monkeypatch.setattr(head_module, "is_native_dtype", lambda *_: True)  # As on a CPU that has it.
     assert_equals_cross_entropy(*case(device), dtype, tolerance)
 
 
 @pytest.mark.slow
 def test_compiled_softmax_in_bf16_is_one_graph_for_all_chunks(monkeypatch):
-    monkeypatch.setattr(head_module, "is_fast", lambda *_: True)
+    monkeypatch.setattr(head_module, "is_native_dtype", lambda *_: True)
     head, *inputs = case()
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
@@ -74,7 +74,7 @@ def test_no_tensor_holds_all_the_logits():
 def test_kernels_follow_the_runs_device_and_not_the_tensors(monkeypatch):
     asked = []
     monkeypatch.setattr(head_module, "chunk_tokens", lambda _, device: asked.append(device.type) or 16)
-    monkeypatch.setattr(head_module, "is_fast", lambda _, device: device.type == "cuda")
+    monkeypatch.setattr(head_module, "is_native_dtype", lambda _, device: device.type == "cuda")
     with FakeTensorMode():
         head, hidden = Head(8, 101, peak_penalty=1e-4), torch.randn(3, 25, 8, requires_grad=True)
         head.set_up_training(torch.device("cuda"), compile=False)

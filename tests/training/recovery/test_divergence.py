@@ -12,14 +12,21 @@ import torch
 from llmtrain.cli import main
 from llmtrain.config.compose import Composer
 from llmtrain.config.schema import DivergenceConfig
-from llmtrain.data.binidx.writer import write_binidx
 from llmtrain.data.order import Order, Phase, Share
 from llmtrain.data.sources import embedded
 from llmtrain.errors import Failure
 from llmtrain.monitor.events import read_events
-from llmtrain.training import loop
+from llmtrain.training.loop import Trainer
 from llmtrain.training.recovery.divergence import DivergenceDetector
-from tests.helpers import assert_identical_runs, curve, optimizer_steps, random_binidx, train, train_on_ranks
+from tests.helpers import (
+    assert_identical_runs,
+    curve,
+    optimizer_steps,
+    random_binidx,
+    train,
+    train_on_ranks,
+    write_binidx,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -58,15 +65,15 @@ def at_batches(monkeypatch):
     """Do something to the run before the steps that take those batches."""
 
     def arrange(batches, harm):
-        real = loop.train_step
+        real = Trainer.train_step
 
         def step_with_harm(run, step):
             with pytest.MonkeyPatch.context() as patch:
-                if run.setup.timeline.order.batch_of(step) in batches:
+                if run.timeline.order.batch_of(step) in batches:
                     harm(run, patch)
                 return real(run, step)
 
-        monkeypatch.setattr(loop, "train_step", step_with_harm)
+        monkeypatch.setattr(Trainer, "train_step", step_with_harm)
 
     return arrange
 

@@ -10,7 +10,7 @@ import pytest
 from llmtrain.data.sources import embedded
 from llmtrain.errors import Failure, InputError
 from llmtrain.monitor.events import read_events
-from llmtrain.training import loop
+from llmtrain.training.loop import Trainer
 from tests.helpers import train
 
 pytestmark = pytest.mark.slow
@@ -53,15 +53,15 @@ def more_dropout(rng, seed):
 
 
 def plant_a_huge_update(monkeypatch, at):
-    real = loop.train_step
+    real = Trainer.train_step
 
     def with_a_huge_update(run, step):
         with pytest.MonkeyPatch.context() as patch:
-            update, is_due = run.engine.update, run.setup.timeline.order.batch_of(step) == at
+            update, is_due = run.engine.update, run.timeline.order.batch_of(step) == at
             patch.setattr(run.engine, "update", lambda lr, scale: update(3.0 if is_due else lr, scale))
             return real(run, step)
 
-    monkeypatch.setattr(loop, "train_step", with_a_huge_update)
+    monkeypatch.setattr(Trainer, "train_step", with_a_huge_update)
 
 
 @pytest.fixture(params=[mixed_text, rare_hard_text, fine_tuning, short_and_long_answers, more_dropout])

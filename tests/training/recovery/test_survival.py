@@ -23,7 +23,8 @@ from llmtrain.run_dir import lock
 from llmtrain.sizing import disk
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.tools.inspect import inspect_run
-from llmtrain.training import loop, stopping, summary
+from llmtrain.training import stopping, summary
+from llmtrain.training.loop import Trainer
 from tests.helpers import (
     ROOT,
     TINY,
@@ -41,8 +42,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def before_step(monkeypatch):
     def arrange(actions):
-        real = loop.train_step
-        monkeypatch.setattr(loop, "train_step", lambda run, step: (actions.get(step, int)(), real(run, step))[1])
+        real = Trainer.train_step
+        monkeypatch.setattr(Trainer, "train_step", lambda run, step: (actions.get(step, int)(), real(run, step))[1])
 
     return arrange
 
@@ -208,12 +209,12 @@ def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_eac
         "    Watchdog.step_finished = lambda self: setattr(self, '_waited', counted) or note(self)\n"
         "if os.environ.get('RANK') == '1':\n"
         "    from llmtrain.checkpoint import save\n"
-        "    from llmtrain.training import loop\n"
-        "    step, write = loop.train_step, save._write_optimizer\n"
+        "    from llmtrain.training.loop import Trainer\n"
+        "    step, write = Trainer.train_step, save._write_optimizer\n"
         "    def stuck_here(run, number):\n"
         "        time.sleep({1: 2.5, 6: 999}.get(number, 0))\n"
         "        return step(run, number)\n"
-        "    loop.train_step, save._write_optimizer = stuck_here, lambda *a: time.sleep(2.5) or write(*a)\n"
+        "    Trainer.train_step, save._write_optimizer = stuck_here, lambda *a: time.sleep(2.5) or write(*a)\n"
     )
     settings = [
         "run.dir=run",

@@ -69,9 +69,8 @@ def test_a_suspended_job_keeps_its_lock_on_this_machine_and_loses_it_to_another_
             pass
         monkeypatch.setattr(lock.FolderLock, "_try_kernel_lock", lambda _: True)
         with acquired():
-            pass
-        job.send_signal(signal.SIGCONT)
-        assert "taken over" in job.communicate("\n")[1]
+            job.send_signal(signal.SIGCONT)
+            assert "taken over" in job.communicate("\n")[1]
 
 
 @pytest.mark.slow
@@ -90,9 +89,16 @@ def test_a_holder_that_cannot_renew_keeps_the_lock_until_it_is_taken(monkeypatch
     with acquired() as held:
         monkeypatch.setattr(os, "utime", disk_is_full)
         wait_for(lambda: held._lease.compromise, seconds=30)
-        assert not held.is_lost
         held.confirm()
         Path("run/.lock").write_text("another job's")
-        assert held.is_lost
         with pytest.raises(Failure, match="taken over"):
-            held.confirm()
+            held.keep()
+
+
+def test_a_holder_whose_lock_file_is_deleted_takes_it_again():
+    with acquired() as held:
+        Path("run/.lock").unlink()
+        wait_for(lambda: held._lease.compromise, seconds=30)
+        held.keep()
+        assert held._lease.owner.pid == os.getpid() and not held._lease.compromise
+        held.confirm()

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from llmtrain import __version__
 from llmtrain.errors import Aborted, Failure, InputError, did_you_mean
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.system.process import collect_garbage_rarely
 from llmtrain.system.rank_info import RankInfo
 

@@ -75,7 +75,7 @@ class _ForkedRank:
 
 def _run_rank(folder: Path, environment: dict[str, str]) -> None:
     from llmtrain.launch.__main__ import main
-    from llmtrain.system.signals import STOP_SIGNALS
+    from llmtrain.system.process import STOP_SIGNALS
 
     for number in STOP_SIGNALS:  # Restore the handlers that a new process would have.
         signal.signal(number, signal.SIG_DFL)

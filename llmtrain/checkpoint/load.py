@@ -17,7 +17,7 @@ from llmtrain.models.weights.base_files import INHERITED_FILES, BaseFiles
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer, load_folder_tokenizer
 
 

@@ -10,7 +10,7 @@ from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, checkpo
 from llmtrain.config.schema import CheckpointConfig
 from llmtrain.errors import InputError
 from llmtrain.storage.files import backup_name, read_json_object, safe_glob, temporary_name
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 TIMED_SAVES_KEPT = 2
 

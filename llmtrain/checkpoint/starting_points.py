@@ -8,8 +8,7 @@ from pathlib import Path
 from llmtrain.checkpoint.layout import Checkpoint
 from llmtrain.checkpoint.state import BaseReference
 from llmtrain.storage.files import sync_folder, temporary_name
-from llmtrain.system.formatting import format_bytes
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_bytes, logger
 
 STARTING_POINTS = "starting_points"
 

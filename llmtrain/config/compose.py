@@ -21,7 +21,7 @@ from llmtrain.config.overrides import Setting, parse_settings
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import check_combination, defaults, parse_config
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.

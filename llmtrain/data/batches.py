@@ -16,7 +16,7 @@ from llmtrain.data.order import Order, Phase
 from llmtrain.data.samples import Samples
 from llmtrain.distributed.mesh import Axis
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import format_count
+from llmtrain.system.console import format_count
 
 _STEPS_AHEAD = 2
 

@@ -18,8 +18,7 @@ from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.data.start_tokens import WithStartTokens
 from llmtrain.data.stream import READ_AT_START, Shard, TokenStream
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_count, logger
 from llmtrain.tokenizers import Tokenizer
 
 MAX_TOKENS_TO_SCAN = 1 << 31

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from llmtrain.errors import Failure, InputError, first_line
-from llmtrain.system.formatting import format_count
+from llmtrain.system.console import format_count
 from llmtrain.system.rank_info import RankInfo
 
 

@@ -20,7 +20,7 @@ from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights.published import format_of, to_published
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer
 
 

@@ -9,11 +9,10 @@ from llmtrain.errors import InputError, Interrupted
 from llmtrain.launch.local import run_on_local_ranks
 from llmtrain.launch.rank import run_as_rank
 from llmtrain.result import TrainResult
+from llmtrain.system.console import format_count, logger
 from llmtrain.system.cpu import keep_freed_memory
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.process import handling_stop_signals
 from llmtrain.system.rank_info import RankInfo, self_launching_node, started_as_rank, started_by_srun
-from llmtrain.system.signals import handling_stop_signals
 
 
 def run(job: Job, *, owns_process: bool) -> TrainResult:

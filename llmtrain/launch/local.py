@@ -15,9 +15,8 @@ from pathlib import Path
 from llmtrain.config.compose import Job
 from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.result import TrainResult
-from llmtrain.system.process import raise_file_limit, usable_cores
+from llmtrain.system.process import STOP_SIGNALS, handling_stop_signals, raise_file_limit, usable_cores
 from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous
-from llmtrain.system.signals import STOP_SIGNALS, handling_stop_signals
 
 JOB_FILE, OUTCOME_FILE = "job.pickle", "rank-{}.pickle"  # In a temporary folder that only this user can open.
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]

@@ -12,7 +12,7 @@ from llmtrain.distributed.heartbeat import Cause
 from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_from_status
 from llmtrain.result import TrainResult
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.training.stopping import StopSignals, launchers
 

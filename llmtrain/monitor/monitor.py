@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 class Sink(Protocol):

@@ -9,7 +9,7 @@ import torch
 from llmtrain.config.schema import Config
 from llmtrain.distributed.world import World
 from llmtrain.errors import first_line
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _TOP_OPERATORS = 12
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from tqdm import tqdm
 
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _SECONDS_BETWEEN_LINES = 5.0
 _BAR = "step {n_fmt}/{total_fmt} {bar}| {desc}"

@@ -12,7 +12,7 @@ from typing import Any
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _CONNECT_SECONDS = 15
 _FINISH_SECONDS = 10

@@ -20,7 +20,7 @@ from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
 from llmtrain.run_dir.lock import FolderLock, wait_until
 from llmtrain.run_dir.state import RUN_STATE_FILE
 from llmtrain.storage.files import backup_name, write_atomically
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _CONFIG_FILE = "config.yaml"
 _CONFIG_HEADER = b"# The resolved configuration, as llmtrain last started this run.\n"

@@ -11,8 +11,7 @@ from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.optimizer import state_bytes
 from llmtrain.storage.files import safe_glob, size_or_zero
-from llmtrain.system.formatting import format_bytes
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_bytes, logger
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from llmtrain.engine import Alternative, alternatives, select_backend
 from llmtrain.engine.base import Backend
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
-from llmtrain.system.formatting import format_bytes
+from llmtrain.system.console import format_bytes
 from llmtrain.system.hardware import Memory, gpu_memory, host_memory
 
 _CHECKPOINTING = "train.gradient_checkpointing=true"

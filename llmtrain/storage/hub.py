@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.log import progress_logger
+from llmtrain.system.console import progress_logger
 from llmtrain.system.rank_info import RankInfo
 
 _TIMEOUT_SECONDS = 8

@@ -1,4 +1,4 @@
-"""This process's resource limits and garbage collection. This module does not import torch."""
+"""This process: its limits on cores and open files, its garbage collector, and the signals that ask it to stop."""
 
 import atexit
 import gc
@@ -6,8 +6,11 @@ import math
 import os
 import resource
 import shutil
+import signal
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmtrain.errors import InputError
@@ -53,3 +56,18 @@ def collect_garbage_rarely() -> None:
     """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Call `handle` on a stop signal. This does nothing outside the main thread, where Python allows no handlers."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

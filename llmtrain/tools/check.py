@@ -21,8 +21,7 @@ from llmtrain.monitor.metrics import METRICS_FILE
 from llmtrain.result import TrainResult
 from llmtrain.run_dir.files import writing_to
 from llmtrain.sizing import disk
-from llmtrain.system.formatting import format_bytes, format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_bytes, format_count, logger
 from llmtrain.training import summary
 from llmtrain.training.job import run_job
 from llmtrain.training.resolve.run import NothingToDo, ResolvedRun, resolve

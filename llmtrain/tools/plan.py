@@ -21,7 +21,7 @@ from llmtrain.sizing import memory
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.storage import hub
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.model import ModelResolver

@@ -20,8 +20,7 @@ from llmtrain.data.stream import Excerpt
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import Event, effective_starts, in_working_directory, read_events, read_lines
 from llmtrain.monitor.metrics import METRICS_FILE
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_count, logger
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.training.resolve.model import ModelResolver
 

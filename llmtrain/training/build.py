@@ -28,8 +28,8 @@ from llmtrain.run_dir.lock import FolderLock
 from llmtrain.run_dir.state import RUN_STATE_FILE
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.storage.files import backup_name
+from llmtrain.system.console import logger
 from llmtrain.system.hardware import DTYPES, peak_flops, using_tf32
-from llmtrain.system.log import logger
 from llmtrain.training import provenance, seeds
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.loop import Trainer
@@ -39,7 +39,7 @@ from llmtrain.training.recovery.watchdog import Watchdog
 from llmtrain.training.resolve.model import ModelSpec
 from llmtrain.training.resolve.run import ResolvedRun
 from llmtrain.training.resume import changes
-from llmtrain.training.resume.start import Start
+from llmtrain.training.resume.history import Start
 from llmtrain.training.stopping import StopConditions, StopSignals
 from llmtrain.training.timeline import Timeline
 

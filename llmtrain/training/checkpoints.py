@@ -15,10 +15,10 @@ from llmtrain.checkpoint.save import CheckpointWriter
 from llmtrain.checkpoint.state import TrainState
 from llmtrain.errors import Failure, first_line
 from llmtrain.monitor.events import log_event, read_events
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.watchdog import Watchdog
-from llmtrain.training.resume.start import Start
+from llmtrain.training.resume.history import Start
 
 _SLOW_DISK_BYTES_PER_SECOND = 1e8
 

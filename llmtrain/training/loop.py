@@ -17,8 +17,8 @@ from llmtrain.engine.loss_scale import LossScale
 from llmtrain.monitor.monitor import Monitor, StepMetrics
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
+from llmtrain.system.console import logger
 from llmtrain.system.hardware import peak_memory
-from llmtrain.system.log import logger
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.probe import Probe

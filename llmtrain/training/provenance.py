@@ -17,8 +17,8 @@ from llmtrain.config.compose import Job
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.distributed.world import World
 from llmtrain.storage.files import checksum
+from llmtrain.system.console import logger
 from llmtrain.system.hardware import processor_name
-from llmtrain.system.log import logger
 from llmtrain.training.resolve.run import ResolvedRun
 
 _PACKAGE = Path(llmtrain.__file__).resolve().parent

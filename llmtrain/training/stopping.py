@@ -14,8 +14,8 @@ import psutil
 from llmtrain.checkpoint.layout import Reason
 from llmtrain.config.schema import Config
 from llmtrain.run_dir.lock import FolderLock
+from llmtrain.system.process import handling_stop_signals
 from llmtrain.system.rank_info import started_as_rank
-from llmtrain.system.signals import handling_stop_signals
 
 STOP_FILES = ("STOP", "stop")
 # One Ctrl-C can reach a rank twice, from the terminal and from its launcher.

@@ -10,14 +10,13 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Phase
 from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
-from llmtrain.system.formatting import format_bytes, format_count, table
+from llmtrain.system.console import format_bytes, format_count, logger, table
 from llmtrain.system.hardware import device_name
-from llmtrain.system.log import logger
 from llmtrain.system.process import shared_memory_bytes
 from llmtrain.training.resolve.model import ModelSpec
 from llmtrain.training.resolve.run import NothingToDo, ResolvedRun
 from llmtrain.training.resume import changes
-from llmtrain.training.resume.start import Start
+from llmtrain.training.resume.history import Start
 from llmtrain.training.timeline import Timeline, has_decayed_too_early
 
 Rows = list[tuple[str, str]]

@@ -13,9 +13,8 @@ from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.data import DataConfig
 from llmtrain.config.validation import check_data
 from llmtrain.errors import InputError, Interrupted
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
-from llmtrain.system.signals import handling_stop_signals
+from llmtrain.system.console import format_count, logger
+from llmtrain.system.process import handling_stop_signals
 
 
 def main(arguments: list[str]) -> int:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from llmtrain.commands.arguments import Parser, open_model, positive
 from llmtrain.config.data import DataConfig
 from llmtrain.config.validation import check_data, parse_config
-from llmtrain.system.formatting import table
-from llmtrain.system.log import progress_logger
+from llmtrain.system.console import progress_logger, table
 
 _READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir", "ignore_fields")
 

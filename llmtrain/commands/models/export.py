@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser, open_model, real
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 def main(arguments: list[str]) -> int:

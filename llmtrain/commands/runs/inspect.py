@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser
-from llmtrain.system.formatting import format_bytes, table
+from llmtrain.system.console import format_bytes, table
 
 
 def main(arguments: list[str]) -> int:

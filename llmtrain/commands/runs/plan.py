@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmtrain.commands.arguments import Parser, job_from_options, positive, real
 from llmtrain.config.schema import Config
-from llmtrain.system.formatting import format_bytes, format_count, table
+from llmtrain.system.console import format_bytes, format_count, table
 
 if TYPE_CHECKING:
     from llmtrain.sizing.memory import Cluster

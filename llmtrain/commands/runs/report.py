@@ -4,7 +4,7 @@ from llmtrain.commands.arguments import Parser
 from llmtrain.errors import InputError, first_line
 from llmtrain.monitor.events import run_folder
 from llmtrain.monitor.report import is_report, render
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 def main(arguments: list[str]) -> int:

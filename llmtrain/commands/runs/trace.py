@@ -3,7 +3,7 @@ from itertools import islice
 
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.monitor.events import run_folder
-from llmtrain.system.formatting import format_count
+from llmtrain.system.console import format_count
 
 _SHOWN_TOKENS = 40
 

@@ -13,7 +13,7 @@ from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
 from llmtrain.result import TrainResult
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.system.rank_info import RankInfo
 
 _MAX_SAMPLED_MODEL_BYTES = 200 << 20

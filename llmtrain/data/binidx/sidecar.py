@@ -14,8 +14,7 @@ from llmtrain.data.binidx.reader import BinIdx
 from llmtrain.data.readers.documents import IGNORED
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, json_bytes, read_json_object
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_count, logger
 from llmtrain.tokenizers import Tokenizer
 
 FORMAT_VERSION = 2

@@ -18,7 +18,7 @@ from llmtrain.data.sources import embedded
 from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage.files import cache_folder, checksum, file_checksum
-from llmtrain.system.formatting import format_bytes
+from llmtrain.system.console import format_bytes
 from llmtrain.system.rank_info import RankInfo
 
 # Small files share a shard up to this size, so that a changed file is cheap to redo and many files make few shards.

@@ -19,8 +19,7 @@ from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
 from llmtrain.data.sources import embedded
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum
-from llmtrain.system.formatting import format_bytes, format_count
-from llmtrain.system.log import progress_logger
+from llmtrain.system.console import format_bytes, format_count, progress_logger
 from llmtrain.system.process import usable_cores
 
 # Increase this when the same text and tokenizer start to give other ids, or other chunks.

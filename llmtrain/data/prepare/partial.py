@@ -14,8 +14,7 @@ from llmtrain.data.prepare.encoders import Encoded
 from llmtrain.data.readers.documents import IGNORED, MAX_IGNORED_FIELDS
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, read_json_object, temporary_name, write_atomically
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import progress_logger
+from llmtrain.system.console import format_count, progress_logger
 
 Stamp = tuple[str, int, int]
 

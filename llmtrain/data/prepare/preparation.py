@@ -15,7 +15,7 @@ from llmtrain.data.prepare.partial import progress_path
 from llmtrain.data.readers.inputs import InputFile, file_stamp, size_of
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.storage.files import temporary_name
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 def _files_of_task(files: Sequence[InputFile], task: int, tasks: int) -> list[InputFile]:

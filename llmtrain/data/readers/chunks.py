@@ -21,7 +21,7 @@ from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.data.readers.wrappers import find_wrapper
 from llmtrain.errors import InputError, first_line
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")

@@ -11,7 +11,7 @@ from llmtrain.data.sources.hub_datasets import is_commit, pinned_commit
 from llmtrain.data.sources.paths import SourceFiles, find_source, is_dataset, is_on_the_hub, looks_like_a_dataset
 from llmtrain.data.sources.selection import aliases
 from llmtrain.errors import InputError
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from llmtrain.data.readers.inputs import HubFile, InputFile
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _HASH = re.compile("[0-9a-f]{40,64}")
 

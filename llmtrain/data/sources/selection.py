@@ -11,8 +11,7 @@ from llmtrain.data.memos import Memo
 from llmtrain.data.readers.decoding import open_decompressed
 from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, uncompressed
 from llmtrain.errors import InputError
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_count, logger
 
 File = TypeVar("File", bound=InputFile)
 

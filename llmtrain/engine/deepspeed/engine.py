@@ -30,7 +30,7 @@ from llmtrain.engine.replicated import ReplicatedEngine
 from llmtrain.errors import InputError, first_line
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim import optimizer
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 class Stage0Engine(ReplicatedEngine):

@@ -18,7 +18,7 @@ from llmtrain.models.weights.base import Published, Weights
 from llmtrain.models.weights.base_files import BaseFiles, without_code
 from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _PREFIX = "transformer."
 # Pairs of our name and the published name.

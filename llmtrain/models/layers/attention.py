@@ -10,7 +10,7 @@ from torch import Tensor
 from llmtrain.errors import first_line
 from llmtrain.models.options import RunOptions
 from llmtrain.system import cpu
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 
 @dataclass(frozen=True)

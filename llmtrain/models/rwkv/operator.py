@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llmtrain.errors import first_line
 from llmtrain.models.rwkv import chunked, recurrent
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 # Relative error up to which a kernel agrees with the reference; bf16 alone gives about 0.005.
 _TOLERANCE = 0.03

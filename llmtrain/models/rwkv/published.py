@@ -15,7 +15,7 @@ from llmtrain.errors import InputError
 from llmtrain.models.weights.base import Published, Tensors, Weights
 from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 _PADDING_LOGIT_MARGIN = 60.0
 _COPY_MASK = "copy_mask"

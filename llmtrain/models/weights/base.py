@@ -13,7 +13,7 @@ from llmtrain.models import build_model
 from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.storage.files import new_checksum, read_json_object, safe_glob
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 Tensors = dict[str, LazyTensor]
 

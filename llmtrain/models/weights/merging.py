@@ -18,7 +18,7 @@ from llmtrain.models.weights.base import Tensors, Weights, unwrapped
 from llmtrain.models.weights.published import format_of
 from llmtrain.storage.files import checksum, file_checksum, read_bytes, read_json_object
 from llmtrain.storage.tensor_files import LazyTensor, open_tensors, write_safetensors
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.schema import DivergenceConfig
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 
 PROBE_SAMPLES = 16
 _MOST_HEALTHY_LOSSES, _FEWEST_HEALTHY_LOSSES = 50, 15

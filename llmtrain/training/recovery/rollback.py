@@ -14,8 +14,7 @@ from llmtrain.errors import Failure
 from llmtrain.monitor.events import log_event
 from llmtrain.run_dir.files import writing_to
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.formatting import format_count
-from llmtrain.system.log import logger
+from llmtrain.system.console import format_count, logger
 from llmtrain.training.recovery.divergence import Diverged
 
 

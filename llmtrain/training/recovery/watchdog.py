@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from llmtrain.distributed.groups import without_timeouts
 from llmtrain.distributed.rendezvous import connect_ranks
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.system.rank_info import RankInfo
 
 Item = TypeVar("Item")

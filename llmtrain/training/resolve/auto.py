@@ -14,8 +14,8 @@ from llmtrain.models.base import LanguageModel
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.system import cpu
+from llmtrain.system.console import logger
 from llmtrain.system.hardware import DTYPES, is_native_dtype
-from llmtrain.system.log import logger
 
 _MAX_MICRO_BATCH_TOKENS = {"cuda": 32768, "cpu": cpu.MAX_MICRO_BATCH_TOKENS}
 _MEMORY_TO_FILL = {"cuda": 0.8, "cpu": cpu.MEMORY_TO_FILL}

@@ -18,8 +18,7 @@ from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.run_dir.state import RunState
 from llmtrain.training.resume.changes import absolute, resume_error
-from llmtrain.training.resume.history import CheckpointInfo
-from llmtrain.training.resume.start import BaseWeights
+from llmtrain.training.resume.history import BaseWeights, CheckpointInfo
 
 _INITIALISATION_KEYS = ("model.init_std", "model.embedding_init")
 

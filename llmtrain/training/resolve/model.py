@@ -23,7 +23,7 @@ from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.models.options import RunOptions
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModelLocator, adopted_architecture

@@ -21,8 +21,7 @@ from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModelLocator, names_of
 from llmtrain.training.resolve.model import ModelResolver, ModelSpec
 from llmtrain.training.resume import changes
-from llmtrain.training.resume.history import CheckpointInfo, History
-from llmtrain.training.resume.start import Start
+from llmtrain.training.resume.history import CheckpointInfo, History, Start
 from llmtrain.training.timeline import Timeline
 
 Item = TypeVar("Item")

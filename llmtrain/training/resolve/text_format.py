@@ -11,7 +11,7 @@ from llmtrain.data.chat.jinja import uses_current_date
 from llmtrain.data.chat.template import ChatTemplate
 from llmtrain.errors import InputError
 from llmtrain.inference.defaults import InferenceDefaults
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer
 
 

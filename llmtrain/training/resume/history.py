@@ -1,4 +1,4 @@
-"""Which checkpoint a run resumes from."""
+"""Where a job starts: at a checkpoint of the run, at a base model's weights, or at random weights."""
 
 import secrets
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,14 @@ from pathlib import Path
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError, Reason, step_of
 from llmtrain.checkpoint.load import checkpoints_in, find_damage, read_train_state
 from llmtrain.checkpoint.starting_points import STARTING_POINTS, has_starting_points, kept_folder
-from llmtrain.checkpoint.state import TrainState
+from llmtrain.checkpoint.state import BaseReference, TrainState
 from llmtrain.config.schema import Config
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
+from llmtrain.models.weights.base import Weights
 from llmtrain.monitor.events import read_events
 from llmtrain.run_dir.state import RunState
-from llmtrain.system.log import logger
+from llmtrain.system.console import logger
 from llmtrain.training.timeline import has_decayed_too_early
 
 
@@ -226,3 +227,42 @@ def _checkpoint_if_unchanged(folder: Path, origin: dict[str, str]) -> list[Check
     except DamagedError:
         return []
     return [checkpoint] if checkpoint and checkpoint.weights_checksum == origin["weights"] else []
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    """The weights that `model.init_from` names."""
+
+    weights: Weights
+    reference: BaseReference
+    checkpoints: list[Checkpoint]
+    """The checkpoints that the weights are read from, if any."""
+
+
+@dataclass(frozen=True)
+class Start:
+    history: History
+    resumed: CheckpointInfo | None
+    base: BaseWeights | None
+    """Set when the job starts at step 0, or trains a LoRA."""
+
+    @property
+    def state(self) -> TrainState | None:
+        return self.resumed.state if self.resumed else None
+
+    @property
+    def step(self) -> int:
+        """The number of steps that are already done."""
+        return self.state.step if self.state else 0
+
+    @property
+    def origin(self) -> dict[str, str] | None:
+        """The checkpoint that `checkpoint.resume=PATH` started this run from, now or earlier."""
+        newest = self.history.newest_state
+        return self.history.origin or (newest.origin if newest else None)
+
+    @property
+    def first_save(self) -> int | None:
+        """The step of this run's first checkpoint, if it has one."""
+        is_own = self.resumed and self.history.is_own(self.resumed.checkpoint)
+        return self.state.first_save if self.state and is_own else None

@@ -41,7 +41,7 @@ def test_gives_the_cpus_curve_and_resumes_bit_for_bit(on_cpu, zero, precision, c
         assert curve("whole", key) == pytest.approx(curve(on_cpu, key), abs=TOLERANCES[precision])
 
 
-def test_cpu_checkpoint_goes_on_on_the_gpu(on_cpu):
+def test_cpu_checkpoint_resumes_on_the_gpu(on_cpu):
     train("run", *SETTINGS, f"checkpoint.resume={on_cpu}/job_0_ckpt_5", "train.precision=fp32")
     assert curve("run") == pytest.approx(curve(on_cpu)[5:], abs=1e-4)
 
@@ -57,19 +57,21 @@ def test_compiled_run_never_recompiles_and_resumes_bit_for_bit(on_cpu, extra):
     assert_same_curve("whole", on_cpu, 2e-2)
 
 
-def test_a_step_never_waits_for_the_device(monkeypatch):
-    real = Trainer.train_step
+def test_forward_backward_and_update_never_wait_for_the_device(monkeypatch):
+    """Logging is outside `train_step`, and does wait."""
+    real, checked = Trainer.train_step, []
 
     def strict_step(run, step):
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.set_sync_debug_mode("error")
         try:
+            checked.append(step)
             return real(run, step)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Trainer, "train_step", strict_step)
-    assert train("run", *SETTINGS).finished
+    assert train("run", *SETTINGS).step == len(checked)
 
 
 def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():

@@ -3,16 +3,54 @@ import re
 import subprocess
 import sys
 import zipfile
+from collections import Counter
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
 
 from llmtrain.config.compose import CONF, Composer
+from llmtrain.config.schema import Config
+from llmtrain.config.validation import flatten
+from llmtrain.config.values import resume_rules
 from scripts import document_keys
-from tests.helpers import ROOT
+from tests.helpers import ROOT, train
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+SOURCES = {path.relative_to(ROOT / "llmtrain"): path.read_text() for path in (ROOT / "llmtrain").rglob("*.py")}
+
+
+def test_folders_stay_small():
+    modules = Counter(path.parent for top in ("llmtrain", "scripts", "tests") for path in (ROOT / top).rglob("*.py"))
+    assert {folder: count for folder, count in modules.items() if count > 12} == {}
+    assert modules[ROOT / "llmtrain"] <= 5
+
+
+def test_a_family_and_an_engine_stay_in_their_own_files():
+    assert len([path for path, text in SOURCES.items() if "telechat" in text.lower()]) <= 3
+    about_zero = {path.parts[0] for path, text in SOURCES.items() if re.search(r"ZeRO|ZeroConfig|\bzero[.=]\w", text)}
+    assert about_zero == {"engine", "config"}
+
+
+def test_every_key_says_what_a_change_on_resume_means():
+    for section in fields(Config):
+        if section.name != "model":  # There, a key without a rule is part of the architecture.
+            assert list(resume_rules(section.type)) == [key.name for key in fields(section.type)]
+
+
+def test_a_resolved_config_has_nothing_left_to_decide():
+    train("run", "train.steps=1")
+    config = flatten(yaml.safe_load(Path("run/config.yaml").read_text()))
+    # For these three, `auto` is a behaviour of its own: detect each file's format, use no template, resume if possible.
+    assert {key for key, value in config.items() if value == "auto"} == {
+        "data.format",
+        "data.template",
+        "checkpoint.resume",
+    }
+    assert all(config[key] for key in ("train.micro_batch_size", "model.num_heads", "model.vocab_size", "eval.seq_len"))
 
 
 def test_key_tables_are_those_of_the_schema():

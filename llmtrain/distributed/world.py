@@ -63,9 +63,6 @@ class World:
         """For each flag, whether some rank has set it."""
         return self._channel.any(*flags) if self._channel else list(flags)
 
-    def barrier(self) -> None:
-        self.any(False)
-
     def all_gather(self, item: Item) -> list[Item]:
         """Collect a small Python object from every rank, in rank order."""
         return self._channel.gather(item) if self._channel else [item]

@@ -18,9 +18,7 @@ from llmtrain.optim import optimizer
 
 
 class ReplicatedBackend(Backend):
-    @property
-    def description(self) -> str:
-        return "plain PyTorch"
+    description = "plain PyTorch"
 
     def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
         step = replicated_memory(self, model, layout)

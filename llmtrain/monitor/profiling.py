@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from llmtrain.config.schema import Config
 from llmtrain.distributed.world import World
 from llmtrain.errors import first_line
 from llmtrain.system.console import logger
@@ -15,16 +14,13 @@ _TOP_OPERATORS = 12
 
 
 @contextmanager
-def profiling(step: int, config: Config, world: World) -> Iterator[None]:
-    if step not in config.log.profile:
-        yield
-        return
+def profiling(step: int, run_dir: str, world: World) -> Iterator[None]:
     on_gpu = world.device.type == "cuda"
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
         if on_gpu:
             torch.cuda.synchronize()
-    path = Path(config.run.dir, "profiles", f"step-{step}.rank-{world.rank}.json")
+    path = Path(run_dir, "profiles", f"step-{step}.rank-{world.rank}.json")
     try:
         path.parent.mkdir(exist_ok=True)
         profile.export_chrome_trace(str(path))

@@ -9,7 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import Config, LogConfig
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.console import logger
@@ -23,8 +23,8 @@ _MAX_DELETED_RUNS = 20
 _DELETED_RUN_MESSAGE = "previously created and deleted"
 
 
-def check_trackers(config: Config) -> None:
-    if config.log.tensorboard and find_spec("tensorboard") is None:
+def check_trackers(config: LogConfig) -> None:
+    if config.tensorboard and find_spec("tensorboard") is None:
         raise InputError("log.tensorboard=true needs TensorBoard. Run `pip install tensorboard`.")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,10 +46,10 @@ class Trainer:
 
     def train(self, initial: TrainState) -> TrainResult:
         """Train from `initial` to the last step, or until asked to stop. May raise `Diverged`."""
-        timeline = self.timeline
+        config, timeline = self.config, self.timeline
         self._probe_if_due(initial.step)
         for step in itertools.count(initial.step + 1):
-            with profiling(step, self.config, self.world):
+            with profiling(step, config.run.dir, self.world) if step in config.log.profile else nullcontext():
                 loss, grad_norm = self.train_step(step)
             self.detector.buffer(step, loss, grad_norm)
             requests = self._agree_on_requests(step)

@@ -77,7 +77,6 @@ def _training_rows(run: ResolvedRun) -> Rows:
     warmup = format_count(timeline.schedule.warmup, "warm-up step")
     mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
     memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
-    saves = "in the background" if config.checkpoint.background else "while training waits"
     return [
         (
             "Length",
@@ -86,7 +85,7 @@ def _training_rows(run: ResolvedRun) -> Rows:
         ("Batch", f"{config.train.global_batch_size} sequences of {config.data.seq_len} tokens: {run.layout}"),
         ("Optimizer", f"{config.optimizer.name}, peak lr {config.optimizer.lr:g}, {config.scheduler.name}, {warmup}"),
         ("Device", f"{device_name(device)}, {mode}, about {memory} per rank"),
-        ("Saves", saves),
+        ("Saves", "in the background" if config.checkpoint.background else "while training waits"),
     ]
 
 
@@ -149,18 +148,14 @@ def _warn_of_waste(layout: BatchLayout, world: World) -> None:
             "In Docker, add --shm-size=8g."
         )
     if world.device.type == "cuda" and (idle := torch.cuda.device_count() - local_ranks) > 0:
-        logger.warning(
-            f"This node has {format_count(idle, 'idle GPU')}. Start one rank per GPU, or set run.devices=auto."
-        )
+        logger.warning(f"This node has {format_count(idle, 'idle GPU')}. Start one rank per GPU (run.devices=auto).")
 
 
 def announce_nothing_to_do(outcome: NothingToDo) -> None:
     step, folder = outcome.newest.state.step, outcome.newest.checkpoint.folder
     if outcome.is_finished:
         logger.info(f"This run has already finished, at step {step}; nothing was changed. The model is in {folder}")
-        logger.info(
-            "To continue, raise its length. To restart, choose another run.name or add checkpoint.resume=never."
-        )
+        logger.info("To continue, raise its length. To restart, change run.name or add checkpoint.resume=never.")
     else:
         logger.info(f"This run is already at train.stop_at={step}, in {folder}. Raise or remove that key to continue.")
     if outcome.changes:
@@ -175,6 +170,4 @@ def announce_result(result: TrainResult, config: Config) -> None:
     if config.checkpoint.resume == "never":
         to_remove.append("checkpoint.resume=never")
     without = f" without {' and '.join(to_remove)}" if to_remove else ""
-    logger.info(
-        f"Stopped at step {result.step}, saved in {result.checkpoint}. To resume, run the same command{without}."
-    )
+    logger.info(f"Stopped at step {result.step}, saved in {result.checkpoint}. The same command{without} resumes.")

@@ -119,7 +119,7 @@ def as_a_library(has_own_group):
     dist.barrier()
     if os.environ["RANK"] == "0":
         with pytest.raises(Failure, match="Rank 1 was lost"):
-            init_world().barrier()
+            init_world().any()
 
 
 @pytest.mark.slow

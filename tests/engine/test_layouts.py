@@ -66,7 +66,7 @@ def test_every_zero_option_tracks_fp32_in_half_precision_and_resumes_bit_for_bit
 
 
 def test_run_moves_between_stages_and_rank_counts():
-    settings = [*AWKWARD, "train.steps=12"]
+    settings = [*AWKWARD, "train.steps=40"]
     train("whole", *settings)
     train("run", *settings, "run.devices=2", "zero=stage2", "train.stop_at=3")
     for ranks, zero, stop in [(3, "stage3", 6), (1, "none", 9), (2, "stage1", "null")]:

@@ -147,8 +147,6 @@ def _cpu_adam(groups: list[dict[str, Any]], config: OptimizerConfig, world: Worl
     except Exception as error:  # A missing compiler, ninja or CUDA toolkit each has an error type of its own.
         problem = first_line(error.__cause__ or error)
     if problem := next(filter(None, world.all_gather(problem)), None):
-        logger.warning(
-            f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW on the CPU."
-        )
+        logger.warning(f"DeepSpeedCPUAdam could not be compiled ({problem}). Falling back to torch's fused AdamW.")
         return None
     return adam

@@ -128,13 +128,9 @@ def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, overridden_
         if not is_typed or _is_unset(key, value):
             continue
         if key in _INITIALISATION_KEYS:
-            raise InputError(
-                f"{key} applies to random weights, but model.init_from gives the weights. Leave {key} out."
-            )
+            raise InputError(f"{key} applies to random weights, not to those of model.init_from. Leave it out.")
         if key not in theirs or theirs[key] != value:
-            fact = (
-                f"has {key}={theirs[key]}" if key in theirs else f"is of the family {adopted.family}, without that key"
-            )
+            fact = f"has {key}={theirs[key]}" if key in theirs else f"is a {adopted.family} model without it"
             raise InputError(
                 f"{key}={value} cannot be applied: model.init_from={wanted.init_from} sets the architecture, and "
                 f"{fact}. Leave {key} out."

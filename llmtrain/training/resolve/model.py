@@ -148,9 +148,7 @@ class ModelResolver:
         with suppress(InputError):  # The base's own tokenizer is not needed, so it need not load.
             own = self.base.tokenizer() if self.base and data.tokenizer else None
             if own and tokenizer and own.token_strings() != tokenizer.token_strings():
-                logger.warning(
-                    f"data.tokenizer={data.tokenizer} differs from the tokenizer of {config.model.init_from}."
-                )
+                logger.warning(f"data.tokenizer={data.tokenizer} is not the tokenizer of {config.model.init_from}.")
         return tokenizer
 
     def _architecture(

@@ -76,7 +76,7 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
     After a rollback, `corpus` is the one that the run already had, even if `data.path` has changed on disk since.
     """
     with world.fail_together():
-        check_trackers(job.config)
+        check_trackers(job.config.log)
     history = History.of(job.config, world)
     saved = history.newest_state
     job, files = _find_data(job, saved, corpus, world)

@@ -96,7 +96,7 @@ def measure(folder):
     theirs = set(dist.distributed_c10d._world.pg_map) - ours
     timeouts = [group._get_backend(world.device).options._timeout.total_seconds() for group in theirs]
     Path(folder, f"{world.rank}.json").write_text(json.dumps([*errors, timeouts]))
-    world.barrier()  # Others may still be connecting to this rank.
+    world.any()  # Others may still be connecting to this rank.
 
 
 def test_reduced_gradient_is_the_fp32_sum_unless_bf16_is_chosen_and_groups_wait_for_a_long_save(tmp_path):

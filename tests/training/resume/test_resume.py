@@ -5,10 +5,12 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from llmtrain import InputError
 from llmtrain.checkpoint.layout import marker_in
 from llmtrain.config.compose import Composer
+from llmtrain.monitor.events import read_events
 from tests.forking import command_line, forked
 from tests.helpers import (
     ENDLESS,
@@ -17,6 +19,7 @@ from tests.helpers import (
     assert_identical_runs,
     assert_same_curve,
     curve,
+    final_weights,
     metrics,
     random_binidx,
     saved_steps,
@@ -97,14 +100,23 @@ def test_rate_length_and_batch_size_are_applied_and_announced(capsys):
 
 @pytest.mark.slow
 def test_new_betas_and_weight_decay_reach_the_optimizer():
-    for name, change in (
-        ("same", []),
-        ("betas", ["optimizer.betas=[0.5,0.5]"]),
-        ("decay", ["optimizer.weight_decay=9"]),
-    ):
-        train(name, "train.stop_at=4")
-        train(name, *change)
-    assert len({curve(name)[-1] for name in ("same", "betas", "decay")}) == 3
+    name = "model.layers.0.mlp.up_proj.weight"
+
+    def weight_and_moment(run, *settings):
+        step = train(run, *settings).step
+        (file,) = Path(run).glob(f"*-{step}.rank-0.opt")
+        return final_weights(run)[name], torch.load(file, weights_only=True)["state"][name]["exp_avg"]
+
+    def step_5_with(run, *change):
+        return weight_and_moment(run, "checkpoint.resume=before", "train.stop_at=5", *change)
+
+    old_weight, old_moment = weight_and_moment("before", "train.stop_at=4")
+    weight, moment = step_5_with("same")
+    gradient, lr = (moment - 0.9 * old_moment) / 0.1, curve("same", "lr")[-1]
+    new_moment = step_5_with("betas", "optimizer.betas=[0.5,0.5]")[1]
+    torch.testing.assert_close(new_moment, 0.5 * old_moment + 0.5 * gradient, rtol=0, atol=1e-7)
+    new_weight = step_5_with("decay", "optimizer.weight_decay=9.1")[0]
+    torch.testing.assert_close(new_weight, weight - 9 * lr * old_weight, rtol=0, atol=1e-7)
 
 
 @pytest.mark.slow
@@ -192,13 +204,18 @@ def test_new_data_never_redoes_a_finished_run_from_step_0():
 def test_stop_at_the_end_of_a_shorter_run_saves_a_checkpoint_that_can_resume():
     train("run", "train.steps=2")
     train("run", "train.stop_at=2")
-    assert len(list(Path("run").glob("*-2.rank-0.opt"))) == 1
+    train("run")
+    train("unbroken")
+    assert [event["step"] for event in read_events(Path("run"), "start")] == [0, 0, 2]
+    assert_identical_runs("run", "unbroken")
 
 
 def test_renamed_checkpoint_keeps_its_optimizer_state():
     train("run", "train.stop_at=3").checkpoint.rename("run/best")
     train("run", "checkpoint.resume=run/best")
     assert len(list(Path("run").glob("*-3.rank-0.opt"))) == 1
+    train("unbroken")
+    assert_identical_runs("run", "unbroken")
 
 
 def test_path_starts_a_run_once():

@@ -182,17 +182,21 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address]
 
 
-def train_on_ranks(ranks, runs):
-    """Many runs, each a folder and its overrides, in one launch of the ranks."""
-    jobs = [[*TINY, f"run.dir={run_dir}", *overrides] for run_dir, overrides in runs]
+def on_ranks(ranks, work, argument):
+    """Call `work(argument)` on that many real ranks, and return what they print."""
     port = free_port()
     places = [RankInfo(rank, ranks, rank, ranks).environment("127.0.0.1", port) for rank in range(ranks)]
     with ExitStack() as stack:
-        group = [stack.enter_context(forked(train_each, jobs, env=place)) for place in places]
+        group = [stack.enter_context(forked(work, argument, env=place)) for place in places]
         wait_for(lambda: all(one.poll() == 0 for one in group) or any(one.poll() for one in group), seconds=1200)
         stdout, stderr = ([getattr(one, name).read() for one in group] for name in ("stdout", "stderr"))
         assert [one.poll() for one in group] == [0] * ranks, "\n".join(text[-4000:] for text in stdout + stderr)
-    return subprocess.CompletedProcess(jobs, 0, "".join(stdout), "".join(stderr))
+    return subprocess.CompletedProcess(argument, 0, "".join(stdout), "".join(stderr))
+
+
+def train_on_ranks(ranks, runs):
+    """Many runs, each a folder and its overrides, in one launch of the ranks."""
+    return on_ranks(ranks, train_each, [[*TINY, f"run.dir={run_dir}", *overrides] for run_dir, overrides in runs])
 
 
 FAMILIES = {

@@ -13,7 +13,8 @@ from pydantic import TypeAdapter
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, file_checksum, json_bytes, json_object, read_bytes, safe_glob
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+INDEX_ENDING, PART_ENDING = ".index.json", ".safetensors"
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
 OPTIMIZER_FILE = re.compile(r".*-(?P<step>\d+)\.rank-\d+\.opt")
 _BACKUP = re.compile(r"_bak_\d{14}$")
@@ -128,7 +129,14 @@ class Checkpoint:
 
     @property
     def weights_checksum(self) -> str:
+        if self.is_in_parts:
+            parts = [record for name, record in self.manifest.files.items() if name.endswith(PART_ENDING)]
+            return checksum("".join(record.xxh3_128 for record in parts).encode())
         return self.manifest.files[self.file(".pt").name].xxh3_128
+
+    @property
+    def is_in_parts(self) -> bool:
+        return self.file(INDEX_ENDING).name in self.manifest.files
 
     @property
     def model_files(self) -> dict[Path, FileRecord]:

@@ -1,15 +1,21 @@
 """Verifying and reading a checkpoint, under any number of ranks."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from llmtrain.checkpoint.layout import Checkpoint, DamagedError, checkpoint_folders
+from torch import Tensor
+
+from llmtrain.checkpoint.layout import INDEX_ENDING, Checkpoint, DamagedError, checkpoint_folders
+from llmtrain.checkpoint.parts import open_parts
 from llmtrain.checkpoint.state import WEIGHT, BaseReference, NamedState, TrainState
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.validation import parse_model_config
+from llmtrain.distributed.sharding import Box, Piece, Shape
 from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
 from llmtrain.models.lora import Adapters
@@ -60,7 +66,10 @@ def read_lora(checkpoint: Checkpoint) -> tuple[Adapters | None, BaseReference | 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     with checkpoint.being_read():
-        tensors = open_tensors(checkpoint.file(".pt"))
+        if checkpoint.is_in_parts:
+            tensors = open_parts(checkpoint.folder, read_json_object(checkpoint.file(INDEX_ENDING))["tensors"])
+        else:
+            tensors = open_tensors(checkpoint.file(".pt"))
     return {name: replace(tensor, read=checkpoint.being_read()(tensor.read)) for name, tensor in tensors.items()}
 
 
@@ -83,35 +92,52 @@ def read_base_files(checkpoint: Checkpoint) -> BaseFiles:
 
 
 def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: World) -> None:
-    """Collective. Each tensor is read by one rank and reaches the fp32 masters unrounded."""
-    owned = world.assign({name: spec.size for name, spec in state.specs.items() if name in tensors})
-    for name, value in world.broadcast_tensors(
-        owned, lambda name: tensors[name].read(), lambda name: state.specs[name].shape
-    ):
-        state.write(name, WEIGHT, value)
+    """Collective. Each tensor is read by one rank, and reaches the fp32 master weights unrounded."""
+    assigned = world.assign({name: spec.size for name, spec in state.specs.items() if name in tensors})
+    pieces = [[state.sharding.whole(name, WEIGHT) for name in names] for names in assigned]
+    _scatter_into(state, pieces, lambda piece: tensors[piece.name].read())
+    state.finish_loading()
 
 
 def load_optimizer(checkpoint: Checkpoint, state: NamedState, world: World) -> None:
-    """Collective. The files are dealt out, so on the same number of ranks each opens one."""
+    """Collective. Each file is read by one rank."""
     records = checkpoint.optimizer_files
-    files = world.assign({path: record.size for path, record in records.items()})
-    names = [[name for path in paths for name in records[path].parameters] for paths in files]
-    owned = [[(name, slot) for name in theirs for slot in state.optimizer_slots(name)] for theirs in names]
-
+    assigned = world.assign({path: record.size for path, record in records.items()})
     with checkpoint.being_read(of_optimizer=True):
-        opened = [open_tensors(path) for path in files[world.rank]]
-        stored = {
-            (name, slot): tensor
-            for file in opened
-            for name, slots in file["state"].items()
-            for slot, tensor in slots.items()
+        opened = {path: open_tensors(path) for path in assigned[world.rank]}
+        # By file name, since the ranks may know the folder under different paths.
+        shapes = {
+            path.name: {name: next(iter(slots.values())).shape for name, slots in content["state"].items()}
+            for path, content in opened.items()
         }
-        shared = world.broadcast_tensors(
-            owned, lambda item: stored[item].read(), lambda item: state.specs[item[0]].shape
-        )
-        for (name, slot), value in shared:
-            state.write(name, slot, value)
-    state.set_updates(world.run_on_rank0(lambda: opened[0]["step"]))
+        shapes = {file: content for theirs in world.all_gather(shapes) for file, content in theirs.items()}
+        pieces = _pieces_by_file({path.name: shapes[path.name] for path in records}, state)
+        mine = {piece: opened[path]["state"][piece.name][piece.slot] for path in opened for piece in pieces[path.name]}
+        by_rank = [[piece for path in paths for piece in pieces[path.name]] for paths in assigned]
+        _scatter_into(state, by_rank, lambda piece: mine[piece].read())
+    state.set_updates(world.run_on_rank0(lambda: next(iter(opened.values()))["step"]))
+
+
+def _pieces_by_file(shapes: Mapping[str, Mapping[str, Shape]], state: NamedState) -> dict[str, list[Piece]]:
+    """If several files have a parameter, they have consecutive rows of it."""
+    rows_so_far: Counter[str] = Counter()
+    pieces: dict[str, list[Piece]] = {file: [] for file in shapes}
+    for file, stored in shapes.items():
+        for name, shape in stored.items():
+            box, top = Box.whole(shape), rows_so_far[name]
+            rows_so_far[name] += box.bottom
+            box = box._replace(top=top, bottom=rows_so_far[name])
+            pieces[file] += [Piece(name, slot, box) for slot in state.optimizer_slots(name)]
+    return pieces
+
+
+def _scatter_into(
+    state: NamedState, pieces_by_rank: Sequence[Sequence[Piece]], read: Callable[[Piece], Tensor]
+) -> None:
+    for turn in zip_longest(*pieces_by_rank):
+        mine = turn[state.sharding.world.rank]
+        for _, target, value in state.sharding.scatter(turn, None if mine is None else read(mine), state.buffer):
+            target.copy_(value)
 
 
 def _read_json(checkpoint: Checkpoint, path: Path) -> dict[str, Any]:

@@ -9,25 +9,26 @@ from torch import Tensor
 from llmtrain.checkpoint.layout import FORMAT_VERSION
 from llmtrain.config.validation import migrate_config
 from llmtrain.data.order import Phase, Span
+from llmtrain.distributed.sharding import Piece, Sharding
 from llmtrain.optim.parameters import ParameterSpec
 
 WEIGHT = "weight"
 
 
 class NamedState(Protocol):
-    """Whole fp32 tensors by parameter name and slot: `weight`, or one of the optimizer's.
-
-    `read` and `write` are collective: all ranks call them with the same arguments in the same order.
-    """
+    """The training state, by parameter name and slot. A slot is `weight` or one of the optimizer's tensors."""
 
     @property
     def specs(self) -> Mapping[str, ParameterSpec]: ...
 
+    @property
+    def sharding(self) -> Sharding: ...
+
+    def buffer(self, piece: Piece) -> Tensor: ...
+
+    def finish_loading(self) -> None: ...
+
     def optimizer_slots(self, name: str) -> tuple[str, ...]: ...
-
-    def read(self, name: str, slot: str) -> Tensor: ...
-
-    def write(self, name: str, slot: str, value: Tensor) -> None: ...
 
     def count_updates(self) -> int: ...
 

@@ -13,7 +13,7 @@ _JOB_ID_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _MAX_LABEL_BYTES = 100
 # These keys are left out of a sweep job's name unless they are swept, so changing one resumes the same jobs.
 _KEYS_NOT_IN_LABEL = re.compile(
-    r"(checkpoint|divergence|eval|hydra|log|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices|hang_minutes)$|data\.(cache_dir|workers)$"
+    r"(checkpoint|divergence|eval|hydra|log|parallel|wandb|zero)\b|experiment$|debug$|run\.(name|dir|job_id|devices|hang_minutes)$|data\.(cache_dir|workers)$"
     r"|train\.(steps|tokens|epochs|stop_at|max_minutes|micro_batch_size|compile|gradient_checkpointing|memory_check)$"
 )
 

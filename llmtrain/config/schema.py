@@ -1,6 +1,7 @@
 """Every key, with its type, default and description. `--help` and docs/configuration.md are made from this."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from llmtrain.config.data import DataConfig
@@ -147,6 +148,34 @@ class ZeroConfig:
 
 
 @dataclass
+class ParallelConfig:
+    shard: Free[Positive] = 1
+    """Data-parallel ranks that shard the weights, gradients and optimizer state (FSDP). Other ranks are replicas."""
+    tensor: Free[Positive] = 1
+    """Ranks that split each layer's matrices, with sequence parallelism. It must divide the key and value heads."""
+    context: Free[Positive] = 1
+    """Ranks that split each sequence. Multiplied by `tensor`, it must divide the heads."""
+    pipeline: Free[Positive] = 1
+    """Ranks that split the blocks into consecutive stages."""
+    virtual_stages: Free[Positive] = 1
+    """Stages on each pipeline rank. 1 uses the 1F1B schedule, and more use interleaved 1F1B."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"shard": self.shard, "tensor": self.tensor, "context": self.context, "pipeline": self.pipeline}
+
+    @property
+    def devices(self) -> int:
+        """The number of ranks that one replica of the model is spread over."""
+        return math.prod(self.sizes.values())
+
+    def overrides(self, current: "ParallelConfig | None" = None) -> list[str]:
+        """The overrides that give this layout, starting from `current` or the defaults."""
+        old = asdict(current or ParallelConfig())
+        return [f"parallel.{key}={size}" for key, size in asdict(self).items() if size > 1 or old[key] > 1]
+
+
+@dataclass
 class LoraConfig:
     rank: Fixed[Count] = 0
     """Rank of the adapters; 0 is no LoRA."""
@@ -187,6 +216,8 @@ class CheckpointConfig:
     """Save the optimizer at the last step too, so that the run can be extended from there."""
     background: Free[Literal["auto"] | bool] = "auto"
     """Save asynchronously, from a copy in host memory; `auto` does if there is room for the copy."""
+    shard_gb: Free[Real] = 32.0
+    """Weights up to this many GB are saved as one `.pt` file. Larger ones are saved in equal parts by all ranks."""
     resume: Free[Text] = "auto"
     """`auto` resumes from the newest checkpoint, `never` moves the old run aside, and a path starts from there."""
     new_data: Free[bool] = False
@@ -235,6 +266,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     zero: ZeroConfig = field(default_factory=ZeroConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     divergence: DivergenceConfig = field(default_factory=DivergenceConfig)

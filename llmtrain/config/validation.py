@@ -85,6 +85,15 @@ def check_combination(config: Config) -> None:
         raise InputError("zero.offload_parameters needs stage 3 and an offloaded optimizer. Try zero=stage3_offload.")
     if zero.deepspeed and zero.stage is None:
         raise InputError("zero.deepspeed has settings, but zero=none does not use DeepSpeed. Try zero=stage0.")
+    parallel = config.parallel
+    if parallel.virtual_stages > 1 and parallel.pipeline == 1:
+        raise InputError("parallel.virtual_stages needs a pipeline. Set parallel.pipeline=2 or more, or leave it out.")
+    if parallel.devices > 1 and zero.stage is not None:
+        layout = " ".join(parallel.overrides())
+        raise InputError(
+            f"{layout} cannot be combined with ZeRO stage {zero.stage}. Try zero=none {layout}. "
+            "There, parallel.shard does the job of ZeRO stage 3."
+        )
     for first, last in config.train.skip_batches:
         if first > last:
             raise InputError(f"train.skip_batches has [{first},{last}], which ends before it starts. Swap the two.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-_NO_TIMEOUT = timedelta(days=365)
+LONG_TIMEOUT = timedelta(days=365)
 _THREAD_WAIT_SECONDS = 10
 _IDLE_SECONDS = 0.02
 
@@ -31,7 +31,7 @@ def without_timeouts() -> Iterator[None]:
         for backend in backends:
             if backend.name() in ("gloo", "nccl"):
                 stack.callback(backend.set_timeout, backend.options._timeout)
-                backend.set_timeout(_NO_TIMEOUT)
+                backend.set_timeout(LONG_TIMEOUT)
         yield
 
 

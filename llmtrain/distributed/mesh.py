@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-AXES = ("replicate", "shard")
+AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 """From the outermost to the innermost. Ranks that are neighbours along an inner axis are on the same node."""
 
 
@@ -21,6 +21,12 @@ class Mesh:
     """Data parallelism in which each rank keeps its own copy of the training state."""
     shard: int = 1
     """Data parallelism in which the ranks divide the training state among them."""
+    context: int = 1
+    """Ranks that split each sequence."""
+    tensor: int = 1
+    """Ranks that split each layer."""
+    pipeline: int = 1
+    """Ranks that split the stack of layers."""
     rank: int = 0
 
     @property
@@ -31,6 +37,11 @@ class Mesh:
     def data_parallel(self) -> Axis:
         """The axes along which ranks read different sequences."""
         return self.axis("replicate", "shard")
+
+    @property
+    def fsdp(self) -> Axis:
+        """The axes along which the training state is sharded."""
+        return self.axis("shard", "context")
 
     def axis(self, *names: str) -> Axis:
         """This rank's place along the named axes, flattened into one."""

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from llmtrain.distributed.devices import mixed_devices_error, start_device
 from llmtrain.distributed.groups import start_group, wait_for_threads
@@ -53,7 +53,7 @@ class World:
         """A copy whose collectives on Python objects may run at the same time as the main thread's."""
         return replace(self, _channel=self._background_channel)
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over all ranks, in place and without a device sync."""
         if self.size > 1:
             dist.all_reduce(tensor)
@@ -87,25 +87,16 @@ class World:
             rank, (status, message) = first
             raise _raised_on_all_ranks(failure_from_status(status, f"On rank {rank}: {message}" if rank else message))
 
-    def broadcast_tensors(
-        self,
-        owned: Sequence[Sequence[Item]],
-        make: Callable[[Item], torch.Tensor],
-        shape: Callable[[Item], Sequence[int]],
-    ) -> Iterator[tuple[Item, torch.Tensor]]:
-        """Yield every item with its fp32 tensor. Rank `r` makes the tensors of `owned[r]`, one at a time."""
-        for turn in zip_longest(*owned):
-            mine = None if turn[self.rank] is None else make(turn[self.rank])
-            for owner, item in enumerate(turn):
-                if item is None:
-                    continue
-                if owner == self.rank and mine is not None:
-                    tensor, mine = mine.to(self.device, torch.float32).contiguous(), None
-                else:
-                    tensor = torch.empty(shape(item), dtype=torch.float32, device=self.device)
-                if self.size > 1:
-                    dist.broadcast(tensor, owner)
-                yield item, tensor
+    def exchange(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
+        """Send tensors to other ranks and receive into others. Each pair of ranks must list them in the same order."""
+        buffers = [(rank, target.contiguous()) for rank, target in receives]
+        operations = [dist.P2POp(dist.isend, tensor, rank) for rank, tensor in sends]
+        operations += [dist.P2POp(dist.irecv, buffer, rank) for rank, buffer in buffers]
+        for work in dist.batch_isend_irecv(operations) if operations else []:
+            work.wait()
+        for (_, target), (_, buffer) in zip(receives, buffers, strict=True):
+            if buffer is not target:
+                target.copy_(buffer)
 
     def assign(self, sizes: dict[Item, int]) -> list[list[Item]]:
         """Assign items to ranks, the largest first, so that each rank gets about the same total size."""

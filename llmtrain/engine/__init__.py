@@ -1,16 +1,17 @@
 """Engines run the model and the optimizer on the devices. Start with `base.py`, which defines `Backend` and `Engine`.
 
-`replicated.py` is plain PyTorch with DistributedDataParallel, and `deepspeed/` has the ZeRO stages. To add an engine,
-subclass `Backend` and `Engine`, and return the backend from `select_backend` below.
+`replicated.py` is plain PyTorch with DistributedDataParallel, `mesh/` adds sharding and model parallelism, and
+`deepspeed/` has the ZeRO stages. To add an engine, subclass `Backend` and `Engine`, and extend `select_backend`.
 """
 
 from dataclasses import dataclass, replace
 
 import torch
 
-from llmtrain.config.schema import Config, ZeroConfig
+from llmtrain.config.schema import Config, ParallelConfig, ZeroConfig
 from llmtrain.engine.base import Backend
 from llmtrain.engine.deepspeed.backend import DeepSpeedBackend
+from llmtrain.engine.mesh.backend import MeshBackend
 from llmtrain.engine.replicated import ReplicatedBackend
 
 # Stage 0 is left out, since it saves nothing over plain PyTorch.
@@ -25,6 +26,8 @@ _ZERO_OPTIONS = {
 
 
 def select_backend(config: Config, device: torch.device, world_size: int) -> Backend:
+    if config.parallel.devices > 1:
+        return MeshBackend(config, device, world_size)
     backend = ReplicatedBackend if config.zero.stage is None else DeepSpeedBackend
     return backend(config, device, world_size)
 
@@ -45,5 +48,7 @@ def alternatives(config: Config) -> list[Alternative]:
     for option, zero in _ZERO_OPTIONS.items():
         # The user's own DeepSpeed settings stay, since they change what a stage needs.
         zero = replace(zero, deepspeed=config.zero.deepspeed if zero.stage else {})
-        found.append(Alternative("zero", option, replace(config, zero=zero), zero.offload_optimizer))
+        found.append(
+            Alternative("zero", option, replace(config, zero=zero, parallel=ParallelConfig()), zero.offload_optimizer)
+        )
     return found

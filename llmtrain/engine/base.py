@@ -1,20 +1,23 @@
 """The two interfaces of an engine: `Backend` describes it before a run starts, and `Engine` trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.distributed.mesh import Mesh
+from llmtrain.distributed.sharding import LocalShard, Piece, Sharding
 from llmtrain.distributed.world import World
 from llmtrain.engine.memory import MemoryEstimate, library_bytes
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.options import RunOptions
 from llmtrain.optim import optimizer
+from llmtrain.optim.muon import Muon
 from llmtrain.system.hardware import DTYPES
 
 
@@ -57,8 +60,15 @@ class Backend(ABC):
     def batch_layout(self, max_micro_batch_size: int) -> BatchLayout:
         return BatchLayout.of(self.config.train.global_batch_size, self.mesh().data_parallel.size, max_micro_batch_size)
 
-    def check(self, model: LanguageModel, layout: BatchLayout) -> None:  # noqa: B027
-        """Raise `InputError` if the engine cannot train this model with these settings."""
+    def preferred_micro_batch_size(self, tokens_per_rank: int) -> int:
+        """The largest size worth using, if a rank should process about this many tokens at once."""
+        return max(tokens_per_rank // self.config.data.seq_len, 1)
+
+    def check_model(self, model: LanguageModel) -> None:  # noqa: B027
+        """Raise `InputError` if the engine cannot spread this model over the ranks. Call it before anything else."""
+
+    def check_settings(self, layout: BatchLayout) -> None:  # noqa: B027
+        """Raise `InputError` if the engine's own settings are invalid."""
 
     @abstractmethod
     def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
@@ -95,6 +105,9 @@ class Engine(ABC):
 
     _module: nn.Module
     _optimizer: torch.optim.Optimizer
+    sharding: Sharding
+    _counts_batch = True
+    """Of the ranks that work on the same sequences, only one counts their tokens."""
 
     def __init__(self, model: LanguageModel, config: Config, world: World) -> None:
         self._model, self.specs = model, model.specs
@@ -107,7 +120,7 @@ class Engine(ABC):
         """Accumulate the gradient of the global batch, and return its loss per token. The loss stays on the device."""
         batches = [batch.to(self._world.device) for batch in micro_batches]
         # One divisor for the whole step, so that the split over ranks and micro-batches cannot change the gradient.
-        total_weight = self._world.all_reduce(torch.stack([batch.weights.sum() for batch in batches]).sum())
+        total_weight = self._world.all_reduce(torch.stack([self._weight_of(batch) for batch in batches]).sum())
         return self._world.all_reduce(self._accumulate(batches, total_weight, loss_scale)) / total_weight
 
     @abstractmethod
@@ -121,21 +134,41 @@ class Engine(ABC):
     def evaluate(self, micro_batches: Iterable[Batch], *, with_dropout: bool = False) -> tuple[float, float]:
         """Return the loss sum and the weight sum over all ranks. This runs eagerly, to avoid a second compilation."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
+
+        def counted_on_device() -> Iterator[Batch]:
+            for on_host in micro_batches:
+                batch = on_host.to(self._world.device)
+                totals[1] += self._weight_of(batch)
+                yield batch
+
         self._module.eval()
         self._model.train(with_dropout)
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            for on_host in micro_batches:
-                batch = on_host.to(self._world.device)
-                totals += torch.stack([self._module(*batch), batch.weights.sum()])
+            for loss in self._evaluation_losses(counted_on_device()):
+                totals[0] += loss
         self._module.train()
-        loss, weight = self._world.all_reduce(totals).tolist()
-        return loss, weight
+        self._model.train()
+        loss_sum, weight_sum = self._world.all_reduce(totals).tolist()
+        return loss_sum, weight_sum
 
-    @abstractmethod
-    def read(self, name: str, slot: str) -> Tensor: ...
+    def _evaluation_losses(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
+        return (self._module(*batch) for batch in batches)
 
-    @abstractmethod
-    def write(self, name: str, slot: str, value: Tensor) -> None: ...
+    def _weight_of(self, batch: Batch) -> Tensor:
+        return batch.weights.sum() if self._counts_batch else batch.weights.new_zeros(())
+
+    def _set_shards(self, shards: Mapping[str, LocalShard]) -> None:
+        """Every engine must say which part of each parameter this rank holds, once it has built its optimizer."""
+        self.sharding = Sharding(self._world, {name: spec.shape for name, spec in self.specs.items()}, shards)
+        if isinstance(self._optimizer, Muon):
+            self._optimizer.sharding = self.sharding
+
+    def buffer(self, piece: Piece) -> Tensor:
+        master = self.sharding.shards[piece.name].master
+        return master if piece.slot == WEIGHT else self._optimizer.state[master][piece.slot]
+
+    def finish_loading(self) -> None:  # noqa: B027
+        """Update any copies of the master weights, which have just been overwritten."""
 
     def optimizer_slots(self, name: str) -> tuple[str, ...]:
         return optimizer.state_slots(self.specs[name], self._optimizer_config)

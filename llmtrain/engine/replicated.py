@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch, BatchLayout
+from llmtrain.distributed.sharding import Box, LocalShard
 from llmtrain.distributed.world import World
 from llmtrain.engine.base import Backend, Engine, LossModule
 from llmtrain.engine.memory import MemoryEstimate, activation_bytes
@@ -55,10 +55,8 @@ class ReplicatedEngine(Engine):
                 module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
         self._parameters = model.parameters_by_name()
         self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
-        groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
-        self._optimizer = optimizer.build_optimizer(groups, config.optimizer, world)
-        for group in self._optimizer.param_groups:
-            self._optimizer.state.update({master: optimizer.initial_state(master, group) for master in group["params"]})
+        self._optimizer = optimizer.build_with_state(self._parameters, self.specs, config.optimizer)
+        self._set_shards({name: LocalShard(one, [Box.whole(one.shape)]) for name, one in self._parameters.items()})
         self._module = self._wrap(LossModule(model, self._dtype))
 
     def _wrap(self, module: LossModule) -> nn.Module:
@@ -91,26 +89,13 @@ class ReplicatedEngine(Engine):
         return norm
 
     def _prepare_step(self, lr: float, loss_scale: float) -> Tensor:
-        """Tell the fused optimizer how to unscale, clip or skip, which avoids a device sync. Return the norm."""
+        """Configure the optimizer's next step, and return the gradient norm."""
         for parameter in self._trained:
             if parameter.grad is None:  # As in the other engines, an unused parameter still gets weight decay.
                 parameter.grad = torch.zeros_like(parameter)
         norm = gradient_norm([parameter.grad for parameter in self._trained if parameter.grad is not None]) / loss_scale
-        excess = ((norm + 1e-6) / self._grad_clip).clamp(min=1.0) if self._grad_clip else torch.ones_like(norm)
-        self._optimizer.grad_scale = excess * loss_scale  # type: ignore[attr-defined]
-        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        optimizer.set_lr(self._optimizer, lr)
+        optimizer.configure_step(self._optimizer, lr, norm, self._grad_clip, loss_scale)
         return norm
-
-    def read(self, name: str, slot: str) -> Tensor:
-        return self._held(name, slot).float()
-
-    def _held(self, name: str, slot: str) -> Tensor:
-        parameter = self._parameters[name]
-        return parameter.detach() if slot == WEIGHT else self._optimizer.state[parameter][slot]
-
-    def write(self, name: str, slot: str, value: Tensor) -> None:
-        self._held(name, slot).copy_(value)
 
 
 def gradient_norm(gradients: list[Tensor]) -> Tensor:

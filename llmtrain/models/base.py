@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -15,8 +16,11 @@ from llmtrain.errors import InputError
 from llmtrain.models.layers.head import Head, chunk_tokens, whole_loss
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
+from llmtrain.models.parallel import ModelParallel
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system import cpu
+
+State = tuple[Tensor, ...]
 
 _PEFT_WRAPPING = re.compile(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default")
 
@@ -26,6 +30,8 @@ class LanguageModel(nn.Module, ABC):
 
     INIT_MEMORY_FACTOR = 1
     """The peak memory of `initial_value`, as a multiple of the size of its result."""
+    PARALLEL_AXES: tuple[str, ...] = ("shard",)
+    """The `parallel.*` keys that the family supports."""
     heap_gaps = cpu.HEAP_GAPS
 
     def __init__(self, config: ModelConfig) -> None:
@@ -52,8 +58,25 @@ class LanguageModel(nn.Module, ABC):
         return [module for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)][-1]
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
-        """The units of compilation and of gradient checkpointing."""
+        """The units of compilation, gradient checkpointing and sharding."""
         return []
+
+    def sharding_units(self) -> Sequence[nn.Module]:
+        """The modules whose parameters are gathered together, inner ones first. No two share a parameter."""
+        uses = Counter(parameter for _, parameter in self.named_parameters(remove_duplicate=False))
+        units = []
+        for block in reversed(self.repeated_blocks()):
+            own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+            if all(count == uses[parameter] for parameter, count in own.items()):
+                units.append(block)
+        return units
+
+    def tensor_parallel_dim(self, name: str) -> int | None:
+        """The dimension along which tensor parallelism splits a parameter, or None if every rank has all of it."""
+        return None
+
+    def parallelize(self, parallel: ModelParallel) -> None:
+        """Called once the parameters have been split, with the groups for tensor and context parallelism."""
 
     def position_limit(self) -> int | None:
         """The longest sequence that the model can take, if there is one."""
@@ -163,23 +186,51 @@ class LanguageModel(nn.Module, ABC):
 
 
 class BlockModel(LanguageModel):
-    """The base of the built-in families: a stack of similar blocks followed by a `Head`."""
+    """The base of the built-in families: an embedding, a stack of similar blocks and a `Head`.
+
+    A pipeline runs these parts on different ranks. They pass on a state, whose first tensor is the residual stream.
+    """
+
+    PARALLEL_AXES: tuple[str, ...] = ("shard", "pipeline")
+    state_size = 1
+    """The number of tensors in the state between two blocks. All have the residual stream's shape."""
 
     @abstractmethod
-    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        """The input of the head."""
+    def embed(self, input_ids: Tensor) -> State: ...
+
+    @abstractmethod
+    def run_blocks(
+        self, blocks: range, state: State, input_ids: Tensor, segments: Tensor | None, cache: Any = None
+    ) -> State: ...
+
+    @abstractmethod
+    def head_loss(self, x: Tensor, tokens: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
+        """The loss, given the last block's output."""
+
+    @abstractmethod
+    def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
+        """The logits, given the last block's output. With a cache, only those of the last position."""
+
+    @abstractmethod
+    def modules_before_blocks(self) -> list[nn.Module]: ...
+
+    @abstractmethod
+    def modules_after_blocks(self) -> list[nn.Module]: ...
 
     @abstractmethod
     def head_module(self) -> Head: ...
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        return self.head_module()(self.hidden_states(input_ids))
+        return self.head_logits(self._residual(input_ids), input_ids)
 
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
-        return self.head_module()(self.hidden_states(tokens[:, :-1], segments), tokens[:, 1:], weights)
+        return self.head_loss(self._residual(tokens[:, :-1], segments), tokens, weights, segments)
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
-        return self.head_module()(self.hidden_states(input_ids, cache=cache)[:, -1])
+        return self.head_logits(self._residual(input_ids, cache=cache), input_ids, cache)
+
+    def _residual(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+        return self.run_blocks(range(self.config.num_layers), self.embed(input_ids), input_ids, segments, cache)[0]
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size

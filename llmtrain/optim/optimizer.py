@@ -1,15 +1,16 @@
 """The optimizer, with the parameter groups that the model's family asks for, and its state."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.distributed.world import World
-from llmtrain.optim.muon import MOMENTUM, Muon
+from llmtrain.distributed.sharding import Shape
+from llmtrain.optim.muon import MOMENTUM, Muon, orthogonalisation_cost
 from llmtrain.optim.parameters import ParameterSpec
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,7 +30,7 @@ def state_bytes(specs: Iterable[ParameterSpec], config: OptimizerConfig) -> int:
 
 
 def parameter_groups(
-    parameters: Mapping[str, nn.Parameter], specs: Mapping[str, ParameterSpec], config: OptimizerConfig
+    parameters: Mapping[str, Tensor], specs: Mapping[str, ParameterSpec], config: OptimizerConfig
 ) -> list[dict[str, Any]]:
     members = defaultdict(list)
     for name, spec in specs.items():
@@ -46,21 +47,46 @@ def parameter_groups(
     ]
 
 
-def split_group(group: dict[str, Any], max_elements: int) -> list[dict[str, Any]]:
-    """Split a group into groups with the same settings and about `max_elements` each."""
-    parts: list[list[nn.Parameter]] = [[]]
-    for parameter in group["params"]:
-        if sum(member.numel() for member in parts[-1]) >= max_elements:
+def split_group(
+    group: dict[str, Any], shapes: Mapping[Any, Shape], world_size: int, max_elements: int
+) -> list[dict[str, Any]]:
+    """Split a group into groups of about `max_elements`, which the optimizer steps one after another.
+
+    Muon's groups get a multiple of `world_size` matrices of similar cost, so that no rank waits for the others.
+    """
+    members, at_once = group["params"], 1
+    if group["orthogonal"]:
+        members, at_once = sorted(members, key=lambda member: -orthogonalisation_cost(shapes[member])), world_size
+    parts: list[list[Tensor]] = [[]]
+    for first in range(0, len(members), at_once):
+        if sum(math.prod(shapes[member]) for member in parts[-1]) >= max_elements:
             parts.append([])
-        parts[-1].append(parameter)
+        parts[-1] += members[first : first + at_once]
     return [group | {"params": part} for part in parts]
 
 
-def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, world: World) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
     """The learning rate starts at 0. Call `set_lr` before each step."""
     if config.name == "muon":
-        return Muon(groups, config, world)
+        return Muon(groups, config)
     return torch.optim.AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
+
+
+def build_with_state(
+    masters: Mapping[str, Tensor], specs: Mapping[str, ParameterSpec], config: OptimizerConfig
+) -> torch.optim.Optimizer:
+    optimizer = build_optimizer(parameter_groups(masters, specs, config), config)
+    for group in optimizer.param_groups:
+        optimizer.state.update({master: initial_state(master, group) for master in group["params"]})
+    return optimizer
+
+
+def configure_step(optimizer: Any, lr: float, norm: Tensor, max_norm: float, loss_scale: float) -> None:
+    """Tell a fused optimizer how to unscale and clip the gradient, or to skip it. This needs no device sync."""
+    excess = ((norm + 1e-6) / max_norm).clamp(min=1.0) if max_norm else torch.ones_like(norm)
+    optimizer.grad_scale = excess * loss_scale
+    optimizer.found_inf = (~norm.isfinite()).float()
+    set_lr(optimizer, lr)
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
@@ -68,7 +94,7 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr * group["lr_multiplier"]
 
 
-def initial_state(master: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+def initial_state(master: Tensor, group: dict[str, Any]) -> dict[str, Any]:
     """Create the state that the first step would, so that a checkpoint can be loaded into it."""
     if group["orthogonal"]:
         return {MOMENTUM: torch.zeros_like(master)}

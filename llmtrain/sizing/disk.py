@@ -18,18 +18,18 @@ from llmtrain.system.console import format_bytes, logger
 class CheckpointSize:
     model: int
     optimizer: int
+    is_in_parts: bool
 
     @staticmethod
     def of(model: LanguageModel, config: Config) -> "CheckpointSize":
         specs, leaves_out_base = model.specs.values(), config.lora.rank and config.model.init_from
-        return CheckpointSize(
-            sum(4 * spec.size for spec in specs if spec.trains or not leaves_out_base),
-            state_bytes(specs, config.optimizer),
-        )
+        weights = sum(4 * spec.size for spec in specs if spec.trains or not leaves_out_base)
+        return CheckpointSize(weights, state_bytes(specs, config.optimizer), weights > config.checkpoint.shard_gb * 1e9)
 
     def snapshot_bytes(self, world_size: int, ranks: int) -> int:
         """The host memory that a background save takes on rank 0 and the next `ranks - 1` ranks together."""
-        return self.model + self.optimizer * ranks // world_size
+        weights = self.model * ranks // world_size if self.is_in_parts else self.model
+        return weights + self.optimizer * ranks // world_size
 
     def peak_on_disk(self, config: Config, steps: int) -> int:
         """The size of the checkpoints that retention keeps, and of one more that is being written."""
@@ -49,7 +49,7 @@ def nearest_existing_folder(path: Path) -> Path:
 def room_for_checkpoints(run_dir: Path) -> int:
     """The free space, plus the space that the run's checkpoints already take."""
     own = [path for path in run_dir.glob("*") if step_of(path) is not None]
-    taken = sum(size_or_zero(file) for path in own for file in ([path] if path.is_file() else safe_glob(path, "*.pt")))
+    taken = sum(size_or_zero(file) for path in own for file in ([path] if path.is_file() else safe_glob(path, "*")))
     return shutil.disk_usage(nearest_existing_folder(run_dir)).free + taken
 
 

@@ -93,6 +93,11 @@ class _ChecksummedFile(io.RawIOBase):
     def tell(self) -> int:
         return self.size
 
+    def sync(self) -> tuple[int, str]:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        return self.size, self.digest.hexdigest()
+
 
 class TorchFileWriter:
     """Writes what `torch.load(weights_only=True)` reads. `torch.save` would need every tensor in memory at once."""
@@ -117,9 +122,7 @@ class TorchFileWriter:
         self._write("byteorder", sys.byteorder.encode())
         self._write("version", b"3\n")
         self._archive.close()
-        self._out.file.flush()
-        os.fsync(self._out.file.fileno())
-        return self._out.size, self._out.digest.hexdigest()
+        return self._out.sync()
 
     def __enter__(self) -> "TorchFileWriter":
         return self
@@ -139,8 +142,8 @@ class TorchFileWriter:
             file.write(content)
 
 
-def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
-    """Write the tensors one at a time. The library's own writer needs them all in memory."""
+def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> tuple[int, str]:
+    """Return the file's size and checksum. The library's own writer would need all the tensors in memory."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # Widest first keeps each aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -150,12 +153,12 @@ def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
         header[name] = {"dtype": _DTYPES[tensor.dtype][0], "shape": tensor.shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
+    out = _ChecksummedFile(path)
+    with out.file:
+        out.write(struct.pack("<Q", len(encoded)) + encoded)
         for name in names:
-            file.write(_bytes_of(tensors[name].read()))
-        file.flush()
-        os.fsync(file.fileno())
+            out.write(_bytes_of(tensors[name].read()))
+        return out.sync()
 
 
 def open_tensors(path: Path) -> dict[str, Any]:
@@ -203,11 +206,11 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
             stored = file.get_slice(name)
             if (code := stored.get_dtype()) not in dtypes:
                 raise ValueError(f"{name} is quantised, as {code}")
-            tensors[name] = LazyTensor(tuple(stored.get_shape()), dtypes[code], partial(_read_safetensor, path, name))
+            tensors[name] = LazyTensor(tuple(stored.get_shape()), dtypes[code], partial(read_safetensor, path, name))
     return tensors
 
 
-def _read_safetensor(path: Path, name: str) -> torch.Tensor:
+def read_safetensor(path: Path, name: str) -> torch.Tensor:
     # Reopen the file for each tensor, or the memory map's resident pages would add up to the whole file.
     with reporting_read_errors(path), safe_open(path, "pt") as file:
         return file.get_tensor(name)

@@ -77,7 +77,7 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
             run=replace(job.config.run, dir=str(folder)),
             train=replace(job.config.train, stop_at=last, max_minutes=None),
             eval=replace(config.eval, every=last if config.eval.every else 0),
-            checkpoint=replace(saving, background=config.checkpoint.background),
+            checkpoint=replace(saving, background=config.checkpoint.background, shard_gb=config.checkpoint.shard_gb),
             log=LogConfig(tensorboard=config.log.tensorboard),
             wandb=WandbConfig(),
         )

@@ -31,10 +31,11 @@ from llmtrain.training.timeline import Timeline
 def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
     """Return the figures that `plan --json` prints."""
     config, model, timeline = _resolve_without_data(job, cluster.device)
+    cluster.backend(config).check_model(model)
     layout = auto.batch_layout(model, config, cluster)
     config = auto.with_execution_settings(config, model, layout, cluster, timeline.total_tokens, saved=None)
     backend = cluster.backend(config)
-    backend.check(model, layout)
+    backend.check_settings(layout)
 
     specs, flops_per_token = model.specs.values(), model.flops_per_token(config.data.seq_len)
     size, traffic = CheckpointSize.of(model, config), backend.gradient_traffic(model, layout)
@@ -49,7 +50,11 @@ def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
         "tokens": timeline.total_tokens,
         "flops_per_token": flops_per_token,
         "flops": flops_per_token * timeline.total_tokens,
-        "checkpoint_bytes": vars(size) | {"most_on_disk": size.peak_on_disk(config, timeline.steps)},
+        "checkpoint_bytes": {
+            "model": size.model,
+            "optimizer": size.optimizer,
+            "most_on_disk": size.peak_on_disk(config, timeline.steps),
+        },
         "device": cluster.device.type,
         "devices": cluster.size,
         "precision": config.train.precision,

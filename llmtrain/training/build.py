@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from llmtrain.checkpoint import load, retention
+from llmtrain.checkpoint.parts import WritePlan
 from llmtrain.checkpoint.save import CheckpointWriter, static_files
 from llmtrain.checkpoint.starting_points import link_starting_point
 from llmtrain.checkpoint.state import TrainState
@@ -220,4 +221,5 @@ def _build_writer(
     with world.fail_together():
         settings = Path(config.run.dir), config.checkpoint, run.start.step, run.timeline.milestones
         policy = retention.Retention(*settings) if world.is_rank0 else None
-    return CheckpointWriter(config.run, world, engine, names, files, before_publishing, policy)
+    plan = WritePlan.of(engine, names, config.checkpoint.shard_gb * 1e9, sum(map(len, files.values())))
+    return CheckpointWriter(config.run, world, engine, plan, files, before_publishing, policy)

@@ -113,7 +113,7 @@ def _sweep(jobs: list[Job]) -> int:
 
 
 def _show_sample(result: TrainResult) -> None:
-    size = sum(file.stat().st_size for file in result.checkpoint.glob("*.pt"))
+    size = sum(file.stat().st_size for file in result.checkpoint.glob("*.*"))
     if RankInfo.from_environment().rank != 0 or size > _MAX_SAMPLED_MODEL_BYTES:
         return
     from llmtrain.data.sources.embedded import PROMPT

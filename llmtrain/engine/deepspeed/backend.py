@@ -33,7 +33,7 @@ class DeepSpeedBackend(Backend):
     def mesh(self, rank: int = 0) -> Mesh:
         return Mesh(shard=self.world_size, rank=rank) if self.stage else super().mesh(rank)
 
-    def check(self, model: LanguageModel, layout: BatchLayout) -> None:
+    def check_settings(self, layout: BatchLayout) -> None:
         check_settings(self.config, layout, self.device)
 
     def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> Engine:

@@ -72,12 +72,14 @@ class ZeroEngine(Engine):
                     deepspeed.zero.Init(module=module, config_dict_or_path=settings)
             self._parameters = model.parameters_by_name()
             groups = optimizer.parameter_groups(self._parameters, self.specs, config.optimizer)
-            if config.zero.stage != 3:  # These stages copy a whole group at a time, at the start and at each update.
-                max_elements = max(sum(spec.size for spec in self.specs.values() if spec.trains) // 8, 1 << 20)
-                groups = [part for group in groups for part in optimizer.split_group(group, max_elements)]
+            # Stages 1 and 2 copy a whole group at a time. Stage 3 splits groups itself, but not evenly enough for Muon.
+            shapes = {self._parameters[name]: spec.shape for name, spec in self.specs.items() if spec.trains}
+            limit = max(sum(map(math.prod, shapes.values())) // 8, 1 << 20)
+            if config.zero.stage != 3 or config.optimizer.name == "muon":
+                groups = [part for group in groups for part in optimizer.split_group(group, shapes, world.size, limit)]
             offloads_adam = config.zero.offload_optimizer and config.optimizer.name == "adamw"
             cpu_adam = _cpu_adam(groups, config.optimizer, world) if offloads_adam else None
-            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer, world)
+            self._optimizer = cpu_adam or optimizer.build_optimizer(groups, config.optimizer)
             module = LossModule(model, autocast=torch.float32)
             self._module = self._engine = deepspeed.initialize(
                 model=module, optimizer=self._optimizer, config=settings
@@ -86,6 +88,7 @@ class ZeroEngine(Engine):
         if accumulates_in_fp32(config, layout) and reduction_type(config) == "fp32":
             divide_after_summing(self._engine, world.size)
         self._state = ZeroState(self._engine, self._optimizer, world, has_int_step=cpu_adam is not None)
+        self._set_shards({name: self._state.local_shard(parameter) for name, parameter in self._parameters.items()})
 
     def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
         self._state.set_loss_scale(loss_scale)  # DeepSpeed multiplies by it, and divides by it again.
@@ -97,11 +100,8 @@ class ZeroEngine(Engine):
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
         return torch.as_tensor(norm).to(self._world.device, torch.float32).reshape(())
 
-    def read(self, name: str, slot: str) -> Tensor:
-        return self._state.read(self._parameters[name], slot)
-
-    def write(self, name: str, slot: str, value: Tensor) -> None:
-        self._state.write(self._parameters[name], slot, value)
+    def finish_loading(self) -> None:
+        self._state.update_compute_weights()
 
     def close(self) -> None:
         shut_down(self._engine)

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
-from torch import Tensor, nn
+from torch import Tensor
 
-from llmtrain.checkpoint.state import WEIGHT
+from llmtrain.distributed.sharding import Box, LocalShard
 from llmtrain.distributed.world import World, ensure_process_group
-from llmtrain.optim.muon import Muon, Piece
 from llmtrain.optim.optimizer import initial_state
 
 _TORCH_LINEAR = F.linear
@@ -115,18 +114,17 @@ def shut_down(engine: Any) -> None:
 
 
 class ZeroState:
-    """The partitioned master weights and moments of ZeRO stages 1 to 3, as whole tensors."""
+    """ZeRO stages 1 to 3 keep the master weights in flat fp32 buffers, which are partitioned over the ranks."""
 
     def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, world: World, *, has_int_step: bool) -> None:
-        self._zero, self._world = engine.optimizer, world
+        self._zero, self._rank = engine.optimizer, world.rank
         self._is_stage3 = engine.zero_optimization_stage() == 3
-        # Before the first step there are no moments to load into, and stages 1 and 2 link only the first group's.
+        self._flat_of: dict[Any, Tensor] = {}
         for flat, group, parameters in self._flat_masters(optimizer):
+            flat.detach().zero_()  # Loading never writes the padding.
+            # Before the first step there are no moments to load into.
             optimizer.state[flat] = initial_state(flat, group) | ({"step": 0} if has_int_step else {})
-            if isinstance(optimizer, Muon) and group["orthogonal"]:
-                optimizer.partitions[flat] = [self._piece_of(parameter) for parameter in parameters]
-        if not self._is_stage3:
-            self._zero._relink_hp_params_optimizer_state()
+            self._flat_of |= dict.fromkeys(parameters, flat)
 
     def _flat_masters(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, dict[str, Any], list[Any]]]:
         """Each flat fp32 buffer, with its parameter group and the parameters that it holds a part of."""
@@ -137,49 +135,34 @@ class ZeroState:
         members = zero.bf16_groups if hasattr(zero, "bf16_groups") else zero.bit16_groups
         return [(group["params"][0], group, parameters) for group, parameters in zip(groups, members, strict=True)]
 
-    def _piece_of(self, parameter: Any) -> Piece:
+    def local_shard(self, parameter: Any) -> LocalShard:
+        flat = self._flat_of.get(parameter)  # A frozen parameter has no master copy.
         if self._is_stage3:
-            _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            start = min(self._world.rank * size, parameter.ds_numel)
-            return Piece(tuple(parameter.ds_shape), start, offset, min(size, parameter.ds_numel - start))
+            start = self._rank * parameter.ds_tensor.numel()
+            stop = min(start + parameter.ds_tensor.numel(), parameter.ds_numel)
+            boxes = Box.covering(parameter.ds_shape, start, stop)
+            if flat is None:
+                return LocalShard(parameter.ds_tensor, boxes)
+            return LocalShard(flat, boxes, self._zero.grad_position[self._zero.get_param_id(parameter)][1])
+        if flat is None:
+            return LocalShard(parameter, [Box.whole(parameter.shape)])
         if (mapping := parameter._hp_mapping) is None:
-            return Piece(tuple(parameter.shape), 0, 0, 0)
+            return LocalShard(flat, [])
         part = mapping.lp_fragment_address
-        return Piece(tuple(parameter.shape), part.start, mapping.hp_fragment_address.start, part.numel)
+        boxes = Box.covering(parameter.shape, part.start, part.start + part.numel)
+        return LocalShard(flat, boxes, mapping.hp_fragment_address.start)
 
     def set_loss_scale(self, scale: float) -> None:
         if hasattr(self._zero, "loss_scaler"):  # Stage 1's optimizer for bf16 has none, and needs none.
             self._zero.loss_scaler.cur_scale = scale
 
-    def read(self, parameter: nn.Parameter, slot: str) -> Tensor:
-        from deepspeed import utils, zero
-
-        if not parameter.requires_grad:
-            with zero.GatheredParameters([parameter]):
-                return parameter.detach().to(torch.float32, copy=True)
-        if slot == WEIGHT:
-            return utils.safe_get_full_fp32_param(parameter)
-        return utils.safe_get_full_optimizer_state(parameter, slot)
-
     @torch.no_grad()
-    def write(self, parameter: Any, slot: str, value: Tensor) -> None:
-        from deepspeed import utils
-
-        if self._is_stage3:
-            # `safe_set_full_*` fails on the last rank when the ranks do not divide the size.
-            size = parameter.ds_tensor.numel()
-            part = value.flatten()[self._world.rank * size :][:size]
-            value = F.pad(part, (0, size - len(part))) if len(part) < size else part
-            set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
-        else:
-            set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
-
-        if slot != WEIGHT:
-            set_moment(parameter, value, slot)
+    def update_compute_weights(self) -> None:
+        """Copy the master weights into the model's own, which would otherwise follow only at the next update."""
+        if not self._is_stage3:
+            self._zero.update_lp_params()
             return
-        if parameter.requires_grad:
-            set_master(parameter, value)
-        # The model's own copy does not follow its master until the next update.
-        if self._is_stage3:
-            parameter.partition()
-        (parameter.ds_tensor if self._is_stage3 else parameter).copy_(value)
+        for parameter in self._zero.module.parameters():
+            parameter.partition()  # Drop any gathered copy.
+        for number in range(len(self._zero.fp16_groups)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(number)

@@ -110,7 +110,8 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
             "zero_optimization.stage3_param_persistence_threshold": 10 * config.model.hidden_size,
             "zero_optimization.stage3_max_live_parameters": 8 * bucket,
             "zero_optimization.stage3_max_reuse_distance": 4 * bucket,
-            "zero_optimization.sub_group_size": 4 * bucket,
+            # The ranks divide each group's matrices for Muon, so a further split would leave most of them idle.
+            "zero_optimization.sub_group_size": 1 << 60 if config.optimizer.name == "muon" else 4 * bucket,
         }
     for key, is_on in (("offload_optimizer", zero.offload_optimizer), ("offload_param", zero.offload_parameters)):
         if is_on:

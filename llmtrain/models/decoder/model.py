@@ -1,6 +1,7 @@
 """The transformer decoder. Its parameters have the names and shapes of LLaMA's published checkpoints."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.llama import DecoderConfig
-from llmtrain.models.base import BlockModel, empty_embedding
+from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, score_bytes, uses_tiles
 from llmtrain.models.layers.head import Head
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
+from llmtrain.models.parallel import ModelParallel
 
 Rotation = tuple[Tensor, Tensor]
+
+# A LoRA's matrix is split if it has the dimension that its layer is split along.
+_SPLIT_BY_OUTPUT = re.compile(r"(embed_tokens|lm_head|\.(q|k|v|kv|gate|up)_proj)(\.lora_B)?\.(weight|bias)$")
+_SPLIT_BY_INPUT = re.compile(r"\.(o|down)_proj(\.lora_A)?\.weight$")
 
 
 def rotation(positions: Tensor, head_size: int, theta: float, scale: float = 1.0) -> Rotation:
@@ -54,18 +60,20 @@ class DecoderCache:
         self.layers = [KVCache() for _ in range(layers)]
         self._seen: list[Tensor] = []
 
-    def ids_to_run(self, input_ids: Tensor, config: DecoderConfig) -> tuple[Tensor, int]:
-        """Return the ids to run and the position of the first. If RoPE changes with the length, rerun all ids."""
+    def ids_to_run(self, input_ids: Tensor, config: DecoderConfig) -> Tensor:
+        """Return the new ids or, if RoPE changes with the length, empty the cache and return all ids so far."""
         start = self.layers[0].length
         self._seen.append(input_ids)
         if config.rotary(start) == config.rotary(start + input_ids.shape[1]):
-            return input_ids, start
+            return input_ids
         for layer in self.layers:
             layer.length = 0
-        return torch.cat(self._seen, 1), 0
+        return torch.cat(self._seen, 1)
 
 
 class Attention(nn.Module):
+    parallel = ModelParallel()
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         width, kv_width = config.hidden_size, config.num_kv_heads * config.head_size
@@ -82,6 +90,7 @@ class Attention(nn.Module):
         self.o_proj = Linear(width, width, bias=config.attention_output_bias)
 
     def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None, cache: KVCache | None) -> Tensor:
+        x = self.parallel.gather_sequence(x)
         q = self.q_proj(x).unflatten(-1, (-1, self.head_size))
         if self.is_fused:
             k, v = self.kv_proj(x).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
@@ -90,12 +99,17 @@ class Attention(nn.Module):
         q, k = rotate(q, *rotation), rotate(k, *rotation)
         if cache is not None:
             k, v = cache.extend(k, v)
+        q, k, v = (self.parallel.to_whole_sequence(heads) for heads in (q, k, v))
         if self.training and self.trains_in_tiles:
-            return self.o_proj(attend_in_tiles(q, k, v, self.dropout).flatten(2))
-        return self.o_proj(attend(q, k, v, self.dropout if self.training else 0.0, documents).flatten(2))
+            attended = attend_in_tiles(q, k, v, self.dropout)
+        else:
+            attended = attend(q, k, v, self.dropout if self.training else 0.0, documents)
+        return self.parallel.reduce_scatter_sequence(self.o_proj(self.parallel.to_all_heads(attended).flatten(2)))
 
 
 class FeedForward(nn.Module):
+    parallel = ModelParallel()
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.gate_up_bias)
@@ -103,7 +117,8 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=config.down_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        x = self.parallel.gather_sequence(x)
+        return self.parallel.reduce_scatter_sequence(self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x)))
 
 
 class Block(nn.Module):
@@ -132,6 +147,8 @@ class Trunk(nn.Module):
 
 
 class Decoder(BlockModel):
+    PARALLEL_AXES = ("shard", "tensor", "context", "pipeline")
+    parallel = ModelParallel()
     config: DecoderConfig
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -141,17 +158,58 @@ class Decoder(BlockModel):
         if config.tie_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        input_ids, start = cache.ids_to_run(input_ids, self.config) if cache else (input_ids, 0)
+    def embed(self, input_ids: Tensor) -> State:
+        parallel, table = self.parallel, self.model.embed_tokens
+        ids = parallel.own_context(input_ids)
+        if parallel.tensor.size == 1:
+            return (table(ids),)
+        ids, is_mine = parallel.tensor.own_rows(ids, self.config.vocab_size)
+        return (parallel.reduce_scatter_sequence(table(ids) * is_mine[..., None]),)
+
+    def run_blocks(
+        self, blocks: range, state: State, input_ids: Tensor, segments: Tensor | None, cache: Any = None
+    ) -> State:
+        start = cache.layers[0].length if cache else 0
         end = start + input_ids.shape[1]
-        positions, documents = torch.arange(start, end, device=input_ids.device), None
+        positions, documents = torch.arange(start, end, device=input_ids.device)[None], None
         if segments is not None:
-            positions, documents = positions - torch.searchsorted(segments, segments), Documents.of(segments)
-        rope = rotation(positions, self.config.head_size, *self.config.rotary(end))
-        x = self.model.embed_tokens(input_ids)
-        for number, block in enumerate(self.model.layers):
-            x = self.run_block(block, x, rope, documents, cache.layers[number] if cache else None)
-        return self.model.norm(x)
+            positions = positions - torch.searchsorted(segments, segments)
+            documents = Documents.of(self.parallel.pad(segments, value=-1))
+        rope = rotation(self.parallel.own_context(positions), self.config.head_size, *self.config.rotary(end))
+        (x,) = state
+        for number in blocks:
+            x = self.run_block(self.model.layers[number], x, rope, documents, cache.layers[number] if cache else None)
+        return (x,)
+
+    def head_loss(self, x: Tensor, tokens: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
+        own = self.parallel.own_context
+        return self.lm_head(self.parallel.gather_sequence(self.model.norm(x)), own(tokens[:, 1:]), own(weights))
+
+    def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
+        return self.lm_head(self.model.norm(x[:, -1] if cache else x))
+
+    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
+        return super().next_logits(cache.ids_to_run(input_ids, self.config), cache)
+
+    def modules_before_blocks(self) -> list[nn.Module]:
+        return [self.model.embed_tokens]
+
+    def modules_after_blocks(self) -> list[nn.Module]:
+        return [self.model.norm, self.lm_head]
+
+    def tensor_parallel_dim(self, name: str) -> int | None:
+        """As in Megatron, a layer's first projections are split by output and its last by input."""
+        if _SPLIT_BY_OUTPUT.search(name):
+            return 0
+        return 1 if _SPLIT_BY_INPUT.search(name) else None
+
+    def parallelize(self, parallel: ModelParallel) -> None:
+        self.lm_head.vocabulary_group = parallel.tensor
+        for name, module in self.named_modules():
+            if isinstance(module, Decoder | Attention | FeedForward):
+                module.parallel = parallel
+            if isinstance(module, Linear) and name.removesuffix(".base_layer").endswith(("o_proj", "down_proj")):
+                module.adds_bias = parallel.tensor.rank == 0  # The ranks' outputs are summed.
 
     def head_module(self) -> Head:
         return self.lm_head

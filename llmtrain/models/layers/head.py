@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.models.layers.linear import compute_dtype
+from llmtrain.models.parallel import Group
 from llmtrain.system import cpu
 from llmtrain.system.hardware import is_native_dtype
 
@@ -21,6 +22,7 @@ class Head(nn.Linear):
         self.peak_penalty = peak_penalty
         self.kernel_device: torch.device | None = None  # Kernels are chosen for this device, or else for the input's.
         self.softmax = _softmax
+        self.vocabulary_group = Group()  # The ranks that each hold a part of the vocabulary.
 
     def set_up_training(self, device: torch.device, compile: bool) -> None:
         self.kernel_device = device
@@ -65,6 +67,15 @@ def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return log_probs.exp_().to(logits.dtype), of_targets
 
 
+def _split_softmax(logits: Tensor, targets: Tensor, is_mine: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """The same, where each rank of the group has a part of the logits. `is_mine` marks the targets in this part."""
+    shifted = logits.float()
+    shifted -= group.all_reduce(shifted.amax(1, keepdim=True), "max")
+    of_targets = shifted.gather(1, targets).where(is_mine, 0.0)
+    of_targets, total = group.all_reduce(torch.stack([of_targets, shifted.exp_().sum(1, keepdim=True)]))
+    return shifted.div_(total).to(logits.dtype), of_targets - total.log()
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk's logits exist, so that nothing is recomputed."""
 
@@ -79,8 +90,11 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_matrix = None
         matmul = cpu.faster_matmul(dtype) if device.type == "cpu" else None
         softmax = cpu.softmax_in_place if device.type == "cpu" and dtype == torch.float32 else head.softmax
+        group = head.vocabulary_group
+        if group.size > 1:
+            targets, is_mine = group.own_rows(targets, head.out_features)
 
-        chunks = math.ceil(len(hidden) / chunk_tokens(len(matrix), device))
+        chunks = math.ceil(len(hidden) / chunk_tokens(head.out_features // group.size, device))
         size = math.ceil(len(hidden) / chunks)
         buffer = hidden.new_empty(0 if matmul else size, len(matrix))
         log_probs = torch.empty_like(weights)
@@ -89,11 +103,17 @@ class _ChunkedLoss(torch.autograd.Function):
             states = hidden[chunk]
             logits = matmul(states, matrix) if matmul else torch.mm(states, matrix.T, out=buffer[: len(states)])
             peak = logits.max(1, keepdim=True) if head.training and head.peak_penalty else None
-            gradient, log_probs[chunk] = softmax(logits, targets[chunk])
+            if group.size > 1:
+                gradient, log_probs[chunk] = _split_softmax(logits, targets[chunk], is_mine[chunk], group)
+            else:
+                gradient, log_probs[chunk] = softmax(logits, targets[chunk])
             # The gradient at the target is its probability minus 1. Computed in fp32, that survives half precision.
             # It is set by indexing because, on a CPU, `scatter_` converts a whole half-precision tensor and back.
             each_row = torch.arange(len(states), device=states.device)[:, None]
-            gradient[each_row, targets[chunk]] = log_probs[chunk].expm1().to(dtype)
+            at_target = log_probs[chunk].expm1().to(dtype)
+            if group.size > 1:
+                at_target = at_target.where(is_mine[chunk], gradient[each_row, targets[chunk]])
+            gradient[each_row, targets[chunk]] = at_target
             if peak is not None:
                 gradient[each_row, peak.indices] += head.peak_penalty * peak.values
             if grad_hidden is not None:

@@ -16,14 +16,18 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 class Linear(nn.Linear):
     matmul: Matmul | None = None
+    adds_bias = True
+    """If the outputs of several ranks are summed, only one adds the bias."""
 
     def forward(self, x: Tensor) -> Tensor:
+        # Times zero rather than left out, so that the bias has a gradient on every rank.
+        bias = self.bias if self.adds_bias or self.bias is None else 0 * self.bias
         if self.matmul is None:
-            return super().forward(x)
+            return nn.functional.linear(x, self.weight, bias)
         dtype = compute_dtype(x)
         with torch.autocast("cpu", enabled=False):
             y = _Multiply.apply(x.flatten(0, -2).to(dtype), self.weight, self.matmul).unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias.to(dtype)
+        return y if bias is None else y + bias.to(dtype)
 
 
 class _Multiply(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
-from llmtrain.models.base import BlockModel, empty_embedding
+from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, whole_loss
 from llmtrain.models.options import RunOptions
@@ -57,6 +57,7 @@ class Rwkv(BlockModel):
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config)
         self.wkv, self.heap_gaps = Wkv(config.version), cpu.HEAP_GAPS_BY_RWKV_VERSION[config.version]
+        self.state_size = 2 if config.version == 7 else 1  # Version 7 hands the first block's values up the stack.
         self.emb = empty_embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
         self.ln_out = nn.LayerNorm(config.hidden_size)
@@ -65,30 +66,33 @@ class Rwkv(BlockModel):
             self.head_q = nn.Linear(config.hidden_size, config.head_qk, bias=False)
             self.head_k = nn.Linear(config.hidden_size, config.head_qk, bias=False)
 
-    def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+    def embed(self, input_ids: Tensor) -> State:
+        return (self.get_submodule("blocks.0.ln0")(self.emb(input_ids)),)
+
+    def run_blocks(
+        self, blocks: range, state: State, input_ids: Tensor, segments: Tensor | None, cache: Any = None
+    ) -> State:
         starts = None if segments is None else F.pad(segments[:, 1:] != segments[:, :-1], (1, 0))
-        x, first_values = self.get_submodule("blocks.0.ln0")(self.emb(input_ids)), None
-        for number, block in enumerate(self.blocks):
-            x, first_values = self.run_block(block, x, first_values, starts, cache[number] if cache else None)
-        return self.ln_out(x)
+        x, first_values = state[0], state[1] if len(state) > 1 else None
+        for number in blocks:
+            memory = cache[number] if cache else None
+            x, first_values = self.run_block(self.blocks[number], x, first_values, starts, memory)
+        return (x,) if first_values is None else (x, first_values)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        return self._logits_with_copies(input_ids) if self.config.head_qk else super().forward(input_ids)
-
-    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+    def head_loss(self, x: Tensor, tokens: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
         if not self.config.head_qk:
-            return super().loss(tokens, weights, segments)
-        penalty = self.config.l2wrap if self.training else 0.0
-        return whole_loss(self._logits_with_copies(tokens[:, :-1], segments), tokens[:, 1:], weights, penalty)
+            return self.head(self.ln_out(x), tokens[:, 1:], weights)
+        logits = self._logits_with_copies(self.ln_out(x), tokens[:, :-1], segments)
+        return whole_loss(logits, tokens[:, 1:], weights, self.config.l2wrap if self.training else 0.0)
 
-    def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
+    def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
         if not self.config.head_qk:
-            return super().next_logits(input_ids, cache)
-        return self._logits_with_copies(input_ids, cache=cache)[:, -1]
+            return self.head(self.ln_out(x)[:, -1] if cache else self.ln_out(x))
+        logits = self._logits_with_copies(self.ln_out(x), input_ids, None, cache)
+        return logits[:, -1] if cache else logits
 
-    def _logits_with_copies(self, ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
+    def _logits_with_copies(self, hidden: Tensor, ids: Tensor, segments: Tensor | None, cache: Any = None) -> Tensor:
         """`head_qk` adds to the logit of each earlier token how well its key matches this token's query."""
-        hidden = self.hidden_states(ids, segments, cache)
         keys = self.head_k(hidden)
         if cache:
             seen = cache[0]["head_qk"]
@@ -104,6 +108,15 @@ class Rwkv(BlockModel):
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.blocks)
+
+    def sharding_units(self) -> Sequence[nn.Module]:
+        return [self.get_submodule("blocks.0.ln0"), *self.blocks]  # `ln0` runs outside its block.
+
+    def modules_before_blocks(self) -> list[nn.Module]:
+        return [self.emb]
+
+    def modules_after_blocks(self) -> list[nn.Module]:
+        return [self.ln_out, self.head, *([self.head_q, self.head_k] if self.config.head_qk else [])]
 
     def new_cache(self, capacity: int) -> list[Memory]:
         return [defaultdict(dict) for _ in self.blocks]

@@ -68,7 +68,7 @@ def batch_layout(model: LanguageModel, config: Config, cluster: Cluster) -> Batc
     if config.train.micro_batch_size:
         return backend.batch_layout(config.train.micro_batch_size)
     budget = _MEMORY_TO_FILL[device.type] * cluster.memory.total
-    layout = backend.batch_layout(max(_MAX_MICRO_BATCH_TOKENS[device.type] // config.data.seq_len, 1))
+    layout = backend.batch_layout(backend.preferred_micro_batch_size(_MAX_MICRO_BATCH_TOKENS[device.type]))
     while layout.micro_batch_size > 1 and backend.estimate_memory(model, layout).total_on(device) > budget:
         layout = backend.batch_layout(layout.micro_batch_size // 2)
     return layout

@@ -88,10 +88,12 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
         config, spec, open_corpus = resolver.resolve(files, resolver.tokenizer(files), world.device)
 
     cluster = memory.Cluster.of(world)
+    with world.fail_together():
+        cluster.backend(config).check_model(spec.model)
     layout = auto.batch_layout(spec.model, config, cluster)
     check_memory = partial(memory.refuse_if_too_large, spec.model, config, layout, cluster)
     with world.fail_together():
-        cluster.backend(config).check(spec.model, layout)
+        cluster.backend(config).check_settings(layout)
         if config.train.memory_check and not saved:
             check_memory()
 

@@ -1,0 +1,177 @@
+"""Trains a model that is spread over a device mesh. FSDP keeps fp32 master weights and gathers compute copies."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from llmtrain.config.schema import Config
+from llmtrain.data.batches import Batch, BatchLayout
+from llmtrain.distributed.sharding import LocalShard
+from llmtrain.distributed.world import World
+from llmtrain.engine.base import Engine, LossModule
+from llmtrain.engine.mesh.groups import process_groups
+from llmtrain.engine.mesh.partition import Partition
+from llmtrain.engine.mesh.pipeline import Pipeline, Stage
+from llmtrain.engine.replicated import gradient_norm
+from llmtrain.models.base import BlockModel, LanguageModel
+from llmtrain.optim import optimizer
+
+Slots = dict[str, list[tuple[nn.Module, str]]]
+"""For each parameter, the modules that have it and their attributes for it. A tied parameter has several."""
+
+
+class MeshEngine(Engine):
+    def __init__(self, partition: Partition, config: Config, layout: BatchLayout, world: World) -> None:
+        model, mesh = partition.model, partition.mesh
+        super().__init__(model, config, world)
+        self._partition, self._mesh, self._groups = partition, mesh, process_groups(mesh, world.device.type)
+        self._counts_batch = mesh.axis("pipeline", "context", "tensor").rank == 0
+        self._is_tied = {name: len(slots) > 1 for name, slots in _slots(model.modules(), model).items()}
+
+        self._roots: list[Any] = [LossModule(model, autocast=torch.float32)]
+        if mesh.pipeline > 1:
+            assert isinstance(model, BlockModel)
+            self._roots = [Stage(model, plan) for plan in partition.stages]
+        self._module = nn.ModuleList(self._roots)
+        slots = _slots(self._module.modules(), model)
+        self._split_tensors(slots)
+        self._units = [unit for root in self._roots for unit in self._fully_shard(root)]
+        self._parameters = {name: getattr(*places[0]) for name, places in slots.items()}
+
+        # The optimizer works on the local shards as plain tensors. A parameter of another stage is an empty one.
+        masters = {name: torch.empty(0, device=world.device) for name in self.specs}
+        masters |= {name: parameter.detach().to_local() for name, parameter in self._parameters.items()}
+        self._optimizer = optimizer.build_with_state(masters, self.specs, config.optimizer)
+        boxes = {name: [partition.shard(name)] if master.numel() else [] for name, master in masters.items()}
+        self._set_shards({name: LocalShard(master, boxes[name]) for name, master in masters.items()})
+        self._trained = {name: master for name, master in masters.items() if self.specs[name].trains}
+
+        self._pipelines = self._build_pipelines(config.data.seq_len, layout) if mesh.pipeline > 1 else None
+
+    def _split_tensors(self, slots: Slots) -> None:
+        """Shrink each parameter, still on the meta device, to this tensor-parallel rank's slice."""
+        for name, places in slots.items():
+            trains = self.specs[name].trains
+            dtype = torch.float32 if trains else self._dtype  # A frozen parameter needs no master copy.
+            sliced = nn.Parameter(torch.empty(self._partition.sliced_shape(name), dtype=dtype, device="meta"), trains)
+            for module, attribute in places:
+                setattr(module, attribute, sliced)
+        self._model.parallelize(self._groups.model_parallel)
+
+    def _fully_shard(self, root: nn.Module) -> list[Any]:
+        """Shard each block as one unit, and the rest as the root's. Then allocate this rank's shards."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        # Casting the inputs would round the loss weights and the rotary tables.
+        precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
+        # A pipeline would gather each block once per micro-batch, so it keeps its stage gathered for the whole step.
+        reshards = self._mesh.pipeline == 1 and self._mesh.fsdp.size > 1
+        inside = set(root.modules())
+        blocks = [block for block in self._model.sharding_units() if block in inside]
+        units: list[Any] = [*blocks, root]
+        for unit in units:
+            is_needed_next = unit in units[-2:]  # The backward pass begins with these.
+            options: dict[str, Any] = {"mp_policy": precision, "reshard_after_forward": reshards and not is_needed_next}
+            fully_shard(unit, mesh=self._groups.fsdp, **options)
+            unit.set_gradient_divide_factor(1.0)  # Sum the gradients, since the loss is already divided by the tokens.
+            unit.set_force_sum_reduction_for_comms(True)
+            if hasattr(unit, "set_reduce_scatter_unused_params") and not isinstance(self._model, BlockModel):
+                unit.set_reduce_scatter_unused_params(True)  # Ranks may use different parameters, such as experts.
+        device = self._world.device
+        root._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+        return units
+
+    def _build_pipelines(self, seq_len: int, layout: BatchLayout) -> tuple[Pipeline, Pipeline]:
+        """One for training, and a short one for evaluation, which has any number of micro-batches."""
+        assert isinstance(self._model, BlockModel)
+        length = -(-seq_len // (self._mesh.context * self._mesh.tensor))
+        shape = layout.micro_batch_size, length, self._model.config.hidden_size
+        hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
+        common = self._roots, self._groups.pipeline, self._world.device, (hidden,) * self._model.state_size
+        return (
+            Pipeline(*common, layout.accumulation_steps, trains=True),
+            Pipeline(*common, self._mesh.pipeline, trains=False),
+        )
+
+    def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
+        factor = loss_scale / total_weight
+        if self._pipelines:
+            return self._counted_once(self._pipelines[0].run(batches, factor))
+        root, total = self._roots[0], torch.zeros_like(total_weight)
+        for number, batch in enumerate(batches, start=1):
+            root.set_requires_all_reduce(number == len(batches))  # The replicas add up their gradients once a step.
+            loss = root(*batch)
+            (loss * factor).backward()
+            total += loss.detach()
+        return self._counted_once(total)
+
+    def _counted_once(self, loss: Tensor) -> Tensor:
+        """All tensor-parallel ranks compute the same loss."""
+        return loss if self._mesh.axis("tensor").rank == 0 else torch.zeros_like(loss)
+
+    def _evaluation_losses(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
+        if self._pipelines:
+            while group := list(islice(batches, self._pipelines[1].micro_batches)):
+                yield self._counted_once(self._pipelines[1].run(group))
+        else:
+            yield from (self._counted_once(self._roots[0](*batch)) for batch in batches)
+        for unit in self._units:  # No backward pass follows, which would free the gathered weights.
+            unit.reshard()
+
+    @torch.no_grad()
+    def update(self, lr: float, loss_scale: float) -> Tensor:
+        gradients = self._complete_gradients()
+        counted = [gradient for name, gradient in gradients.items() if self._counts_gradient(name)]
+        local = gradient_norm(counted).double() if counted else torch.zeros((), dtype=torch.float64)
+        norm = self._world.all_reduce(local.square().to(self._world.device)).sqrt().float() / loss_scale
+        optimizer.configure_step(self._optimizer, lr, norm, self._grad_clip, loss_scale)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def _complete_gradients(self) -> dict[str, Tensor]:
+        """Move FSDP's gradients to the masters, add up those that other ranks have parts of, and return them."""
+        gradients = {}
+        for name, master in self._trained.items():
+            parameter = self._parameters.get(name)
+            if parameter is None or parameter.grad is None:
+                master.grad = torch.zeros_like(master)
+            else:
+                master.grad, parameter.grad = parameter.grad.to_local(), None
+            if master.numel():
+                gradients[name] = master.grad
+        # Each tensor-parallel rank has a copy of these parameters, and sees only a part of their use.
+        copied = [gradient for name, gradient in gradients.items() if not self._partition.is_split(name)]
+        if self._mesh.tensor > 1 and copied:
+            flat = torch.cat([gradient.flatten() for gradient in copied])
+            dist.all_reduce(flat, group=self._groups.tensor)
+            for gradient, total in zip(copied, flat.split([gradient.numel() for gradient in copied]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+        # A tied embedding and head are on the first and the last stage.
+        for name, gradient in gradients.items():
+            if self._mesh.pipeline > 1 and self._is_tied[name]:
+                dist.all_reduce(gradient, group=self._groups.pipeline_ends)
+        return gradients
+
+    def _counts_gradient(self, name: str) -> bool:
+        """Whether this rank is the one of a shard's holders that adds it to the gradient norm."""
+        copied_along = ["replicate"]
+        if not self._partition.is_split(name):
+            copied_along.append("tensor")
+        if self._is_tied[name]:
+            copied_along.append("pipeline")
+        return self._mesh.axis(*copied_along).rank == 0
+
+
+def _slots(modules: Iterable[nn.Module], model: LanguageModel) -> Slots:
+    names = {parameter: name for name, parameter in model.parameters_by_name().items()}
+    slots: Slots = defaultdict(list)
+    for module in modules:
+        for attribute, parameter in module.named_parameters(recurse=False):
+            slots[names[parameter]].append((module, attribute))
+    return slots

@@ -31,10 +31,7 @@ def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     """Open a source's tokens. Text that is not in the token cache yet is tokenised first."""
     if source.kind == "binary":
-        _check_binary(source, config, tokenizer)
-        sidecars = dict(source.sidecars)
-        shards = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
-        return _pretraining_stream(source, shards, config, tokenizer)
+        return _binary_stream(source, config, tokenizer)
     if not source.is_text:
         return _pretraining_stream(source, TokenCache(TokenIdEncoder(config)).shards(source), config, tokenizer)
     assert tokenizer is not None
@@ -50,7 +47,7 @@ def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | 
     return ExampleStream(source.name, [shard for shard, _ in cached], ignored_fields([one for _, one in cached]))
 
 
-def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> None:
+def _binary_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     for record, shard in source.tokenizers.items():
         if tokenizer and not record.agrees_with(tokenizer):
             raise InputError(
@@ -63,6 +60,9 @@ def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer 
         raise InputError(
             f"data.mask_documents=true needs to know which token ends a document in {source.name}. Set data.tokenizer."
         )
+    sidecars = dict(source.sidecars)
+    shards = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
+    return _pretraining_stream(source, shards, config, tokenizer)
 
 
 def _pretraining_stream(

@@ -119,7 +119,6 @@ class TokenStream:
             self.read_checked(start, count, vocab_size)
 
     def highest_id(self) -> int:
-        """Scan every shard for the highest id."""
         return max((shard.highest_id() for shard in self._shards), default=0)
 
     @cached_property

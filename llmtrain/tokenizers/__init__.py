@@ -9,25 +9,16 @@ from typing import Any
 
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage import hub
-from llmtrain.storage.files import read_bytes, read_json_object
+from llmtrain.storage.files import json_bytes, read_bytes, read_json_object
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import WORLD_FILE, BytesTokenizer, WorldTokenizer, published_world_vocabulary
 from llmtrain.tokenizers.conversion.fast import load_quietly, plain_files
 from llmtrain.tokenizers.conversion.from_bytes import holds_ranks, ranks_backend
 from llmtrain.tokenizers.side_files import SIDE_FILES, Files, added_tokens_in, end_token_in, read_side_files
-from llmtrain.tokenizers.stored import STORED_FILE, read_stored, stored_files
 from llmtrain.tokenizers.subword import JSON_FILE, PIECES_FILE, JsonTokenizer, SentencePieceTokenizer
 
-__all__ = [
-    "HUB_FILES",
-    "Tokenizer",
-    "absolute_name",
-    "load_folder_tokenizer",
-    "load_tokenizer",
-    "stored_files",
-    "vocabulary_listing",
-]
-
+STORED_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
+"""It stores the settings that a tokenizer's own files lack."""
 _FILES = {JsonTokenizer.kind: JSON_FILE, SentencePieceTokenizer.kind: PIECES_FILE, WorldTokenizer.kind: WORLD_FILE}
 _OTHER_NAMES = ("*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model")
 """Vocabulary files that, like `_FILES`, use the folder's side files. A file of any other name is loaded alone."""
@@ -60,7 +51,7 @@ def load_folder_tokenizer(
     """Load the tokenizer of a model's or a checkpoint's folder. Return None if it has none."""
     if (folder / "tokenizer").is_dir():
         folder = folder / "tokenizer"
-    stored = read_stored(folder)
+    stored = _read_stored(folder)
     kind, eod_token = stored.get("kind"), eod_token or stored.get("eod_token")
     if kind == BytesTokenizer.kind:
         _refuse_pattern(split_pattern, folder)
@@ -76,6 +67,33 @@ def load_folder_tokenizer(
         return _convert_older_folder(folder, eod_token)
     others = [path for pattern in _OTHER_NAMES for path in folder.glob(pattern)]
     return _load_file(others[0], eod_token, split_pattern) if len(others) == 1 else None
+
+
+def stored_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Return the files from which `load_folder_tokenizer` loads this tokenizer. A name may include a subfolder."""
+    ours = {
+        "format_version": _FORMAT_VERSION,
+        "kind": tokenizer.kind,
+        "eod_token": tokenizer.token_strings()[tokenizer.eod_id],
+        "adds_start": bool(tokenizer.start_ids()),
+        "ignores_added_tokens": tokenizer.ignores_added_tokens,
+        "model_config": dict(tokenizer.model_config),
+        # Files that were rewritten without changing any id keep the fingerprint, until somebody edits them.
+        "checksums": {tokenizer.files_checksum: tokenizer.content_checksum} if tokenizer.files_checksum else {},
+    }
+    return tokenizer.files | {STORED_FILE: json_bytes(ours)}
+
+
+def _read_stored(folder: Path) -> dict[str, Any]:
+    """Read the stored settings. They are empty for a folder that llmtrain did not write."""
+    if not (folder / STORED_FILE).is_file():
+        return {}
+    stored = read_json_object(folder / STORED_FILE)
+    if stored.get("format_version") == 1:
+        return stored | {"ignores_added_tokens": True}
+    if stored.get("format_version") != _FORMAT_VERSION:
+        raise InputError(f"{folder / STORED_FILE} is not of format {_FORMAT_VERSION} or older. Upgrade llmtrain.")
+    return stored
 
 
 def vocabulary_listing(tokenizer: Tokenizer | None, vocab_size: int) -> bytes:
@@ -147,9 +165,7 @@ def _convert_older_folder(folder: Path, eod_token: str | None) -> Tokenizer:
 
 def _refuse_pattern(split_pattern: str | None, tokenizer: Path | str) -> None:
     if split_pattern:
-        raise InputError(
-            f"data.split_pattern is only for a file of tiktoken ranks, which {tokenizer} is not. Unset it."
-        )
+        raise InputError(f"data.split_pattern is only for tiktoken ranks, which {tokenizer} does not hold. Unset it.")
 
 
 def _with_eod_token(tokenizer: Tokenizer, eod_token: str | None) -> Tokenizer:

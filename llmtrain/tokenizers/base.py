@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +14,9 @@ from llmtrain.errors import InputError, did_you_mean
 from llmtrain.tokenizers.side_files import chat_templates_in, named_tokens_in
 
 Ids = Sequence[int] | np.ndarray
+
+_PIECE, _OVERLAP = 1 << 18, 1 << 11
+_WORD_END = re.compile(r"(?<=\w)\W")
 
 
 def as_array(ids: Ids) -> np.ndarray:
@@ -78,6 +81,12 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.encode_batch([text])[0]]
 
+    def encode_documents(self, texts: Sequence[str], *, special_tokens: bool) -> list[Ids]:
+        """Encode long texts in pieces, since the libraries need about a hundred bytes of memory per character."""
+        encode = self.encode_with_markers if special_tokens else self.encode_batch
+        short = iter(encode([text for text in texts if len(text) <= 2 * _PIECE]))
+        return [next(short) if len(text) <= 2 * _PIECE else _in_pieces(text, encode) for text in texts]
+
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """The id of each special token that a chat template may use."""
@@ -109,3 +118,28 @@ class Tokenizer(ABC):
             hint = did_you_mean(token, (string for string in strings if string.startswith("<")))
             raise InputError(f"The tokenizer has no token {token}.{hint} Name one that it has with data.eod_token.")
         return strings.index(token)
+
+
+def _in_pieces(text: str, encode: Callable[[Sequence[str]], Sequence[Ids]]) -> np.ndarray:
+    """Return the ids that `text` has as a whole. Pieces overlap, and are joined only where both give the same ids."""
+
+    def ids_of(start: int, end: int) -> np.ndarray:
+        return np.asarray(encode([text[start:end]])[0], np.int32)
+
+    start = lead = 0  # The present piece is encoded from `start`, and its first `lead` ids belong to the one before.
+    earliest_cut, pieces = _PIECE, []
+    while earliest_cut + 2 * _OVERLAP < len(text):
+        word_end = _WORD_END.search(text, earliest_cut, earliest_cut + _OVERLAP)
+        cut = word_end.start() if word_end else earliest_cut
+        before, around = ids_of(cut - _OVERLAP, cut), ids_of(cut - _OVERLAP, cut + _OVERLAP)
+        after = around[len(before) :]
+        if not (len(after) and np.array_equal(around[: len(before)], before)):  # A token lies across the cut.
+            earliest_cut = cut + max((cut - start - _PIECE) // 4, 1)
+            continue
+        piece = ids_of(start, cut + _OVERLAP)
+        shared = around[len(before) // 2 :]
+        if np.array_equal(piece[-len(shared) :], shared):
+            pieces.append(piece[lead : -len(after)])
+            start, lead = cut - _OVERLAP, len(before)
+        earliest_cut = cut + max(cut - start, _PIECE)
+    return np.concatenate([*pieces, ids_of(start, len(text))[lead:]])

@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -118,14 +119,12 @@ def _parse_line(line: bytes, expected_id: int, where: str) -> bytes:
     """Parse `<id> <Python literal> <length in bytes>`. The literal is parsed, never evaluated."""
     number, _, rest = line.partition(b" ")
     literal, _, length = rest.rpartition(b" ")
-    try:
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if len(line) <= _MAX_LINE_BYTES and literal.startswith((b"'", b'"', b"b'", b'b"')):
             value = literal[1:-1].decode() if _PLAIN_LITERAL.fullmatch(literal) else ast.literal_eval(literal.decode())
             token = value.encode() if isinstance(value, str) else value
             if isinstance(token, bytes) and int(number) == expected_id and int(length) == len(token) > 0:
                 return token
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        pass
     raise InputError(
         f"{where}: expected `{expected_id} 'token' length-in-bytes`, as in an RWKV World vocabulary. "
         "Fix the line, or name another tokenizer."

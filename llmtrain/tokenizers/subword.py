@@ -41,7 +41,6 @@ class JsonTokenizer(Tokenizer):
     def __init__(
         self, files: Files, eod_token: str | None, path: Path = Path(JSON_FILE), ignores_added_tokens: bool = False
     ) -> None:
-        """`path` is used only in error messages."""
         import tokenizers
 
         content = files[JSON_FILE].removeprefix(b"\xef\xbb\xbf")
@@ -116,10 +115,9 @@ class JsonTokenizer(Tokenizer):
 
 def framing_ids(backend: Any) -> tuple[list[int], list[int]]:
     """Return the ids that the post-processor puts before and after a text."""
-    from tokenizers import Tokenizer as Backend
-    from tokenizers import models
+    import tokenizers
 
-    probe = Backend(models.WordLevel({"a": 0}, unk_token="a"))
+    probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     probe.post_processor = backend.post_processor
     marked = probe.encode("a")
     place = marked.special_tokens_mask.index(0)

@@ -7,7 +7,6 @@ import shlex
 import signal
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.data import DataConfig
@@ -67,9 +66,7 @@ def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.sources.selection import find_held_out, is_documentation, without_copies
     from llmtrain.tokenizers import absolute_name, load_tokenizer
 
-    given: dict[str, Any] = {
-        key.name: value for key in fields(DataConfig) if (value := getattr(options, key.name, None))
-    }
+    given = {key.name: vars(options)[key.name] for key in fields(DataConfig) if vars(options).get(key.name)}
     config = replace(DataConfig(**given), tokenizer=absolute_name(options.tokenizer))
     if options.revision:
         config = replace(config, revisions=dict.fromkeys(options.inputs, options.revision))
@@ -79,13 +76,9 @@ def _prepare(options: argparse.Namespace) -> None:
         raise InputError(f"--output {whole} is a folder. Give the start of the files' names, as in {whole / 'data'}.")
     whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
 
-    def is_dataset(name: str) -> bool:
-        return bool(options.subset or options.split or options.revision) or looks_like_a_dataset(name)
-
-    sources = [
-        find_source(name, "hf" if is_dataset(name) else "jsonl", "INPUT", config, config.split, trains=True)
-        for name in options.inputs
-    ]
+    is_dataset = options.subset or options.split or options.revision
+    formats = {name: "hf" if is_dataset or looks_like_a_dataset(name) else "jsonl" for name in options.inputs}
+    sources = [find_source(name, formats[name], "INPUT", config, config.split, trains=True) for name in options.inputs]
     files = list(dict.fromkeys(file for source in sources for file in source.files))
     if len(sources) > 1:
         files = without_copies(files, config)

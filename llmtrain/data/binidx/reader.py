@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,6 @@ _BLOCK = 1 << 22
 
 
 class _Column(NamedTuple):
-    """One array of the index."""
-
     dtype: str
     length: int
     offset: int
@@ -134,9 +132,7 @@ class BinIdx(Sequence[np.ndarray]):
             raise self._damaged(f"its dtype code {code} is not that of an integer type")
         expected = self._documents.offset + 8 * documents
         if size not in (expected, expected + optional_bytes) or self._lengths.length != count:
-            raise self._damaged(
-                f"it has {size:,} bytes where its header implies {expected:,} (truncated, or fairseq's)"
-            )
+            raise self._damaged(f"it has {size:,} bytes, but its header implies {expected:,} (truncated, or fairseq's)")
         self.dtype = np.dtype(DTYPES[code])
         self._sequences: int = count
         self._start_unit = self.dtype.itemsize if header.startswith(MAGIC) else 1
@@ -154,7 +150,6 @@ class BinIdx(Sequence[np.ndarray]):
 
     @property
     def tokens(self) -> np.ndarray:
-        """All the ids as one flat array."""
         return np.frombuffer(memory_map(self.bin_path, self._version), self.dtype)
 
     def read(self, start: int, end: int) -> np.ndarray:
@@ -168,7 +163,6 @@ class BinIdx(Sequence[np.ndarray]):
         return locate_document(self._parts, number) if self._parts else (str(self.bin_path), number)
 
     def document_at(self, position: int) -> int:
-        """Return the number of the document that holds the token at `position`."""
         return bisect_right(range(len(self)), position, key=self.document_start) - 1
 
     def document_start(self, number: int) -> int:
@@ -181,7 +175,6 @@ class BinIdx(Sequence[np.ndarray]):
         return int(self._column(self._starts)[sequence]) // self._start_unit
 
     def document_starts(self, first: int = 0, end: int | None = None) -> np.ndarray:
-        """Return the `document_start` of each document in `range(first, end)`."""
         end = len(self) if end is None else end
         sequences = self._column(self._documents)[first:end] if self._has_documents else np.arange(first, end)
         starts, is_inside = np.full(len(sequences), self.token_count), sequences < self._sequences
@@ -191,11 +184,7 @@ class BinIdx(Sequence[np.ndarray]):
     def __len__(self) -> int:
         return self._documents.length - 1 if self._has_documents else self._sequences
 
-    @overload
-    def __getitem__(self, index: int) -> np.ndarray: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
-    def __getitem__(self, index: int | slice) -> np.ndarray | list[np.ndarray]:
+    def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         number = range(len(self))[operator.index(index)]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from llmtrain.data.binidx.reader import highest_id_in, memory_map
-from llmtrain.data.readers.inputs import unreadable
 from llmtrain.errors import InputError, first_line
+from llmtrain.storage.files import reporting_read_errors
 
 _LLM_C_HEADER, _LLM_C_BYTES = struct.Struct("<3i"), 1024
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -20,7 +20,7 @@ class TokenArray:
     def __init__(self, path: Path, dtype: str | None) -> None:
         """`dtype` is used only for a file with no header."""
         self.bin_path, self._is_by_column = path, False
-        try:
+        with reporting_read_errors(path):
             status = path.stat()
             with path.open("rb") as file:
                 start = file.read(_LLM_C_HEADER.size)
@@ -28,8 +28,6 @@ class TokenArray:
                 self._open_npy()
             else:
                 self._open_flat(start, status.st_size, dtype)
-        except OSError as error:
-            raise unreadable(path, error) from None
         self._version = (status.st_ino, status.st_size, status.st_mtime_ns)
         self.token_count = self._rows * self._width
 

@@ -10,17 +10,14 @@ import numpy as np
 from llmtrain.data.binidx.reader import DTYPES, HEADER, MAGIC
 from llmtrain.storage.files import sync_folder, temporary_name
 
+_CODES = {np.dtype(name): code for code, name in DTYPES.items()}
 _LENGTH = np.dtype("<i4")
 _BLOCK = 1 << 20
 
 
-def _type_code(vocab_size: int) -> int:
-    """Return the code of the narrowest integer type that every other binidx reader knows."""
-    return 8 if vocab_size <= 1 << 16 else 4
-
-
 def storage_type(vocab_size: int) -> np.dtype:
-    return np.dtype(DTYPES[_type_code(vocab_size)])
+    """Return the narrowest integer type that every other binidx reader knows."""
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<i4")
 
 
 def with_ending(prefix: Path, ending: str) -> Path:
@@ -41,7 +38,7 @@ class BinIdxWriter:
     def __init__(self, prefix: Path, vocab_size: int, tokens: int = 0, documents: int = 0) -> None:
         """Resume after that many tokens and documents of an earlier writer, if its temporary files hold them."""
         self._bin_path, self._idx_path = with_ending(prefix, ".bin"), with_ending(prefix, ".idx")
-        self._code, self._dtype = _type_code(vocab_size), storage_type(vocab_size)
+        self._dtype = storage_type(vocab_size)
         self._temporary = temporary_name(self._bin_path), temporary_name(with_ending(prefix, ".lengths"))
         sizes = tokens * self._dtype.itemsize, documents * _LENGTH.itemsize
         files = list(zip(self._temporary, sizes, strict=True))
@@ -62,7 +59,7 @@ class BinIdxWriter:
         self.sync()
         count = self._temporary[1].stat().st_size // _LENGTH.itemsize
         with temporary_name(self._idx_path).open("wb") as index:
-            index.write(HEADER.pack(MAGIC, 1, self._code, count, count + 1))
+            index.write(HEADER.pack(MAGIC, 1, _CODES[self._dtype], count, count + 1))
             index.writelines(block.data for block in self._length_blocks(count))
             position = 0
             for lengths in self._length_blocks(count):

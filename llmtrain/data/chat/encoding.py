@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from copy import deepcopy
+from functools import cached_property
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmtrain.data.chat.jinja import Span
-from llmtrain.data.sft.conversations import Conversation
+from llmtrain.data.chat.transcript import Span, Transcript
 from llmtrain.errors import InputError
-from llmtrain.tokenizers.conversion.fast import copy_of
 from llmtrain.tokenizers.subword import JsonTokenizer
 
 
@@ -32,29 +32,24 @@ def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def masked_text(
-    conversation: Conversation, text: str, render: Callable[[Conversation], str], specials: re.Pattern[str]
-) -> str:
-    """Return `text` with the first character changed in each special token that comes from the record's own text.
+def masked_text(transcript: Transcript, specials: re.Pattern[str]) -> str:
+    """Return the text with the first character changed in each special token that comes from the record itself.
 
     The special tokens that remain are the template's. A token that the template acts on (it may split an answer at
     `</think>`) changes the length of the text when it is masked, so it remains too.
     """
-    parts, masked = [*conversation.messages, conversation.variables], text
+    parts, masked = [*transcript.messages, transcript.variables], transcript.text
     for number, part in enumerate(parts):
         strings: list[str] = []
         map_strings(part, strings.append)
         found = {token for string in strings for token in specials.findall(string)}
         for token in sorted(found, key=lambda token: (-len(token), token)):
-            changed = [*parts[:number], map_strings(parts[number], partial(_mask, token)), *parts[number + 1 :]]
+            mask = methodcaller("replace", token, ("^" if token[0] == "~" else "~") + token[1:])
+            changed = [*parts[:number], map_strings(parts[number], mask), *parts[number + 1 :]]
             with suppress(InputError):
-                if len(attempt := render(Conversation(changed[:-1], changed[-1]))) == len(text):
+                if len(attempt := transcript.render(changed[:-1], changed[-1])) == len(masked):
                     parts, masked = changed, attempt
     return masked
-
-
-def _mask(token: str, text: str) -> str:
-    return text.replace(token, ("^" if token[0] == "~" else "~") + token[1:])
 
 
 class ChatEncoder:
@@ -111,7 +106,7 @@ class ChatEncoder:
         """A copy of the tokenizer that matches aliases, and a map from each alias's id to the original id."""
         from tokenizers import AddedToken
 
-        backend = copy_of(self._tokenizer.backend)
+        backend = deepcopy(self._tokenizer.backend)
         added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self._special_tokens}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_special_tokens([token.content for token in added.values()])

@@ -12,8 +12,7 @@ import numpy as np
 from llmtrain.config.data import DataConfig
 from llmtrain.data.chat.builtin import builtin_source, scored_markers
 from llmtrain.data.chat.encoding import ChatEncoder, Tokens, masked_text
-from llmtrain.data.chat.jinja import Renderer
-from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Transcript
+from llmtrain.data.chat.transcript import PRINTED_FIELDS, ControlTokens, Renderer, Transcript
 from llmtrain.data.sft.conversations import Conversation
 from llmtrain.data.sft.fields import field_error, is_empty, is_metadata
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, Message, message
@@ -54,7 +53,6 @@ class ChatTemplate:
         self._control = control._replace(closing=list(filter(None, (last, earlier))))
         self.ends_the_last_answer = last is not None
         self.stop_ids = [self._special_ids[token] for token in dict.fromkeys([last or earlier or end, end])]
-        """The tokens at which generation stops."""
         self._markers = pattern_for(scored_markers(config.template))
         kept_as_text = [*self._special_ids, *scored_markers(config.template)]
         self._kept_as_text = pattern_for([] if config.special_tokens else kept_as_text)
@@ -66,7 +64,7 @@ class ChatTemplate:
         """Return the ids up to where the next answer begins."""
         transcript = Transcript(self._render, conversation, as_prompt=True)
         self._check_turns(transcript, len(transcript.text), set())
-        return self._encode(transcript.text, self._masked(transcript, as_prompt=True)).ids
+        return self._encode(transcript.text, masked_text(transcript, self._kept_as_text)).ids
 
     def encode(
         self, conversation: Conversation, ignored: set[str], max_length: int | None = None
@@ -91,7 +89,7 @@ class ChatTemplate:
         self, conversation: Conversation, ignored: set[str], max_length: int | None
     ) -> tuple[list[int], np.ndarray]:
         transcript = Transcript(self._render, conversation)
-        masked = self._masked(transcript, as_prompt=False)
+        masked = masked_text(transcript, self._kept_as_text)
         tokens = self._encode(transcript.text, masked)
         kept = Tokens(tokens.ids[:max_length], tokens.starts[:max_length], tokens.ends[:max_length])
         self._check_variables(transcript)
@@ -109,13 +107,6 @@ class ChatTemplate:
                     span = own[0][0], max(own[-1][1], span[1])
                 scoring[tokens.touching(span)] = Scoring.CONTEXT_ONLY if CONTEXT_ONLY in turn else Scoring.ANSWER
         return scoring
-
-    def _masked(self, transcript: Transcript, *, as_prompt: bool) -> str:
-        def render(conversation: Conversation) -> str:
-            return self._render(conversation.messages, conversation.variables, as_prompt=as_prompt)
-
-        given = Conversation(transcript.messages, transcript.variables)
-        return masked_text(given, transcript.text, render, self._kept_as_text)
 
     def _check_variables(self, transcript: Transcript) -> None:
         source = self._render.source_for(transcript.variables)

@@ -1,22 +1,75 @@
-"""A rendered conversation, and where each of its turns lies in the text.
+"""Renders a conversation in transformers' own sandbox, and finds where each of its turns lies in the text.
 
 A template may trim, move or drop what it is given, so a field is found by experiment: render the conversation again
 with that field replaced, and see which part of the text changes.
 """
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
+from functools import partial
 from typing import Any, NamedTuple
 
-from llmtrain.data.chat.jinja import Renderer, Span
 from llmtrain.data.sft.conversations import Conversation
-from llmtrain.data.sft.turns import REASONING, TOOL_CALLS, Message
-from llmtrain.errors import InputError
+from llmtrain.data.sft.turns import CONTEXT_ONLY, REASONING, TOOL_CALLS, Message
+from llmtrain.errors import InputError, first_line
 
+Span = tuple[int, int]
+"""A start and an end in the rendered text."""
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
+_GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _PROBE = "\ue000"
 PRINTED_FIELDS = (REASONING, "content", TOOL_CALLS)
+
+
+def uses_current_date(sources: dict[str, str]) -> bool:
+    return any(map(_TODAY.search, sources.values()))
+
+
+class Renderer:
+    def __init__(self, sources: dict[str, str], named_tokens: dict[str, Any], day: str | None) -> None:
+        """With `day`, a template that prints the date gives the same text whenever the data is tokenised."""
+        self.sources = {name: _with_fixed_date(source, day) if day else source for name, source in sources.items()}
+        self.named_tokens = named_tokens
+
+    def source_for(self, variables: dict[str, Any]) -> str:
+        return self.sources["tool_use" if "tools" in variables and "tool_use" in self.sources else "default"]
+
+    def __call__(self, messages: list[Message], variables: dict[str, Any], *, as_prompt: bool = False) -> str:
+        return self._render(messages, variables, add_generation_prompt=as_prompt)[0][0]
+
+    def generation_blocks(self, messages: list[Message], variables: dict[str, Any]) -> list[Span]:
+        """Return the spans that the template itself marks as the assistant's, with `{% generation %}`."""
+        if not _GENERATION_BLOCK.search(self.source_for(variables)):
+            return []
+        return self._render(messages, variables, return_assistant_tokens_mask=True)[1][0]
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], **options: bool) -> Any:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        shown = list(map(_for_template, messages))
+        try:
+            source = self.source_for(variables)
+            return render_jinja_template([shown], chat_template=source, **options, **self.named_tokens | variables)
+        except Exception as error:  # A template can raise any exception.
+            raise InputError(
+                f"the chat template refuses this conversation: {first_line(error)}. "
+                "Fix the record, or choose another data.template."
+            ) from None
+
+
+def _with_fixed_date(source: str, day: str) -> str:
+    return _TODAY.sub(lambda call: json.dumps(date.fromisoformat(day).strftime(call[2]), ensure_ascii=False), source)
+
+
+def _for_template(message: Message) -> Message:
+    """Return a message as templates get it, with the reasoning under all three names that they use for it."""
+    shown = {key: value for key, value in message.items() if key != CONTEXT_ONLY}
+    return shown | dict.fromkeys(("thinking", "reasoning"), shown[REASONING]) if REASONING in shown else shown
 
 
 class ControlTokens(NamedTuple):
@@ -28,19 +81,19 @@ class ControlTokens(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, render: Renderer, conversation: Conversation, *, as_prompt: bool = False) -> None:
-        self._render, self._as_prompt = render, as_prompt
+    def __init__(self, renderer: Renderer, conversation: Conversation, *, as_prompt: bool = False) -> None:
+        self._renderer, self.render = renderer, partial(renderer, as_prompt=as_prompt)
         self.messages, self.variables = conversation.messages, conversation.variables
-        self.text = render(self.messages, self.variables, as_prompt=as_prompt)
+        self.text = self.render(self.messages, self.variables)
         self._field_spans: dict[tuple[int, str], Span | None] = {}
 
     def field_span(self, turn: int, field: str) -> Span | None:
         """Return where a turn's field is in the text, or None if the template does not print it."""
         if (turn, field) not in self._field_spans:
-            messages = self.messages.copy()
-            messages[turn] = _with_probe(messages[turn], field)
-            probed = self._render(messages, self.variables, as_prompt=self._as_prompt)
-            self._field_spans[turn, field] = _changed_span(self.text, probed)
+            messages, message = self.messages.copy(), self.messages[turn]
+            probe = [*map(_call_with_probe, message[field])] if field == TOOL_CALLS else _probe_like(message.get(field))
+            messages[turn] = message | {field: probe}
+            self._field_spans[turn, field] = _changed_span(self.text, self.render(messages, self.variables))
         return self._field_spans[turn, field]
 
     def turn_span(self, turn: int) -> Span | None:
@@ -54,15 +107,20 @@ class Transcript:
     def uses_variable(self, name: str) -> bool:
         others = {key: value for key, value in self.variables.items() if key != name}
         with suppress(InputError):
-            return self._render(self.messages, others, as_prompt=self._as_prompt) != self.text
+            return self.render(self.messages, others) != self.text
         return True
 
     def answer_span(self, turn: int, tokens: ControlTokens) -> Span | None:
         """Return what the model has to write: from the end of the generation prompt through the end-of-turn token."""
         if (span := self.turn_span(turn)) is None:
             return None
-        closing = self.closing_token(turn, tokens)
-        return self._answer_start(turn, span[0]), closing.end() if closing else self._closing_text_end(turn, span[1])
+        start = self._answer_start(turn, span[0])
+        if closing := self.closing_token(turn, tokens):
+            return start, closing.end()
+        with suppress(InputError):  # With no closing token, it ends after the text that follows it as the last turn.
+            shorter = Transcript(self._renderer, Conversation(self.messages[: turn + 1], self.variables))
+            return start, self._end_of_shared_text(shorter, turn) or span[1]
+        return start, span[1]
 
     def closing_token(self, turn: int, tokens: ControlTokens) -> re.Match[str] | None:
         """Find the special token that ends a turn: a usual closing token before the next turn, or else the first."""
@@ -77,18 +135,11 @@ class Transcript:
     def _answer_start(self, turn: int, first_field: int) -> int:
         with suppress(InputError):  # A template need not accept the conversation up to this turn.
             if turn:
-                prompt = Transcript(self._render, Conversation(self.messages[:turn], self.variables), as_prompt=True)
+                prompt = Transcript(self._renderer, Conversation(self.messages[:turn], self.variables), as_prompt=True)
                 if self.text.startswith(prompt.text):
                     return len(prompt.text)
                 return min(self._end_of_shared_text(prompt, turn - 1) or first_field, first_field)
         return first_field
-
-    def _closing_text_end(self, turn: int, last_field_end: int) -> int:
-        """Return where a turn with no closing token ends: after the text that would follow it as the last turn."""
-        with suppress(InputError):
-            shorter = Transcript(self._render, Conversation(self.messages[: turn + 1], self.variables))
-            return self._end_of_shared_text(shorter, turn) or last_field_end
-        return last_field_end
 
     def _end_of_shared_text(self, other: "Transcript", turn: int) -> int | None:
         """Return where the two texts stop agreeing after `turn`. A template may rewrite the turns before it."""
@@ -96,12 +147,6 @@ class Transcript:
             return None
         shared = self.text[here[1] :][: _shared_length(self.text[here[1] :], other.text[there[1] :])]
         return here[1] + len(re.sub("<[^<>]*$", "", shared))  # `<think>` and `<tool_call>` share no part.
-
-
-def _with_probe(message: Message, field: str) -> Message:
-    if field == TOOL_CALLS:
-        return message | {field: list(map(_call_with_probe, message[field]))}
-    return message | {field: _probe_like(message.get(field))}
 
 
 def _call_with_probe(call: dict[str, Any]) -> dict[str, Any]:
@@ -124,6 +169,4 @@ def _changed_span(text: str, other: str) -> Span | None:
 
 
 def _shared_length(first: str, second: str) -> int:
-    return bisect_left(
-        range(min(len(first), len(second))), True, key=lambda end: not second.startswith(first[: end + 1])
-    )
+    return bisect_left(range(len(first)), True, key=lambda end: not second.startswith(first[: end + 1]))

@@ -13,11 +13,11 @@ from llmtrain.data.binidx.sidecar import SKIPPED_ENDING, TOKEN_IDS, Sidecar, war
 from llmtrain.data.binidx.writer import with_ending
 from llmtrain.data.prepare.converter import Converter, check_disk_space, job_checksum, text_bytes, token_bytes
 from llmtrain.data.prepare.encoders import ChunkEncoder
-from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, size_of, unreadable
+from llmtrain.data.readers.inputs import HubFile, InputFile, ending, file_stamp, size_of
 from llmtrain.data.sources import embedded
 from llmtrain.data.sources.paths import SourceFiles
 from llmtrain.errors import InputError, first_line
-from llmtrain.storage.files import cache_folder, checksum, file_checksum
+from llmtrain.storage.files import cache_folder, checksum, file_checksum, reporting_read_errors
 from llmtrain.system.console import format_bytes
 from llmtrain.system.rank_info import RankInfo
 
@@ -120,10 +120,8 @@ class TokenCache:
                 return known.split()[2]
         if not may_hash:
             return "unknown"
-        try:
+        with reporting_read_errors(file):
             digest = file_checksum(file)
-        except OSError as error:
-            raise unreadable(file, error) from None
         with suppress(OSError):  # A cache that someone else filled may be read-only.
             memo.write_text(f"{stamp}{digest}\n")
         return digest

@@ -56,13 +56,16 @@ def check_disk_space(encoder: ChunkEncoder, files: Sequence[InputFile], folder: 
 class Converter:
     def __init__(self, encoder: ChunkEncoder, name: str, files: Sequence[InputFile]) -> None:
         """`files` are all the files that `convert` will be given, and `name` is what the user calls them."""
-        self._encoder, self._progress = encoder, _Progress(name, files)
+        self._encoder, self._total, self._done = encoder, sum(map(size_of, files)), 0
+        self._title = f"Tokenising {name} ({format_count(len(files), 'file')}, {format_bytes(self._total)})"
+        self._bar: tqdm | None = None
         useful = min(usable_cores(), text_bytes(files) // _BYTES_PER_WORKER)
         self._workers = Workers(encoder, encoder.config.workers or (useful if useful > 1 else 0))
 
     def close(self) -> None:
         self._workers.close()
-        self._progress.close()
+        if self._bar is not None:
+            self._bar.close()
 
     def convert(
         self,
@@ -92,30 +95,17 @@ class Converter:
 
     def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
         """Yield (file number, chunk), skipping the first `begun - 1` files and `done` chunks of the next."""
-        encoder, advance = self._encoder, self._progress.advance
+        encoder, advance = self._encoder, self._advance
         end_token = encoder.tokenizer_record.eod_token if encoder.tokenizer_record else None
         for number, file in enumerate(files):
             if number < begun - 1:
                 advance(size_of(file) if file else 0)
                 continue
-            chunks = read_chunks(file, encoder.config, advance, end_token) if file else encoder.embedded_chunks()
+            chunks = read_chunks(file, encoder.config, advance, end_token) if file else embedded.chunks(encoder.config)
             yield from ((number, chunk) for chunk in islice(chunks, done if number < begun else 0, None))
 
-
-class _Progress:
-    """Shows a bar on a terminal, or else logs a line at each tenth. It appears only in the process that tokenises."""
-
-    def __init__(self, name: str, files: Sequence[InputFile]) -> None:
-        self._total = sum(map(size_of, files))
-        self._title = f"Tokenising {name} ({format_count(len(files), 'file')}, {format_bytes(self._total)})"
-        self._done = 0
-        self._bar: tqdm | None = None
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def advance(self, size: int) -> None:
+    def _advance(self, size: int) -> None:
+        """Show a bar on a terminal, or else log each tenth. It appears only in the process that tokenises."""
         if self._bar is None:
             progress_logger.info(self._title)
             self._bar = tqdm(total=self._total, unit="B", unit_scale=True, leave=False, disable=None)

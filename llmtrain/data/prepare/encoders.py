@@ -1,7 +1,7 @@
 """Encoders that turn a chunk of records into documents of ids: from text, given ids or fine-tuning examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,26 +13,15 @@ from llmtrain.data.binidx.sidecar import TOKEN_IDS, TokenizerRecord
 from llmtrain.data.binidx.writer import storage_type
 from llmtrain.data.chat.encoding import map_strings
 from llmtrain.data.chat.template import ChatTemplate, Scoring
-from llmtrain.data.readers.chunks import Chunk, to_chunks
+from llmtrain.data.readers.chunks import Chunk
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
-from llmtrain.data.readers.documents import (
-    IGNORED,
-    TOKEN_FIELDS,
-    AmbiguousError,
-    Document,
-    Notes,
-    has_token_ids,
-    read_token_ids,
-    text_of,
-)
+from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Notes, has_token_ids, read_token_ids, text_of
 from llmtrain.data.readers.inputs import ending
 from llmtrain.data.sft.conversations import Conversation, is_conversation, read_conversation
-from llmtrain.data.sft.fields import Fields, refuse_if_unsupported
-from llmtrain.data.sources import embedded
+from llmtrain.data.sft.fields import Fields
 from llmtrain.errors import InputError
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.tokenizers.base import Ids, as_array
-from llmtrain.tokenizers.long_texts import encode_documents
 
 
 class Encoded(NamedTuple):
@@ -46,15 +35,11 @@ class ChunkEncoder(ABC):
     options: dict[str, Any]
     """Everything that determines the output, apart from the files and the tokenizer."""
     id_limit: int
-    tokenizer: Tokenizer | None
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer | None, keys: tuple[str, ...]) -> None:
         self.config, self.tokenizer = config, tokenizer
+        self.fingerprint = tokenizer.fingerprint if tokenizer else None
         self.options = {key: getattr(config, key) for key in ("encoding", "skip_bad", *keys)}
-
-    @property
-    def fingerprint(self) -> str | None:
-        return self.tokenizer.fingerprint if self.tokenizer else None
 
     @cached_property
     def tokenizer_record(self) -> TokenizerRecord | None:
@@ -63,12 +48,6 @@ class ChunkEncoder(ABC):
 
     @abstractmethod
     def __call__(self, chunk: Chunk) -> Encoded: ...
-
-    def embedded_records(self) -> list[Any]:
-        return list(map(Document, embedded.documents()))
-
-    def embedded_chunks(self) -> Iterator[Chunk]:
-        return to_chunks(embedded.NAME, "record", ((n, record, 0) for n, record in enumerate(self.embedded_records())))
 
     def _joined(self, parts: Sequence[Ids], lengths: list[int], notes: Notes) -> Encoded:
         dtype = storage_type(self.id_limit)
@@ -98,7 +77,7 @@ class TextEncoder(ChunkEncoder):
             return notes.fix_surrogates(text, where)
 
         texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
-        documents = encode_documents(self.tokenizer, texts, special_tokens=config.special_tokens)
+        documents = self.tokenizer.encode_documents(texts, special_tokens=config.special_tokens)
         end = as_array([self.tokenizer.eod_id])
         parts = [part for ids in documents for part in (ids, end)]
         return self._joined(parts, [len(ids) + 1 for ids in documents], notes)
@@ -146,9 +125,6 @@ class ExampleEncoder(ChunkEncoder):
         examples = list(notes.read_each(chunk.records(), partial(self._example, notes), skip_bad=self.config.skip_bad))
         return self._joined(examples, list(map(len, examples)), notes)
 
-    def embedded_records(self) -> list[Any]:
-        return embedded.examples()
-
     def _example(self, notes: Notes, record: Any, where: str) -> np.ndarray | None:
         """Encode one record. Return None if no answer is left within `data.seq_len`."""
         max_length, ignored = self.config.seq_len + 1, set[str]()
@@ -157,12 +133,12 @@ class ExampleEncoder(ChunkEncoder):
             if given:
                 ids, scoring = given[0].tolist(), self._given_scoring(record, *given, ignored)[:max_length]
             else:
-                conversation = self._conversation(record, notes, where, ignored)
+                read, fix = read_conversation(record, self.config, ignored), partial(notes.fix_surrogates, where=where)
+                conversation = Conversation(map_strings(read.messages, fix), map_strings(read.variables, fix))
                 ids, scoring = self._template.encode(conversation, ignored, max_length)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        for name in ignored:
-            notes.count(IGNORED + name, where)
+        notes.ignore(ignored, where, limit=None)
         notes.counts["examples"] += 1
         if len(ids) < 2 or (self.config.loss_mask and not (scoring[1:] == Scoring.ANSWER).any()):
             notes.counts["no answer"] += 1
@@ -171,19 +147,14 @@ class ExampleEncoder(ChunkEncoder):
         is_scored = scoring > (Scoring.PROMPT if self.config.loss_mask else Scoring.CONTEXT_ONLY)
         return 2 * np.array(ids[:max_length]) + is_scored
 
-    def _conversation(self, record: Any, notes: Notes, where: str, ignored: set[str]) -> Conversation:
-        read = read_conversation(record, self.config, ignored)
-        fix = partial(notes.fix_surrogates, where=where)
-        return Conversation(map_strings(read.messages, fix), map_strings(read.variables, fix))
-
     def _given_scoring(
         self, record: dict[str, Any], ids: np.ndarray, is_scored: np.ndarray | None, ignored: set[str]
     ) -> np.ndarray:
         """Return a tokenised record's `Scoring`. Its other fields hold the original text, and are ignored."""
-        fields = Fields(record, {}, self.config.ignore_fields, ignored)
-        for name in fields.rest.keys() - set(TOKEN_FIELDS):
-            refuse_if_unsupported(name, record[name])
-            ignored.add(name)
+        others = {name: value for name, value in record.items() if name not in TOKEN_FIELDS}
+        fields = Fields(others, {}, self.config.ignore_fields, ignored)
+        fields.refuse_unsupported()
+        ignored.update(others)
         if is_scored is None and self.config.loss_mask and is_conversation(fields.rest):
             raise InputError(
                 "input_ids comes without labels, so the answer's tokens are not known. Add labels, or remove "

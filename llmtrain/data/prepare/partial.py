@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -119,12 +119,8 @@ class PartialOutput:
         return self.sidecar
 
     def close(self) -> None:
-        with ExitStack() as stack, suppress(OSError):  # A failure to write has been raised already.
-            stack.callback(self._discard_unless_saved)
-            with self._log:
-                self._writer.close()
-
-    def _discard_unless_saved(self) -> None:
+        with suppress(OSError), self._log:  # A failure to write has been raised already.
+            self._writer.close()
         if not self._progress_path.exists():
             self._writer.discard()
             self._log_path.unlink(missing_ok=True)

@@ -13,14 +13,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import IO, Any, Generic, TypeVar
+from contextlib import ExitStack, closing, suppress
+from itertools import cycle
+from typing import Any, Generic, TypeVar
 
 from llmtrain.errors import Failure
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Label = TypeVar("Label")
 
 _GROUPS_AHEAD, _BYTES_AHEAD = 3, 1 << 30
 # Each message interrupts a worker, so items that are quick to process are sent in groups.
@@ -33,7 +33,7 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 class _Worker:
     """A worker process. It exits when its input closes, so it never outlives the parent."""
 
-    def __init__(self, function: bytes) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
@@ -42,13 +42,12 @@ class _Worker:
             start_new_session=True,  # Only the parent handles Ctrl-C.
         )
         assert self._process.stdin and self._process.stdout
-        self._input: IO[bytes] = self._process.stdin
-        self._output: IO[bytes] = self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
         with suppress(OSError, AttributeError):
             for pipe in (self._input, self._output):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._sender = ThreadPoolExecutor(1)
-        self.send(function)
+        self.send(pickle.dumps(function))
 
     def send(self, *pickles: bytes) -> None:
         self._sender.submit(lambda: (self._input.writelines(pickles), self._input.flush()))
@@ -72,40 +71,30 @@ class _Worker:
 class Workers(Generic[Item, Result]):
     def __init__(self, function: Callable[[Item], Result], count: int) -> None:
         """With a `count` of 0, this process does the work. Workers start when they are first needed."""
-        self._function, self._count = function, count
-        self._started: list[_Worker] = []
+        self._function, self._count, self._started = function, count, ExitStack()
+        self._turns = cycle(self._started.enter_context(closing(_Worker(function))) for _ in range(count))
         self._items_per_group = 1.0
 
-    def map(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[Label, Result]]:
+    def map(self, items: Iterable[tuple[Any, Item]]) -> Iterator[tuple[Any, Result]]:
         """Yield the results in order. A failure of `items` or of the function is raised at its place in the order."""
         if not self._count:
             yield from ((label, self._function(item)) for label, item in items)
             return
-        pending: deque[tuple[list[Label], _Worker, int]] = deque()
+        pending: deque[tuple[list[Any], _Worker, int]] = deque()
+        failures: list[Failure] = []
+        for labels, pickles in self._grouped(items, failures):
+            worker = next(self._turns)
+            worker.send(pickle.dumps(len(pickles)), *pickles)
+            pending.append((labels, worker, sum(map(len, pickles))))
+            while len(pending) >= _GROUPS_AHEAD * self._count or sum(size for *_, size in pending) >= _BYTES_AHEAD:
+                yield from self._results(*pending.popleft()[:2])
+        for labels, worker, _ in pending:
+            yield from self._results(labels, worker)
+        if failures:
+            raise failures[0]
 
-        def has_room() -> bool:
-            return len(pending) < _GROUPS_AHEAD * self._count and sum(size for *_, size in pending) < _BYTES_AHEAD
-
-        numbered, failure = enumerate(self._grouped(items)), None
-        while True:
-            try:
-                while not failure and has_room() and (entry := next(numbered, None)):
-                    number, (labels, pickles) = entry
-                    if len(self._started) <= number % self._count:
-                        self._started.append(_Worker(pickle.dumps(self._function)))
-                    worker = self._started[number % self._count]
-                    worker.send(pickle.dumps(len(pickles)), *pickles)
-                    pending.append((labels, worker, sum(map(len, pickles))))
-            except Failure as error:
-                failure = error
-            if not pending:
-                break
-            labels, worker, _ = pending.popleft()
-            yield from zip(labels, self._results_from(worker), strict=True)
-        if failure:
-            raise failure
-
-    def _grouped(self, items: Iterable[tuple[Label, Item]]) -> Iterator[tuple[list[Label], list[bytes]]]:
+    def _grouped(self, items: Iterable[tuple[Any, Item]], failures: list[Failure]) -> Iterator[tuple[list, list]]:
+        """Yield (labels, pickles). A failure of `items` ends the last group, and is added to `failures`."""
         labels, pickles, size = [], [], 0
         try:
             for label, item in items:
@@ -114,32 +103,21 @@ class Workers(Generic[Item, Result]):
                 if (size := size + len(pickles[-1])) >= _BYTES_PER_GROUP or len(labels) >= self._items_per_group:
                     yield labels, pickles
                     labels, pickles, size = [], [], 0
-        except Failure:
-            if labels:
-                yield labels, pickles
-            raise
+        except Failure as failure:
+            failures.append(failure)
         if labels:
             yield labels, pickles
 
-    def _results_from(self, worker: _Worker) -> Iterator[Result]:
-        results, seconds = worker.receive()
+    def _results(self, labels: list[Any], worker: _Worker) -> Iterator[tuple[Any, Result]]:
+        results, failure, seconds = worker.receive()
         # The group size at most doubles, since a few quick items say little about the next ones.
         self._items_per_group = len(results) * _SECONDS_PER_GROUP / max(seconds, _SECONDS_PER_GROUP / 2)
-        for result in results:
-            if isinstance(result, Failure):
-                raise result
-            yield result
+        yield from zip(labels, results, strict=not failure)
+        if failure:
+            raise failure
 
     def close(self) -> None:
-        for worker in self._started:
-            worker.close()
-
-
-def _result_or_failure(function: Callable[[Item], Result], item: Item) -> Result | Failure:
-    try:
-        return function(item)
-    except Failure as failure:
-        return failure
+        self._started.close()
 
 
 def _serve() -> None:
@@ -150,9 +128,13 @@ def _serve() -> None:
         gc.freeze()  # The collector need not walk the vocabulary again and again.
         while True:
             items = [pickle.load(sys.stdin.buffer) for _ in range(pickle.load(sys.stdin.buffer))]
-            start = time.monotonic()
-            results = [_result_or_failure(function, item) for item in items]
-            pickle.dump((results, time.monotonic() - start), output)
+            start, results, failure = time.monotonic(), [], None
+            try:
+                for item in items:
+                    results.append(function(item))
+            except Failure as error:
+                failure = error
+            pickle.dump((results, failure, time.monotonic() - start), output)
             output.flush()
     os._exit(0)
 

@@ -19,7 +19,7 @@ from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, BadRecord, E
 from llmtrain.data.readers.lines import BLANK, check_size, line_runs
 from llmtrain.data.readers.plain_text import plain_documents
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
-from llmtrain.data.readers.wrappers import find_wrapper
+from llmtrain.data.readers.wrappers import find_wrapper, wrapped_records
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.console import logger
 
@@ -27,6 +27,7 @@ JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
 _SNIFF_LENGTH = 4096  # The number of characters read to tell JSON from plain text.
 _JSONL = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
+_TEXT_RECORD = re.compile(r'^\{.*"(text|content)": ?"', re.MULTILINE | re.IGNORECASE)
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
 Advance = Callable[[int], object]
@@ -66,14 +67,18 @@ def read_chunks(
         title = [f"the title above line {header.last_line}"] if header.has_title else []
         return to_chunks(name, "line", delimited_rows(name, pieces, header), title)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
-        _check_that_it_is_text(name, start[:_SNIFF_LENGTH])
+        if start[:_SNIFF_LENGTH].count("\0") > 16:
+            raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
+        if _TEXT_RECORD.search(start[:_SNIFF_LENGTH]):
+            logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
         return to_chunks(name, "line", plain_documents(name, pieces, config.text_split, end_token))
     start = COMMENTS.sub("", start, count=1)
     spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
     if start.startswith("{") and not _JSONL.match(start):
         try:
             if wrapper := find_wrapper(name, Scanner(name, _peek_text(file, config, int)[1]), config):
-                return to_chunks(name, "line", wrapper.records(Scanner(name, pieces)), wrapper.ignored)
+                path, ignored = wrapper
+                return to_chunks(name, "line", wrapped_records(Scanner(name, pieces), path), ignored)
         except InputError as error:  # In jsonl, a broken first line is reported or skipped like any other.
             if spans_lines or isinstance(error, AmbiguousError):
                 raise
@@ -134,13 +139,6 @@ def _peek_text(file: InputFile, config: DataConfig, advance: Advance) -> tuple[s
     return "".join(start), chain(start, pieces)
 
 
-def _check_that_it_is_text(name: str, start: str) -> None:
-    if start.count("\0") > 16:
-        raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
-    if re.search(r'^\{.*"(text|content)": ?"', start, re.MULTILINE | re.IGNORECASE):
-        logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
-
-
 def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:
     ignored: list[str] = []
 
@@ -160,7 +158,7 @@ def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iter
 def _read_with_plugin(file: InputFile, advance: Advance) -> Iterator[Entry]:
     read = plugins.load(plugins.formats()[ending(file)])
     try:
-        with open_decompressed(file) as stream:
+        with open_decompressed(file) as (stream, _):
             for number, text in enumerate(read(stream), start=1):
                 if not isinstance(text, str):
                     raise ValueError(f"its reader gave a {type(text).__name__} as document {number}, not a str")

@@ -29,7 +29,7 @@ def read_text(
     path: InputFile, encoding: str | None, advance: Callable[[int], object], *, marks_bad_bytes: bool = False
 ) -> Iterator[str]:
     """Yield the text in pieces, with every line ending as `\\n`. `advance` is called with each number of bytes read."""
-    with _open(path) as file, _decompressed(file) as stream:
+    with open_decompressed(path) as (stream, position):
         encoding = identify_sig_or_bom(stream.peek(4))[0] or encoding or "utf-8"
         text, line, done = TextIOWrapper(stream, encoding, errors="llmtrain.mark"), 1, 0
         try:
@@ -40,8 +40,8 @@ def read_text(
                     f"{path}, line 1: this is not {encoding} text. If it is UTF-16, set data.encoding={likely}."
                 )
             while piece:
-                advance(file.tell() - done)
-                done = file.tell()
+                advance(position() - done)
+                done = position()
                 if not marks_bad_bytes and UNDECODABLE in piece:
                     line += piece.count("\n", 0, piece.index(UNDECODABLE))
                     raise UnicodeError
@@ -53,26 +53,18 @@ def read_text(
 
 
 @contextmanager
-def open_decompressed(path: InputFile) -> Iterator[BufferedReader]:
-    with _open(path) as file, _decompressed(file) as stream:
-        yield stream
-
-
-@contextmanager
-def _open(path: InputFile) -> Iterator[BufferedReader]:
-    """Open the file, and turn a failure to read or decompress it into an `InputError`."""
+def open_decompressed(path: InputFile) -> Iterator[tuple[BufferedReader, Callable[[], int]]]:
+    """Yield the content, decompressed according to its first bytes, and a function for the position in the file."""
     try:
         with path.open("rb") as file:
-            yield file
+            stream, magic = file, file.peek(4)[:4]
+            if magic in _ZSTD_MAGICS:
+                stream = BufferedReader(zstd.ZstdFile(file, options=_ZSTD_OPTIONS), _BLOCK)
+            elif magic.startswith(b"\x1f\x8b"):
+                stream = BufferedReader(gzip.GzipFile(fileobj=file), _BLOCK)
+            with stream:
+                yield stream, file.tell
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"{path} is truncated or damaged: {first_line(error)}. Copy it again.") from None
     except OSError as error:
         raise unreadable(path, error) from None
-
-
-def _decompressed(file: BufferedReader) -> BufferedReader:
-    """Choose the decompressor by the file's first bytes, not by its name."""
-    magic = file.peek(4)[:4]
-    if magic in _ZSTD_MAGICS:
-        return BufferedReader(zstd.ZstdFile(file, options=_ZSTD_OPTIONS), _BLOCK)
-    return BufferedReader(gzip.GzipFile(fileobj=file), _BLOCK) if magic.startswith(b"\x1f\x8b") else file

@@ -53,9 +53,9 @@ class Notes:
         self.counts[what] += 1
         self.firsts.setdefault(what, where)
 
-    def ignore(self, fields: Iterable[str], where: str) -> None:
+    def ignore(self, fields: Iterable[str], where: str, limit: int | None = MAX_IGNORED_FIELDS) -> None:
         for name in fields:
-            if len(self.counts) < MAX_IGNORED_FIELDS:
+            if limit is None or len(self.counts) < limit:
                 self.count(IGNORED + name, where)
 
     def fix_surrogates(self, text: str, where: str) -> str:
@@ -112,16 +112,16 @@ def choose_text_field(keys: Iterable[str], chosen: str | None, where: str) -> st
     found = [key for key in keys if key.strip().lower() in wanted]
     if len(found) > 1:
         raise AmbiguousError(f"{where}: the text could be {' or '.join(found)}. Choose with data.text_field=NAME.")
-    if not found and not chosen and "input_ids" in keys:
+    if found:
+        return found[0]
+    if not chosen and "input_ids" in keys:
         raise InputError(f"{where}: this has token ids, and the source began with text. Make them two sources.")
-    if not found and is_conversation(dict.fromkeys(keys)):
+    if is_conversation(dict.fromkeys(keys)):
         raise InputError(f"{where}: this is a fine-tuning example. Use data=sft, or choose with data.text_field=NAME.")
-    if not found:
-        raise InputError(
-            f"{where}: there is no field {chosen or 'text'}, only: {', '.join(keys[:10])[:200] or 'none'}. "
-            "Name the right one with data.text_field=NAME."
-        )
-    return found[0]
+    raise InputError(
+        f"{where}: there is no field {chosen or 'text'}, only: {', '.join(keys[:10])[:200] or 'none'}. "
+        "Name the right one with data.text_field=NAME."
+    )
 
 
 def text_of(record: Any, chosen_field: str | None, where: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmtrain.errors import InputError, first_line
 from llmtrain.storage import hub
-from llmtrain.storage.files import checksum
+from llmtrain.storage.files import checksum, reporting_read_errors
 
 _READ_AHEAD = 1 << 22
 
@@ -80,7 +80,6 @@ def ending(file: InputFile) -> str:
 
 
 def uncompressed(name: str) -> str:
-    """Return the name without its compression suffix."""
     return re.sub(r"\.(gz|gzip|zst|zstd)$", "", name, flags=re.IGNORECASE)
 
 
@@ -92,10 +91,8 @@ def file_stamp(file: InputFile) -> tuple[str, int, int]:
     """Return the file's full name, size and modification time. While they stay the same, so does its content."""
     if isinstance(file, HubFile):
         return re.sub("@[^/]*", "", file.address, count=1), file.size, int(checksum(file.content.encode()), 16)
-    try:
+    with reporting_read_errors(file):
         status = file.stat()
-    except OSError as error:
-        raise unreadable(file, error) from None
     return str(file.absolute()), status.st_size, status.st_mtime_ns
 
 

@@ -23,7 +23,6 @@ _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) 
 COMMENTS = re.compile(f"(?:[{BLANK}]*+(?://|#|```).*)*+[{BLANK}]*")
 """Matches blanks, comment lines and Markdown code fences, which are allowed between records."""
 _STRING_OR_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*[}\]])', re.DOTALL)
-_CONTAINERS = (dict, list)
 _TOO_DEEP = f"nested too deeply, past {MAX_NESTING} levels"
 
 
@@ -43,15 +42,11 @@ def line_records(lines: bytes, first_line: int) -> Iterator[tuple[int, Any]]:
         except (ValueError, TypeError):
             if COMMENTS.fullmatch(text := from_utf8(line).strip(BLANK)) or text.isspace():
                 continue
-            record = _parse_leniently(text)
+            try:
+                record = _validated(_DECODER.decode(_without_trailing_commas(text).removesuffix(",")), text)
+            except (ValueError, RecursionError) as error:
+                record = BadRecord(_not_json(error))
         yield number, record
-
-
-def _parse_leniently(line: str) -> Any:
-    try:
-        return _validated(_DECODER.decode(_without_trailing_commas(line).removesuffix(",")), line)
-    except (ValueError, RecursionError) as error:
-        return BadRecord(_not_json(error))
 
 
 def _without_trailing_commas(text: str) -> str:
@@ -157,7 +152,7 @@ def _validated(record: Any, text: str) -> Any:
     # Python's own limit depends on how deep the caller is, and the same file must read the same everywhere.
     level = [record]
     for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if type(item) in _CONTAINERS]
+        containers = [item for item in level if type(item) in (dict, list)]
         level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
         if not level:
             return record

@@ -1,7 +1,7 @@
 """JSON files that wrap their records in an object, as in `{"version": 1, "data": [...]}`."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.values import FIELD_NAMES
@@ -17,17 +17,12 @@ _PROMPT_FIELDS = {"instructions", *(name for part in _SHARED_PARTS for name in F
 Keys = tuple[str, ...]
 
 
-class Wrapper(NamedTuple):
-    keys: Keys
-    """The path of keys that leads to the list of records."""
-    ignored: tuple[str, ...]
-
-    def records(self, scanner: Scanner) -> Iterator[Entry]:
-        return (measured for keys, _, measured in _walk(scanner) if keys == self.keys)
+def wrapped_records(scanner: Scanner, path: Keys) -> Iterator[Entry]:
+    return (entry for keys, _, entry in _walk(scanner) if keys == path)
 
 
-def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | None:
-    """Find the list of records in the first object. Return None if that object is a record, or others follow it."""
+def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> tuple[Keys, Keys] | None:
+    """Return the path to the records and the ignored keys, or None if the first object is a record or not alone."""
     own: dict[str, Any] = {}
     lists: dict[Keys, Any] = {}
     for keys, is_item, (_, value, _) in _walk(scanner):
@@ -37,7 +32,8 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
             lists[keys] = value
         elif keys[0] not in own:
             own[keys[0]] = [value] if is_item else value
-            if not _may_be_shared(own) and is_record(own, config):
+            # A prompt may be meant for a list of records that follows it.
+            if normalize_name(keys[0]) not in _PROMPT_FIELDS and is_record(own, config):
                 return None
     found = [keys for keys, first in lists.items() if is_record(first, config)]
     if not found and not is_record(own, config):
@@ -57,12 +53,7 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> Wrapper | N
             )
     if config.format == "sft" and is_bad_verdict(found[0][-1]):
         raise AmbiguousError(f"{name}: the records stand under {found[0][-1]}. To train on them, save the list alone.")
-    return Wrapper(found[0], ignored)
-
-
-def _may_be_shared(own: dict[str, Any]) -> bool:
-    """Return whether the latest field is a prompt, which may be meant for a list of records that follows it."""
-    return normalize_name(next(reversed(own))) in _PROMPT_FIELDS
+    return found[0], ignored
 
 
 def _is_turn(key: str, item: dict[str, Any]) -> bool:

@@ -7,19 +7,9 @@ from typing import Any
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.values import FIELD_NAMES
-from llmtrain.data.sft.fields import (
-    FIX_IT,
-    Fields,
-    as_function,
-    as_json,
-    as_text,
-    is_empty,
-    is_metadata,
-    normalize_name,
-    refuse_if_unsupported,
-)
+from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, as_json, as_text, is_empty, normalize_name
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, USER, Message, message, read_turn
-from llmtrain.errors import InputError, did_you_mean
+from llmtrain.errors import InputError
 
 _SHAPES = "messages, conversations (ShareGPT), instruction and output (Alpaca), or a prompt and an answer"
 _FORMATTED = re.compile(r"^(text|prompt|chat|data)$|(^|_)(formatted|templated|full|raw|combined)(_|$)")
@@ -43,12 +33,11 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
     """Convert a record to a conversation. The names of the fields that are left out are added to `ignored`."""
     if not isinstance(record, dict):
         raise InputError(f"a record of data=sft is an object with {_SHAPES}. {FIX_IT}")
-    _refuse_misspelt_names(record, config)
     fields = Fields(record, config.fields, config.ignore_fields, ignored)
+    fields.refuse_misspelt_names(record)
     variables = _template_variables(fields)
     messages = _messages(fields)
-    for name, value in fields.rest.items():
-        refuse_if_unsupported(name, value)
+    fields.refuse_unsupported()
     if not messages:
         present = [name for name, value in record.items() if value is not None]
         raise InputError(
@@ -67,15 +56,6 @@ def read_conversation(record: Any, config: DataConfig, ignored: set[str]) -> Con
             )
     fields.ignore_metadata()
     return Conversation(messages, variables)
-
-
-def _refuse_misspelt_names(record: dict[str, Any], config: DataConfig) -> None:
-    """Refuse a misspelt name in `data.fields`, which would let the real field be ignored as metadata."""
-    chosen = set(map(normalize_name, config.fields.values()))
-    others = [name for name, value in record.items() if normalize_name(name) not in chosen and is_metadata(name, value)]
-    for part, name in config.fields.items():
-        if normalize_name(name) not in map(normalize_name, record) and (hint := did_you_mean(name, others)):
-            raise InputError(f"data.fields.{part}={name}, but the record has no such field.{hint}")
 
 
 def _template_variables(fields: Fields) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from llmtrain.config.values import FIELD_NAMES
-from llmtrain.errors import InputError
+from llmtrain.errors import InputError, did_you_mean
 
 _MEDIA = {"image", "images", "img", "picture", "photo", "pixel", "video", "videos", "audio", "audios"}
 _PREFERENCE = {"chosen", "rejected", "preferred", "dispreferred", "preference", "winner", "kto"}
@@ -64,12 +64,6 @@ def is_metadata(name: str, value: Any) -> bool:
 def is_bad_verdict(text: str) -> bool:
     words = set(_words(text)) - _WORDS_FOR_AN_ANSWER if len(text) < 40 else set()
     return bool(words) and words <= _BAD_VERDICTS
-
-
-def refuse_if_unsupported(name: str, value: Any) -> None:
-    """Refuse media, preference pairs and judgements of the answer."""
-    if not is_empty(value) and _known_problem(name, value):
-        raise field_error(name, value)
 
 
 def field_error(name: str, value: Any) -> InputError:
@@ -147,15 +141,12 @@ class Fields:
 
     def names_for(self, part: str) -> list[str]:
         """Return the fields that can hold that part of an example: the user's choice, or else the usual names."""
-        present = [name for name, value in self.rest.items() if value is not None]
+        present = {name: normalize_name(name) for name, value in self.rest.items() if value is not None}
         chosen = {normalize_name(name): key for key, name in self._chosen.items()}
-        usual = FIELD_NAMES[part]
-        found = [name for name in present if chosen.get(normalize_name(name)) == part]
-        found = found or [
-            name for name in present if normalize_name(name) in usual and normalize_name(name) not in chosen
-        ]
-        order = {name: place for place, name in enumerate(usual)}
-        return sorted(found, key=lambda name: (is_empty(self.rest[name]), order.get(normalize_name(name), 0)))
+        order = {name: place for place, name in enumerate(FIELD_NAMES[part])}
+        found = [name for name, normal in present.items() if chosen.get(normal) == part]
+        found = found or [name for name, normal in present.items() if normal in order and normal not in chosen]
+        return sorted(found, key=lambda name: (is_empty(self.rest[name]), order.get(present[name], 0)))
 
     def take(self, part: str) -> tuple[str, Any]:
         """Remove the first field for that part, and return its name and value. The value is None if there is none."""
@@ -169,6 +160,20 @@ class Fields:
     def take_json(self, part: str, kind: type) -> Any:
         name, value = self.take(part)
         return None if is_empty(value) else as_json(name, value, kind)
+
+    def refuse_misspelt_names(self, record: dict[str, Any]) -> None:
+        """Refuse a misspelt name in `data.fields`, which would let the real field be ignored as metadata."""
+        chosen = set(map(normalize_name, self._chosen.values()))
+        others = [key for key, value in record.items() if normalize_name(key) not in chosen and is_metadata(key, value)]
+        for part, name in self._chosen.items():
+            if normalize_name(name) not in map(normalize_name, record) and (hint := did_you_mean(name, others)):
+                raise InputError(f"data.fields.{part}={name}, but the record has no such field.{hint}")
+
+    def refuse_unsupported(self) -> None:
+        """Refuse media, preference pairs and judgements of the answer."""
+        for name, value in self.rest.items():
+            if not is_empty(value) and _known_problem(name, value):
+                raise field_error(name, value)
 
     def ignore_metadata(self) -> None:
         """Add the remaining fields to `ignored`. Refuse any that is neither empty nor metadata."""
@@ -187,13 +192,11 @@ def as_text(name: str, value: Any) -> str:
 
 def as_json(name: str, value: Any, kind: Any) -> Any:
     """Return a list or an object, parsing it first where a table or a dataset holds it as JSON text."""
-    try:
+    with suppress(ValueError, RecursionError):
         parsed = json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, kind):
-        raise InputError(f"the field {name} should be {'a list of objects' if kind is list else 'an object'}. {FIX_IT}")
-    return parsed
+        if isinstance(parsed, kind):
+            return parsed
+    raise InputError(f"the field {name} should be {'a list of objects' if kind is list else 'an object'}. {FIX_IT}")
 
 
 def as_function(tool: Any) -> Any:

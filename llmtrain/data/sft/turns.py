@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, as_json, as_text, is_empty, refuse_if_unsupported
+from llmtrain.data.sft.fields import FIX_IT, Fields, as_function, as_json, as_text, is_empty
 from llmtrain.errors import InputError
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
@@ -49,22 +49,16 @@ def read_turn(fields: Fields) -> Message:
         raise InputError(f"a turn of {role} has no content. Name its field with data.fields.content=NAME.")
     if reasoning is not None:
         turn[REASONING] = reasoning
-    if _is_context_only(fields, turn["role"]):
-        turn[CONTEXT_ONLY] = True
-    # The template may use the other fields. `ChatTemplate` checks that later.
-    for name, value in fields.rest.items():
-        refuse_if_unsupported(name, value)
-    return {name: value for name, value in fields.rest.items() if value is not None} | turn
-
-
-def _is_context_only(fields: Fields, role: str) -> bool:
     name, weight = fields.take("weight")
-    if weight is not None and weight not in ((0, 1) if role == ASSISTANT else (0,)):
+    if weight is not None and weight not in ((0, 1) if turn["role"] == ASSISTANT else (0,)):
         raise InputError(
-            f"the field {name} of a turn of {role} is {weight!r}. An answer may have 0 or 1, and other turns are not "
-            f"trained on. To train without that field, set data.ignore_fields=[{name}]."
+            f"the field {name} of a turn of {turn['role']} is {weight!r}. An answer may have 0 or 1, and other turns "
+            f"are not trained on. To train without that field, set data.ignore_fields=[{name}]."
         )
-    return role == ASSISTANT and weight == 0
+    if turn["role"] == ASSISTANT and weight == 0:
+        turn[CONTEXT_ONLY] = True
+    fields.refuse_unsupported()  # The template may use the other fields. `ChatTemplate` checks that later.
+    return {name: value for name, value in fields.rest.items() if value is not None} | turn
 
 
 def _tool_calls(name: str, value: Any) -> list[dict[str, Any]]:

@@ -39,9 +39,14 @@ class CorpusFiles:
             find_source(name, config.format, "data.path", config, config.split, trains=True, held_out=held_out)
             for name in listed(config.path)
         ]
-        if held_out:
-            for source in training:
-                _refuse_prepared_validation(source, held_out)
+        prepared = (pair for source in training if held_out for pair in source.sidecars)
+        for shard, sidecar in prepared:
+            for part in sidecar.sources:
+                if part.documents and aliases(Path(part.file)) & held_out:
+                    raise InputError(
+                        f"{shard} was prepared from {part.file} too, which data.val_path names. Prepare it again "
+                        "without that file, or name other validation data."
+                    )
         return CorpusFiles(training or [SourceFiles(embedded.NAME, [])], validation, config.revisions)
 
     @property
@@ -95,13 +100,3 @@ def pinned_revisions(config: DataConfig, earlier: dict[str, str], *, may_move: b
         if stays and wanted:
             logger.info(f"{name} stays at {pins[name]}. To take {wanted} as it is now, add checkpoint.new_data=true.")
     return pins
-
-
-def _refuse_prepared_validation(source: SourceFiles, held_out: set[object]) -> None:
-    for shard, sidecar in source.sidecars:
-        for part in sidecar.sources:
-            if part.documents and aliases(Path(part.file)) & held_out:
-                raise InputError(
-                    f"{shard} was prepared from {part.file} too, which data.val_path names. Prepare it again without "
-                    "that file, or name other validation data."
-                )

@@ -58,7 +58,6 @@ def dataset_files(name: str, config: DataConfig, split: str) -> list[InputFile]:
 
 
 def _listed_files(name: str, subset: str | None, split: str, commit: str | None) -> list[Any]:
-    """List a split's files, each as a local path or as the fields of a `HubFile`."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -67,9 +66,7 @@ def _listed_files(name: str, subset: str | None, split: str, commit: str | None)
             hub.resolve_commit(name, "dataset", commit)  # Gives up quickly if nothing answers.
         with hub.retrying():
             splits = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files or {}
-            files = [
-                _hub_file_fields(one) if one.startswith("hf://") else one for one in map(str, splits.get(split, []))
-            ]
+            files = [_listing_entry(str(file)) for file in splits.get(split, [])]
     except Exception as error:  # The library lets its HTTP client's errors through.
         raise _cannot_open(name, " ".join(str(error).split()[:60]) or first_line(error)) from None
     if not files:
@@ -77,9 +74,12 @@ def _listed_files(name: str, subset: str | None, split: str, commit: str | None)
     return files
 
 
-def _hub_file_fields(address: str) -> tuple[str, int, str]:
+def _listing_entry(address: str) -> str | tuple[str, int, str]:
+    """Return a local path as it is, and a file on the hub as the fields of a `HubFile`."""
     from huggingface_hub import HfFileSystem
 
+    if not address.startswith("hf://"):
+        return address
     entry = HfFileSystem().info(address)
     content = entry["lfs"]["sha256"] if entry.get("lfs") else entry.get("blob_id")
     return address, entry["size"], f"{content}-{entry['size']}" if _HASH.fullmatch(content or "") else address

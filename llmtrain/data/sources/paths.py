@@ -11,18 +11,18 @@ from typing import Literal
 
 from llmtrain.config import plugins
 from llmtrain.config.data import DataConfig
-from llmtrain.data.binidx import sidecar
 from llmtrain.data.binidx.reader import BinIdx, pair_paths
-from llmtrain.data.binidx.sidecar import SKIPPED_ENDING
+from llmtrain.data.binidx.sidecar import ENDING, SKIPPED_ENDING, Sidecar, TokenizerRecord
 from llmtrain.data.binidx.token_arrays import TokenArray
 from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS, holds_token_ids
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
-from llmtrain.data.readers.inputs import InputFile, ending, unreadable
+from llmtrain.data.readers.inputs import InputFile, ending
 from llmtrain.data.readers.tables import TABLE_ENDINGS
 from llmtrain.data.sources.hub_datasets import dataset_files, is_saved_dataset
 from llmtrain.data.sources.selection import aliases, find_held_out, is_documentation, leave_out, without_copies
 from llmtrain.errors import InputError, did_you_mean
 from llmtrain.storage import hub
+from llmtrain.storage.files import reporting_read_errors
 
 _BINARY_ENDINGS = (".bin", ".idx", ".npy")
 _DATA_ENDINGS = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *DELIMITED_ENDINGS, *_BINARY_ENDINGS)
@@ -42,7 +42,6 @@ class SourceFiles:
 
     @property
     def is_text(self) -> bool:
-        """Whether reading the source needs a tokenizer."""
         return self.kind == "text"
 
     @cached_property
@@ -51,12 +50,12 @@ class SourceFiles:
         return [BinIdx(path) if _is_indexed(path) else TokenArray(path, self.dtype) for path in paths]
 
     @cached_property
-    def sidecars(self) -> list[tuple[Path, sidecar.Sidecar]]:
+    def sidecars(self) -> list[tuple[Path, Sidecar]]:
         pairs = (shard for shard in self.shards if isinstance(shard, BinIdx))
-        return [(shard.bin_path, one) for shard in pairs if (one := sidecar.Sidecar.of(shard))]
+        return [(shard.bin_path, one) for shard in pairs if (one := Sidecar.of(shard))]
 
     @cached_property
-    def tokenizers(self) -> dict[sidecar.TokenizerRecord, Path]:
+    def tokenizers(self) -> dict[TokenizerRecord, Path]:
         """The tokenizers that the shards were prepared with, each mapped to one of its shards."""
         first_of_set: dict[Path, tuple[Path, str]] = {}
         for path, one in self.sidecars:
@@ -128,7 +127,11 @@ def find_source(
         raise InputError(f"{key}={name} is {found}, which data={data_format} does not read. Use {remedy}.")
     leave_out(files, lambda file: (file in binary) == is_text, "of token ids" if is_text else "of text")
     if is_text:
-        return _source_of_records(name, without_copies(texts, config), config)
+        texts = without_copies(texts, config)
+        for file in texts:
+            if ending(file) in _UNREADABLE_ENDINGS and ending(file) not in plugins.formats():
+                raise InputError(f"{file} cannot be read as it is. Unpack it, or convert it to jsonl, Parquet or text.")
+        return SourceFiles(name, texts, "records of ids" if holds_token_ids(texts, config) else "text")
     shards = sorted(binary)
     if not glob.has_magic(name):
         _refuse_missing_shards(shards)
@@ -136,14 +139,7 @@ def find_source(
 
 
 def _is_indexed(file: Path) -> bool:
-    return file.suffix == ".bin" and any(file.with_suffix(other).exists() for other in (".idx", sidecar.ENDING))
-
-
-def _source_of_records(name: str, files: list[InputFile], config: DataConfig) -> SourceFiles:
-    for file in files:
-        if ending(file) in _UNREADABLE_ENDINGS and ending(file) not in plugins.formats():
-            raise InputError(f"{file} cannot be read as it is. Unpack it, or convert it to jsonl, Parquet or text.")
-    return SourceFiles(name, files, "records of ids" if holds_token_ids(files, config) else "text")
+    return file.suffix == ".bin" and any(file.with_suffix(other).exists() for other in (".idx", ENDING))
 
 
 def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
@@ -189,7 +185,7 @@ def _without_index(file: Path) -> Path:
 
 
 def _is_sidecar(file: Path) -> bool:
-    endings = (end for end in (sidecar.ENDING, SKIPPED_ENDING) if file.name.endswith(end))
+    endings = (end for end in (ENDING, SKIPPED_ENDING) if file.name.endswith(end))
     return any(file.with_name(f"{file.name.removesuffix(end)}.bin").exists() for end in endings)
 
 
@@ -201,7 +197,7 @@ def _refuse_missing_shards(files: list[Path]) -> None:
         if len({count for other, count in sets if other == prefix}) > 1:
             raise InputError(f"{prefix} has the shards of two different --shard counts. Remove one set.")
         missing = [task for task in range(tasks) if Path(f"{shard_prefix(prefix, task, tasks)}.bin") not in there]
-        if missing and any(prefix.parent.glob(f"{glob.escape(prefix.name)}-*{sidecar.ENDING}")):
+        if missing and any(prefix.parent.glob(f"{glob.escape(prefix.name)}-*{ENDING}")):
             raise InputError(
                 f"{prefix} lacks {len(missing)} of its {tasks} shards. Run prepare with --shard {missing[0]}/{tasks} "
                 "again, or name the shards that you want with a glob."
@@ -212,9 +208,7 @@ def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterat
     """Yield the files under a folder, except hidden ones. Symbolic links are followed unless they form a cycle."""
     if (real := folder.resolve()) in above:
         return
-    try:
+    with reporting_read_errors(folder):
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-    except OSError as error:
-        raise unreadable(folder, error) from None
     for entry in entries:
         yield from _visible_files(entry, above | {real}) if entry.is_dir() and entry.name != "lost+found" else [entry]

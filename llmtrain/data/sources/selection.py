@@ -114,7 +114,7 @@ def without_copies(files: Sequence[File], config: DataConfig) -> list[File]:
 
 def _has_same_content(one: InputFile, other: InputFile, config: DataConfig) -> bool:
     def blocks(file: InputFile) -> Iterator[bytes]:
-        with open_decompressed(file) as stream:
+        with open_decompressed(file) as (stream, _):
             yield from iter(lambda: stream.read(1 << 20), b"")
 
     memo = Memo(config, "same content", file_stamp(one), file_stamp(other))

@@ -8,11 +8,10 @@ from typing import Any
 
 from llmtrain.errors import Failure, first_line
 from llmtrain.storage.files import json_bytes, read_json_object
-from llmtrain.tokenizers.base import Tokenizer
+from llmtrain.tokenizers import Tokenizer, stored_files
 from llmtrain.tokenizers.conversion import fast
 from llmtrain.tokenizers.conversion.fast import PLAIN_CLASS
 from llmtrain.tokenizers.side_files import SETTINGS, Files, settings_in, template_files
-from llmtrain.tokenizers.stored import stored_files
 from llmtrain.tokenizers.subword import PIECES_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of
 
 _PROBES = (
@@ -50,9 +49,12 @@ def transformers_files(
     `chat_templates` replace the tokenizer's own. `model_type` is that of the export's config.json.
     """
     converted = fast.fast_form(tokenizer)
-    backend, end = fast.copy_of(converted.backend), added_tokens_of(converted.backend)[converted.eod_id]["content"]
+    backend, end = copy.deepcopy(converted.backend), added_tokens_of(converted.backend)[converted.eod_id]["content"]
     templates = tokenizer.chat_templates if chat_templates is None else chat_templates
-    theirs = fast.load_like_transformers(tokenizer) if _names_a_class(tokenizer) else converted
+    original = settings_in(tokenizer.files)
+    # A tokenizer class of transformers, if the files select one, brings its own named tokens.
+    selection = original.get("tokenizer_class") or tokenizer.model_config
+    theirs = fast.load_like_transformers(tokenizer) if selection and selection != PLAIN_CLASS else converted
     named = theirs.named_tokens | converted.named_tokens
     # A template that ends turns with `eos_token` must render as it did in training.
     if not ("eos_token" in named and any("eos_token" in template for template in templates.values())):
@@ -67,7 +69,7 @@ def transformers_files(
     side = {key: value for key, value in settings_in(theirs.files).items() if key == "padding_side"}
     files = fast.plain_files(backend, tokenizer, named, side)
     files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
-    settings, original = json.loads(files[SETTINGS]), settings_in(tokenizer.files)
+    settings = json.loads(files[SETTINGS])
     if may_need_remote_code and "auto_map" in original and original.get("tokenizer_class") != PLAIN_CLASS:
         settings |= {key: original[key] for key in ("auto_map", "tokenizer_class") if key in original}
     elif model_type and _ignores_named_class(model_type, JsonTokenizer(files, end)):
@@ -75,12 +77,6 @@ def transformers_files(
         files[_OWN_CLASS_FILE] = _OWN_CLASS.encode()
     files |= {SETTINGS: json_bytes(settings)} | template_files(templates)
     return stored_files(_with_files(tokenizer, files))
-
-
-def _names_a_class(tokenizer: Tokenizer) -> bool:
-    """Return whether the files select a tokenizer class of transformers, which brings its own named tokens."""
-    named = settings_in(tokenizer.files).get("tokenizer_class")
-    return named != PLAIN_CLASS and bool(named or tokenizer.model_config)
 
 
 def _start_ids(tokenizer: Tokenizer) -> list[int]:

@@ -5,6 +5,7 @@ import logging
 import re
 import tempfile
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from llmtrain.tokenizers import side_files
 from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import ByteStrings
 from llmtrain.tokenizers.conversion.from_bytes import longest_match_backend
-from llmtrain.tokenizers.side_files import Files
+from llmtrain.tokenizers.side_files import SIDE_FILES, Files
 from llmtrain.tokenizers.subword import JSON_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of, framing_ids
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
@@ -32,12 +33,12 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
     if isinstance(tokenizer, ByteStrings):
         backend = longest_match_backend(tokenizer.tokens, tokenizer.token_strings()[tokenizer.tokens.index(b"")])
     elif isinstance(tokenizer, SentencePieceTokenizer):
-        backend = copy_of(tokenizer.converted.backend)
+        backend = deepcopy(tokenizer.converted.backend)
     else:
         assert isinstance(tokenizer, JsonTokenizer)
         if {tokenizer.eod_id, *tokenizer.start_ids()} <= added_tokens_of(tokenizer.backend).keys():
             return tokenizer
-        backend = copy_of(tokenizer.backend)
+        backend = deepcopy(tokenizer.backend)
     marks = {tokenizer.eod_id, *tokenizer.start_ids()} - added_tokens_of(backend).keys()
     backend.add_special_tokens([backend.id_to_token(number) for number in sorted(marks)])
     start_texts_with(backend, tokenizer.start_ids())
@@ -104,10 +105,6 @@ def load_quietly(folder: Path, class_name: str = "AutoTokenizer") -> Any:
         logger.setLevel(level)
 
 
-def copy_of(backend: Any) -> Any:
-    return type(backend).from_str(backend.to_str())
-
-
 def start_texts_with(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
@@ -152,14 +149,10 @@ def plain_files(
         settings["extra_special_tokens"] = custom
     if getattr(backend.pre_tokenizer, "add_prefix_space", False):
         settings["add_prefix_space"] = True  # Or transformers 4 turns it off.
-    vocabularies = {
-        name: data for name, data in original.files.items() if not any(map(Path(name).match, side_files.SIDE_FILES))
-    }
-    rewritten = {
-        JSON_FILE: _serialized(backend, original),
-        side_files.SETTINGS: json_bytes(dict(sorted(settings.items()))),
-    }
-    return vocabularies | rewritten | side_files.template_files(original.chat_templates)
+    files = {name: data for name, data in original.files.items() if not any(map(Path(name).match, SIDE_FILES))}
+    files[JSON_FILE] = _serialized(backend, original)
+    files[side_files.SETTINGS] = json_bytes(dict(sorted(settings.items())))
+    return files | side_files.template_files(original.chat_templates)
 
 
 def _serialized(backend: Any, original: Tokenizer) -> bytes:

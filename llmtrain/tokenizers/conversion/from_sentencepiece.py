@@ -140,7 +140,8 @@ def _character_map(charsmap: bytes, symbols: list[str]) -> list[Any]:
     """
     replace = normalizers.Replace
     single, longer, irregular = _rules(charsmap)
-    exceptions = irregular | {symbol: symbol for symbol in symbols if _composed(symbol, single) != symbol}
+    altered = [symbol for symbol in symbols if unicodedata.normalize("NFC", symbol.translate(single)) != symbol]
+    exceptions = irregular | {symbol: symbol for symbol in altered}
     if len(exceptions) > len(_STAND_INS):
         _refuse(f"{len(exceptions)} normalization rules of its own for several characters at once")
     units = "|".join(filter(None, [longest_of(symbols), longer, r"[\s\S]"]))
@@ -155,10 +156,6 @@ def _character_map(charsmap: bytes, symbols: list[str]) -> list[Any]:
         *(replace(stand_in, exceptions[old]) for old, stand_in in stand_ins.items()),
         replace(_RULE_END, ""),
     ]
-
-
-def _composed(text: str, single: dict[int, str]) -> str:
-    return unicodedata.normalize("NFC", text.translate(single))
 
 
 @cache

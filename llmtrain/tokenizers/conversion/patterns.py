@@ -10,12 +10,10 @@ def literal(text: str) -> str:
 
 def longest_of(strings: Iterable[str]) -> str:
     """Return a pattern for the longest of `strings`. It follows their trie, so it is quick however many there are."""
-    endings, may_end = defaultdict(list), False
+    endings = defaultdict(list)
     for string in strings:
-        if string:
-            endings[string[0]].append(string[1:])
-        else:
-            may_end = True
+        endings[string[:1]].append(string[1:])
+    may_end = bool(endings.pop("", None))
     firsts: dict[str, str] = defaultdict(str)
     for first, rest in sorted(endings.items()):
         firsts[longest_of(rest) if rest != [""] else ""] += first

@@ -7,8 +7,8 @@ from typing import Any
 from llmtrain.config.data import DataConfig
 from llmtrain.config.families.base import Family
 from llmtrain.data.chat.builtin import choose_template
-from llmtrain.data.chat.jinja import uses_current_date
 from llmtrain.data.chat.template import ChatTemplate
+from llmtrain.data.chat.transcript import uses_current_date
 from llmtrain.errors import InputError
 from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.system.console import logger

@@ -18,7 +18,7 @@ from llmtrain.data.prepare import partial, preparation
 from llmtrain.data.prepare.encoders import TextEncoder
 from llmtrain.data.readers import decoding, lines
 from llmtrain.data.sources import embedded
-from llmtrain.tokenizers import load_folder_tokenizer, load_tokenizer, long_texts
+from llmtrain.tokenizers import base, load_folder_tokenizer, load_tokenizer
 from tests.helpers import (
     LLMTRAIN,
     assert_identical_runs,
@@ -123,17 +123,13 @@ def test_long_document_in_pieces_has_the_ids_of_the_whole(name, monkeypatch):
         for _ in range(200)
     )
     texts = [embedded.documents()[3][:60_000], chinese, awkward, "hello world " * 3000, "a" * 20_000]
-    monkeypatch.setattr(long_texts, "_PIECE", 3000)
+    monkeypatch.setattr(base, "_PIECE", 3000)
     real, longest = tokenizer.encode_batch, []
     expected = [tokenizer.encode(text) for text in texts]
     monkeypatch.setattr(tokenizer, "encode_batch", lambda batch: longest.extend(map(len, batch)) or real(batch))
-    assert [list(ids) for ids in long_texts.encode_documents(tokenizer, texts[:2], special_tokens=False)] == expected[
-        :2
-    ]
+    assert [list(ids) for ids in tokenizer.encode_documents(texts[:2], special_tokens=False)] == expected[:2]
     assert max(longest) < 12_000
-    assert [list(ids) for ids in long_texts.encode_documents(tokenizer, texts[2:], special_tokens=False)] == expected[
-        2:
-    ]
+    assert [list(ids) for ids in tokenizer.encode_documents(texts[2:], special_tokens=False)] == expected[2:]
 
 
 @pytest.mark.parametrize("fails_at", [1, 9, 14, 30])

@@ -30,48 +30,19 @@ def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
 
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     """Open a source's tokens. Text that is not in the token cache yet is tokenised first."""
+    stored: Sequence[tuple[BinIdx | TokenArray, Sidecar | None]]
     if source.kind == "binary":
-        return _binary_stream(source, config, tokenizer)
-    if not source.is_text:
-        return _pretraining_stream(source, TokenCache(TokenIdEncoder(config)).shards(source), config, tokenizer)
-    assert tokenizer is not None
-    cached = _token_cache(config, tokenizer).shards(source)
-    if config.format != "sft":
-        return _pretraining_stream(source, cached, config, tokenizer)
-    counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
-    if counts["cut"] or counts["no answer"]:
-        logger.warning(
-            f"Of {format_count(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
-            f"data.seq_len={config.seq_len}, and {counts['no answer']:,} with no answer in that length were left out."
-        )
-    return ExampleStream(source.name, [shard for shard, _ in cached], ignored_fields([one for _, one in cached]))
-
-
-def _binary_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
-    for record, shard in source.tokenizers.items():
-        if tokenizer and not record.agrees_with(tokenizer):
-            raise InputError(
-                f"{shard} was prepared with the tokenizer {record.name}, and "
-                f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
-                "right tokenizer, or change data.tokenizer."
-            )
-    is_flat = any(isinstance(shard, TokenArray) and len(shard) == 1 for shard in source.shards)
-    if config.mask_documents and is_flat and not tokenizer:
-        raise InputError(
-            f"data.mask_documents=true needs to know which token ends a document in {source.name}. Set data.tokenizer."
-        )
-    sidecars = dict(source.sidecars)
-    shards = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
-    return _pretraining_stream(source, shards, config, tokenizer)
-
-
-def _pretraining_stream(
-    source: SourceFiles,
-    stored: Sequence[tuple[BinIdx | TokenArray, Sidecar | None]],
-    config: DataConfig,
-    tokenizer: Tokenizer | None,
-) -> TokenStream:
-    """Join the shards. Only text that llmtrain tokenised gets a start token; pre-tokenised data stays as it is."""
+        _check_binary(source, config, tokenizer)
+        sidecars = dict(source.sidecars)
+        stored = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
+    elif not source.is_text:
+        stored = TokenCache(TokenIdEncoder(config)).shards(source)
+    else:
+        assert tokenizer is not None
+        stored = _token_cache(config, tokenizer).shards(source)
+        if config.format == "sft":
+            return _example_stream(source, stored, config)
+    # Only text that llmtrain tokenised gets a start token; pre-tokenised data stays as it is.
     start_ids = tokenizer.start_ids() if tokenizer and config.start_token is True else []
     shards: list[Shard] = []
     end_id = None
@@ -84,6 +55,31 @@ def _pretraining_stream(
         else:
             shards.append(shard)
     return TokenStream(source.name, shards, ignored_fields([one for _, one in stored if one]), end_id)
+
+
+def _example_stream(source: SourceFiles, cached: list[tuple[BinIdx, Sidecar]], config: DataConfig) -> ExampleStream:
+    counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
+    if counts["cut"] or counts["no answer"]:
+        logger.warning(
+            f"Of {format_count(counts['examples'], 'example')} in {source.name}, {counts['cut']:,} were cut to fit "
+            f"data.seq_len={config.seq_len}, and {counts['no answer']:,} with no answer in that length were left out."
+        )
+    return ExampleStream(source.name, [shard for shard, _ in cached], ignored_fields([one for _, one in cached]))
+
+
+def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> None:
+    for record, shard in source.tokenizers.items():
+        if tokenizer and not record.agrees_with(tokenizer):
+            raise InputError(
+                f"{shard} was prepared with the tokenizer {record.name}, and "
+                f"{config.tokenizer or 'that of the model'} has other tokens. Prepare the data again with the "
+                "right tokenizer, or change data.tokenizer."
+            )
+    is_flat = any(isinstance(shard, TokenArray) and len(shard) == 1 for shard in source.shards)
+    if config.mask_documents and is_flat and not tokenizer:
+        raise InputError(
+            f"data.mask_documents=true needs to know which token ends a document in {source.name}. Set data.tokenizer."
+        )
 
 
 def split_stream(stream: TokenStream, config: DataConfig, fraction: float | None) -> tuple[Samples, Samples]:

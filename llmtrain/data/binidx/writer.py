@@ -1,7 +1,8 @@
 """Writes binidx in constant memory, under temporary names until the pair is complete."""
 
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -60,9 +61,11 @@ class BinIdxWriter:
         count = self._temporary[1].stat().st_size // _LENGTH.itemsize
         with temporary_name(self._idx_path).open("wb") as index:
             index.write(HEADER.pack(MAGIC, 1, _CODES[self._dtype], count, count + 1))
-            index.writelines(block.data for block in self._length_blocks(count))
+            with self._temporary[1].open("rb") as stored:
+                shutil.copyfileobj(stored, index)
             position = 0
-            for lengths in self._length_blocks(count):
+            for first in range(0, count, _BLOCK):
+                lengths = np.fromfile(self._temporary[1], _LENGTH, _BLOCK, offset=first * _LENGTH.itemsize)
                 ends = position + lengths.cumsum(dtype="<i8") * self._dtype.itemsize
                 index.write(np.append(position, ends[:-1]).data)
                 position = int(ends[-1])
@@ -83,7 +86,3 @@ class BinIdxWriter:
     def close(self) -> None:
         with self._ids, self._lengths:
             pass
-
-    def _length_blocks(self, count: int) -> Iterator[np.ndarray]:
-        for first in range(0, count, _BLOCK):
-            yield np.fromfile(self._temporary[1], _LENGTH, _BLOCK, offset=first * _LENGTH.itemsize)

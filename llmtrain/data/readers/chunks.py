@@ -11,13 +11,12 @@ from llmtrain.config import plugins
 from llmtrain.config.data import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
-from llmtrain.data.readers.decoding import open_decompressed, read_text
+from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
 from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Document, choose_text_field, has_token_ids
 from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
 from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, BadRecord, Entry, Scanner, line_records
-from llmtrain.data.readers.lines import BLANK, check_size, line_runs
-from llmtrain.data.readers.plain_text import plain_documents
+from llmtrain.data.readers.lines import BLANK, check_size, from_utf8, line_runs, to_utf8
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
 from llmtrain.data.readers.wrappers import find_wrapper, wrapped_records
 from llmtrain.errors import InputError, first_line
@@ -26,6 +25,7 @@ from llmtrain.system.console import logger
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
 _SNIFF_LENGTH = 4096  # The number of characters read to tell JSON from plain text.
+_USUAL_END_TOKEN = "<|endoftext|>"
 _JSONL = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
 _TEXT_RECORD = re.compile(r'^\{.*"(text|content)": ?"', re.MULTILINE | re.IGNORECASE)
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
@@ -71,7 +71,7 @@ def read_chunks(
             raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
         if _TEXT_RECORD.search(start[:_SNIFF_LENGTH]):
             logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
-        return to_chunks(name, "line", plain_documents(name, pieces, config.text_split, end_token))
+        return to_chunks(name, "line", _plain_documents(name, pieces, config.text_split, end_token))
     start = COMMENTS.sub("", start, count=1)
     spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
     if start.startswith("{") and not _JSONL.match(start):
@@ -100,7 +100,7 @@ def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
     def look(file: InputFile) -> list[bool]:
         # The first line is parsed alone, so that an error further on is not raised yet.
         if ending(file) in JSON_ENDINGS and _JSONL.match(start := _peek_text(file, lenient, int)[0].lstrip(BLANK)):
-            _, first = next(line_records(lines.to_utf8(start.partition("\n")[0]), 1))
+            _, first = next(line_records(to_utf8(start.partition("\n")[0]), 1))
             if isinstance(first, dict):
                 return [has_token_ids(first)]
         chunks = read_chunks(file, lenient)
@@ -137,6 +137,45 @@ def _peek_text(file: InputFile, config: DataConfig, advance: Advance) -> tuple[s
         if length > _SNIFF_LENGTH and NOT_BLANK.search(piece):
             break
     return "".join(start), chain(start, pieces)
+
+
+def _plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str | None) -> Iterator[Entry]:
+    """Yield a text's documents. A line that holds only an end token separates documents, whatever `split` is."""
+    tokens = {token for token in (_USUAL_END_TOKEN, end_token) if token and token.strip(BLANK)}
+    any_token = re.compile(b"|".join(re.escape(to_utf8(token)) for token in tokens))
+    separators = tokens if split == "none" else tokens | {""}
+    held: list[bytes] = []
+    first = size = 0
+    is_separated = False
+
+    def document() -> Iterator[Entry]:
+        content = b"\n".join(held)
+        held.clear()
+        text = from_utf8(_without_blank_edges(content) if is_separated else content)
+        del content
+        if NOT_BLANK.search(text):
+            yield first, BadRecord(WRONG_ENCODING) if UNDECODABLE in text else Document(text), size
+
+    for start, run in line_runs(name, pieces):
+        by_line = split != "none" or any_token.search(run)
+        for number, line in enumerate(run.split(b"\n") if by_line else [run], start):
+            if by_line and from_utf8(line).strip(BLANK) in separators:
+                is_separated = True
+                yield from document()
+                continue
+            first, size = (first, size + 1 + len(line)) if held else (number, len(line))
+            check_size(size, name, first)
+            held.append(line)
+            if split == "lines":
+                yield from document()
+    yield from document()
+
+
+def _without_blank_edges(content: bytes) -> bytes:
+    """Strip the blank lines at both ends, which belong to the separators."""
+    start = content.rfind(b"\n", 0, len(content) - len(content.lstrip())) + 1
+    end = content.find(b"\n", len(content.rstrip()))
+    return content[start : end if end >= 0 else None]
 
 
 def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:

@@ -11,7 +11,7 @@ from typing import cast
 from backports import zstd
 from charset_normalizer.utils import identify_sig_or_bom
 
-from llmtrain.data.readers.inputs import InputFile, unreadable
+from llmtrain.data.readers.inputs import InputFile
 from llmtrain.errors import InputError, first_line
 
 UNDECODABLE = "\udcff"
@@ -67,4 +67,4 @@ def open_decompressed(path: InputFile) -> Iterator[tuple[BufferedReader, Callabl
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"{path} is truncated or damaged: {first_line(error)}. Copy it again.") from None
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None

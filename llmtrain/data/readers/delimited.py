@@ -96,14 +96,12 @@ def delimited_rows(name: str, pieces: Iterable[str], header: Header) -> Iterator
 
 def _record(row: list[str], header: Header) -> dict[str, Any] | BadRecord | None:
     """Return a row as a dict, or None for a blank row, a Markdown fence or the repeated header of joined files."""
-    names = header.names
-    if row == ["```"]:
-        return None
-    if not any(cell.strip(BLANK) for cell in row) or (len(row) > 1 and [cell.strip(BLANK) for cell in row] == names):
+    names, stripped = header.names, [cell.strip(BLANK) for cell in row]
+    if row == ["```"] or not any(stripped) or (len(row) > 1 and stripped == names):
         return None
     if any(UNDECODABLE in cell for cell in row):
         return BadRecord(WRONG_ENCODING)
-    if any(names[len(row) :]) or any(cell.strip(BLANK) for cell in row[len(names) :]):
+    if any(names[len(row) :]) or any(stripped[len(names) :]):
         return BadRecord(f"the header has {len(names)} columns, and this row {len(row)}. {_HINT}")
     cells = enumerate(zip(names, row, strict=False), start=1)
     return {column or f"column {number}": cell for number, (column, cell) in cells if column or cell}

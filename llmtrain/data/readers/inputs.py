@@ -94,7 +94,3 @@ def file_stamp(file: InputFile) -> tuple[str, int, int]:
     with reporting_read_errors(file):
         status = file.stat()
     return str(file.absolute()), status.st_size, status.st_mtime_ns
-
-
-def unreadable(file: InputFile, error: Exception) -> InputError:
-    return InputError(f"Cannot read {file}: {first_line(error)}.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llmtrain.data.readers.inputs import InputFile, size_of, unreadable
+from llmtrain.data.readers.inputs import InputFile, size_of
 from llmtrain.data.readers.json_records import Entry
 from llmtrain.data.readers.lines import check_size, utf8_size
 from llmtrain.errors import InputError, first_line
@@ -50,7 +50,7 @@ def read_rows(
     except (pa.ArrowException, UnicodeError) as error:
         raise InputError(f"{file} is not a whole Parquet or Arrow file: {first_line(error)}. Copy it again.") from None
     except OSError as error:
-        raise unreadable(file, error) from None
+        raise InputError(f"Cannot read {file}: {first_line(error)}.") from None
 
 
 def _without_padding(value: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.tokenizers.conversion.patterns import longest_of
 
 # The library writes each byte as a printable character: itself if it is one, else the next from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if not (33 <= byte <= 126 or (byte >= 161 and byte != 173))]
@@ -34,6 +34,26 @@ SPLIT_PATTERNS = {
 
 def _printable(token: bytes) -> str:
     return token.decode("latin-1").translate(_SPELLING)
+
+
+def literal(text: str) -> str:
+    """Escape a text for Oniguruma, which runs the library's regular expressions."""
+    return "".join(char if char.isascii() and char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)
+
+
+def longest_of(strings: Iterable[str]) -> str:
+    """Return a pattern for the longest of `strings`. It follows their trie, so it is quick however many there are."""
+    endings = defaultdict(list)
+    for string in strings:
+        endings[string[:1]].append(string[1:])
+    may_end = bool(endings.pop("", None))
+    firsts: dict[str, str] = defaultdict(str)
+    for first, rest in sorted(endings.items()):
+        firsts[longest_of(rest) if rest != [""] else ""] += first
+    choices = "|".join(
+        (f"[{literal(chars)}]" if len(chars) > 1 else literal(chars)) + rest for rest, chars in firsts.items()
+    )
+    return f"(?:{choices}){'?' * may_end}" if choices else ""
 
 
 def longest_match_backend(tokens: list[bytes], end: str) -> Any:

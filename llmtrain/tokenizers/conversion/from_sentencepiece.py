@@ -10,8 +10,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from llmtrain.errors import InputError
-from llmtrain.tokenizers.conversion.from_bytes import merges_by_rank
-from llmtrain.tokenizers.conversion.patterns import literal, longest_of
+from llmtrain.tokenizers.conversion.from_bytes import literal, longest_of, merges_by_rank
 
 _Piece = ModelProto.SentencePiece
 # Code points that Unicode reserves and no text has, for marking places while normalising.

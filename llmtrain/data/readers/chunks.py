@@ -11,22 +11,23 @@ from llmtrain.config import plugins
 from llmtrain.config.data import DataConfig
 from llmtrain.data.memos import Memo
 from llmtrain.data.readers import lines
-from llmtrain.data.readers.decoding import open_decompressed, read_text
+from llmtrain.data.readers.decoding import UNDECODABLE, WRONG_ENCODING, open_decompressed, read_text
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS, delimited_rows, find_header
 from llmtrain.data.readers.documents import TOKEN_FIELDS, AmbiguousError, Document, choose_text_field, has_token_ids
 from llmtrain.data.readers.inputs import InputFile, ending, file_stamp, size_of
 from llmtrain.data.readers.json_records import COMMENTS, NOT_BLANK, BadRecord, Entry, Scanner, line_records
-from llmtrain.data.readers.lines import BLANK, check_size, line_runs
-from llmtrain.data.readers.plain_text import plain_documents
+from llmtrain.data.readers.lines import BLANK, check_size, from_utf8, line_runs, to_utf8
 from llmtrain.data.readers.tables import TABLE_ENDINGS, read_rows
-from llmtrain.data.readers.wrappers import find_wrapper
+from llmtrain.data.readers.wrappers import find_wrapper, wrapped_records
 from llmtrain.errors import InputError, first_line
 from llmtrain.system.console import logger
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TEXT_ENDINGS = (".txt", ".text", ".md")
 _SNIFF_LENGTH = 4096  # The number of characters read to tell JSON from plain text.
+_USUAL_END_TOKEN = "<|endoftext|>"
 _JSONL = re.compile(r"[^\n]*\}[ \t]*\n\s*[^\s`#/]")
+_TEXT_RECORD = re.compile(r'^\{.*"(text|content)": ?"', re.MULTILINE | re.IGNORECASE)
 _INDENTED = re.compile(r'[^\n]*([{\[][ \t]*\n(?!\{")|,[ \t]*\n[ \t"])')
 
 Advance = Callable[[int], object]
@@ -66,14 +67,18 @@ def read_chunks(
         title = [f"the title above line {header.last_line}"] if header.has_title else []
         return to_chunks(name, "line", delimited_rows(name, pieces, header), title)
     if ending(file) in TEXT_ENDINGS or not (ending(file) in JSON_ENDINGS or re.match(r'(\[\s*)?\{\s*"', start)):
-        _check_that_it_is_text(name, start[:_SNIFF_LENGTH])
-        return to_chunks(name, "line", plain_documents(name, pieces, config.text_split, end_token))
+        if start[:_SNIFF_LENGTH].count("\0") > 16:
+            raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
+        if _TEXT_RECORD.search(start[:_SNIFF_LENGTH]):
+            logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
+        return to_chunks(name, "line", _plain_documents(name, pieces, config.text_split, end_token))
     start = COMMENTS.sub("", start, count=1)
     spans_lines = start.startswith("[") or (start.startswith("{") and _INDENTED.match(start))
     if start.startswith("{") and not _JSONL.match(start):
         try:
             if wrapper := find_wrapper(name, Scanner(name, _peek_text(file, config, int)[1]), config):
-                return to_chunks(name, "line", wrapper.records(Scanner(name, pieces)), wrapper.ignored)
+                path, ignored = wrapper
+                return to_chunks(name, "line", wrapped_records(Scanner(name, pieces), path), ignored)
         except InputError as error:  # In jsonl, a broken first line is reported or skipped like any other.
             if spans_lines or isinstance(error, AmbiguousError):
                 raise
@@ -95,7 +100,7 @@ def holds_token_ids(files: Sequence[InputFile], config: DataConfig) -> bool:
     def look(file: InputFile) -> list[bool]:
         # The first line is parsed alone, so that an error further on is not raised yet.
         if ending(file) in JSON_ENDINGS and _JSONL.match(start := _peek_text(file, lenient, int)[0].lstrip(BLANK)):
-            _, first = next(line_records(lines.to_utf8(start.partition("\n")[0]), 1))
+            _, first = next(line_records(to_utf8(start.partition("\n")[0]), 1))
             if isinstance(first, dict):
                 return [has_token_ids(first)]
         chunks = read_chunks(file, lenient)
@@ -134,11 +139,43 @@ def _peek_text(file: InputFile, config: DataConfig, advance: Advance) -> tuple[s
     return "".join(start), chain(start, pieces)
 
 
-def _check_that_it_is_text(name: str, start: str) -> None:
-    if start.count("\0") > 16:
-        raise InputError(f"{name} is not text: it is full of zero bytes. Unpack or convert it, or leave it out.")
-    if re.search(r'^\{.*"(text|content)": ?"', start, re.MULTILINE | re.IGNORECASE):
-        logger.warning(f"{name} is read as plain text, but looks like jsonl. If it is, give it the ending .jsonl.")
+def _plain_documents(name: str, pieces: Iterable[str], split: str, end_token: str | None) -> Iterator[Entry]:
+    """Yield a text's documents. A line that holds only an end token separates documents, whatever `split` is."""
+    tokens = {token for token in (_USUAL_END_TOKEN, end_token) if token and token.strip(BLANK)}
+    any_token = re.compile(b"|".join(re.escape(to_utf8(token)) for token in tokens))
+    separators = tokens if split == "none" else tokens | {""}
+    held: list[bytes] = []
+    first = size = 0
+    is_separated = False
+
+    def document() -> Iterator[Entry]:
+        content = b"\n".join(held)
+        held.clear()
+        text = from_utf8(_without_blank_edges(content) if is_separated else content)
+        del content
+        if NOT_BLANK.search(text):
+            yield first, BadRecord(WRONG_ENCODING) if UNDECODABLE in text else Document(text), size
+
+    for start, run in line_runs(name, pieces):
+        by_line = split != "none" or any_token.search(run)
+        for number, line in enumerate(run.split(b"\n") if by_line else [run], start):
+            if by_line and from_utf8(line).strip(BLANK) in separators:
+                is_separated = True
+                yield from document()
+                continue
+            first, size = (first, size + 1 + len(line)) if held else (number, len(line))
+            check_size(size, name, first)
+            held.append(line)
+            if split == "lines":
+                yield from document()
+    yield from document()
+
+
+def _without_blank_edges(content: bytes) -> bytes:
+    """Strip the blank lines at both ends, which belong to the separators."""
+    start = content.rfind(b"\n", 0, len(content) - len(content.lstrip())) + 1
+    end = content.find(b"\n", len(content.rstrip()))
+    return content[start : end if end >= 0 else None]
 
 
 def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:
@@ -160,7 +197,7 @@ def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iter
 def _read_with_plugin(file: InputFile, advance: Advance) -> Iterator[Entry]:
     read = plugins.load(plugins.formats()[ending(file)])
     try:
-        with open_decompressed(file) as stream:
+        with open_decompressed(file) as (stream, _):
             for number, text in enumerate(read(stream), start=1):
                 if not isinstance(text, str):
                     raise ValueError(f"its reader gave a {type(text).__name__} as document {number}, not a str")

@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Chinese path must not end a run in an ASCII locale.
     try:
-        return _dispatch(_without_rank_flag(sys.argv[1:] if arguments is None else arguments))
+        return _dispatch(arguments)
     except Failure as failure:
         if RankInfo.from_environment().local_rank == 0:
             logger.error(failure)
@@ -44,7 +44,10 @@ def main(arguments: list[str] | None = None) -> int:
         return 1
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(command_line: list[str] | None) -> int:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank", nargs="?")  # Launchers add it, but the environment has it too.
+    arguments = parser.parse_known_args(command_line)[1]
     if arguments == ["--version"]:
         print(f"llmtrain {__version__}")
         return 0
@@ -71,10 +74,3 @@ def _with_flags(message: str) -> str:
     )
     flagged = flagged.replace("data.fields.", "--field ").replace("data.dtype=", "--data-dtype ")
     return flagged.replace("set --skip-bad true", "add --skip-bad").replace("INPUT=", "")
-
-
-def _without_rank_flag(arguments: list[str]) -> list[str]:
-    """Drop the `--local_rank=N` that launchers add. The same value is in the environment."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--local_rank", "--local-rank", nargs="?")
-    return parser.parse_known_args(arguments)[1]

@@ -1,11 +1,10 @@
-"""The list of keys with their defaults and descriptions, read from the schema's own source."""
+"""The list of keys with their defaults and descriptions, which are the docstrings of the schema's fields."""
 
-import ast
-import inspect
 import json
-from dataclasses import dataclass, fields
-from functools import cache
-from itertools import pairwise
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter
 
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import to_plain
@@ -20,7 +19,8 @@ class Key:
 
 def describe(section_name: str, section: object) -> list[Key]:
     # A family that only changes a key's default keeps its description.
-    docs = {name: text for kind in reversed(type(section).__mro__[:-1]) for name, text in _field_docs(kind).items()}
+    kinds = filter(is_dataclass, reversed(type(section).__mro__))
+    docs = {name: text for kind in kinds for name, text in _field_docs(kind).items()}
     values = to_plain(section)
     return [Key(f"{section_name}.{name}", _format_default(values[name]), docs.get(name, "")) for name in values]
 
@@ -33,14 +33,8 @@ def _format_default(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-@cache
-def _field_docs(kind: type) -> dict[str, str]:
-    """Return the docstring under each field of a dataclass."""
-    docs = {}
-    definition = ast.parse(inspect.getsource(kind)).body[0]
-    assert isinstance(definition, ast.ClassDef)
-    for first, second in pairwise(definition.body):
-        match first, second:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                docs[name] = text
-    return docs
+def _field_docs(kind: Any) -> dict[str, str]:
+    # pydantic takes a config for a plain dataclass only when another type wraps it.
+    schema = TypeAdapter(list[kind], config=ConfigDict(use_attribute_docstrings=True)).json_schema()
+    properties = schema["$defs"][kind.__name__]["properties"]
+    return {name: field["description"] for name, field in properties.items() if "description" in field}

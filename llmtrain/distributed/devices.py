@@ -17,7 +17,8 @@ def start_device(info: RankInfo, *, is_srun_task: bool) -> torch.device:
         warnings.simplefilter("always")
         visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not visible:
-        if _should_have_a_gpu():
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # The last is Slurm's.
+        if not is_hidden and (torch.cuda.device_count() or _has_nvidia_driver()):  # NVML counts GPUs without CUDA.
             raise _cuda_failure(first_line(Exception(caught[0].message)) if caught else "it finds no device")
         return torch.device("cpu")
     # srun can show each task only its own GPU.
@@ -41,12 +42,6 @@ def mixed_devices_error(cpu_node: str, gpu_node: str) -> Failure:
         f"Node {cpu_node} has no working GPU, but node {gpu_node} has. Check nvidia-smi and CUDA_VISIBLE_DEVICES on "
         f"{cpu_node}, or leave it out of the job."
     )
-
-
-def _should_have_a_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # The last is Slurm's word for none.
-        return False
-    return torch.cuda.device_count() > 0 or _has_nvidia_driver()  # The count comes from NVML, which needs no CUDA.
 
 
 def _has_nvidia_driver() -> bool:

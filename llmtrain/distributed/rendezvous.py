@@ -47,7 +47,10 @@ def connect_ranks() -> Rendezvous:
         elif torchrun_has_the_store:
             store = dist.TCPStore(host, port, timeout=_TIMEOUT)
         else:
-            store = _open_store(host, port, info, is_local)
+            is_rank0, server = info.rank == 0, LOOPBACK if is_local else host
+            # By default the store listens on every interface.
+            listener = socket.create_server((LOOPBACK, port)).detach() if is_local and is_rank0 else None
+            store = dist.TCPStore(server, port, is_master=is_rank0, timeout=_TIMEOUT, master_listen_fd=listener)
         store = dist.PrefixStore(f"llmtrain-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if not dist.is_initialized():
             info = _with_global_rank(info, store)
@@ -63,15 +66,6 @@ def connect_ranks() -> Rendezvous:
         ) from None
     share_variables(tree)
     return Rendezvous(info, store, tree, is_srun_task)
-
-
-def _open_store(host: str, port: int, info: RankInfo, is_local: bool) -> dist.Store:
-    is_rank0 = info.rank == 0
-    # By default the store listens on every interface.
-    listener = socket.create_server((LOOPBACK, port)).detach() if is_local and is_rank0 else None
-    return dist.TCPStore(
-        LOOPBACK if is_local else host, port, is_master=is_rank0, timeout=_TIMEOUT, master_listen_fd=listener
-    )
 
 
 def _with_global_rank(info: RankInfo, store: dist.Store) -> RankInfo:

@@ -9,11 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmtrain.distributed.heartbeat import Heartbeat, Member
 from llmtrain.distributed.link import SIGNATURE_BYTES, Link, read_exactly, sign
 from llmtrain.errors import failure_from_status
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 Value = TypeVar("Value")
 
@@ -24,14 +27,6 @@ _HELLO = struct.Struct("!IB")  # A child's rank, and the link's purpose.
 _HELLO_TIMEOUT_SECONDS = 10
 
 Links = dict[Member, Link]
-
-
-class Store(Protocol):
-    """The key-value store in which a parent publishes its address and key. `get` waits until the name is set."""
-
-    def set(self, name: str, value: str, /) -> None: ...
-    def get(self, name: str, /) -> bytes: ...
-    def delete_key(self, name: str, /) -> object: ...
 
 
 class Channel:
@@ -58,26 +53,22 @@ class Channel:
 
     def all_reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         for child in self._children:
-            value = combine(value, self._receive(child))
+            with self._link_to(child) as link:
+                value = combine(value, link.receive())
         if self._parent:
-            self._send(self._parent, value)
+            with self._link_to(self._parent) as link:
+                link.send(value)
         return self.broadcast(value)
 
     def broadcast(self, value: Value) -> Value:
         """Return rank 0's value."""
         if self._parent:
-            value = self._receive(self._parent)
+            with self._link_to(self._parent) as link:
+                value = link.receive()
         for child in self._children:
-            self._send(child, value)
+            with self._link_to(child) as link:
+                link.send(value)
         return value
-
-    def _send(self, member: Member, value: object) -> None:
-        with self._link_to(member) as link:
-            link.send(value)
-
-    def _receive(self, member: Member) -> Any:
-        with self._link_to(member) as link:
-            return link.receive()
 
     @contextmanager
     def _link_to(self, member: Member) -> Iterator[Link]:
@@ -96,7 +87,7 @@ class Tree:
     background: Channel
 
     @staticmethod
-    def join(me: Member, world_size: int, store: Store, address: str, seconds: float) -> "Tree":
+    def join(me: Member, world_size: int, store: "Store", address: str, seconds: float) -> "Tree":
         """Connect to the parent and the children. This rank listens at `address` only until its children connect."""
         children = range(FAN_OUT * me.rank + 1, min(FAN_OUT * (me.rank + 1) + 1, world_size))
         links: list[Links] = [{} for _ in _PURPOSES]

@@ -1,4 +1,1 @@
-"""Writing a trained model for other tools: its weights, configs and tokenizer.
-
-Start with `export` in `writer.py`.
-"""
+"""Writing a trained model's weights, configs and tokenizer for other tools. Start with `export` in `writer.py`."""

@@ -6,7 +6,7 @@ from typing import Any
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.models.hf.rope import with_transformers4_keys
 from llmtrain.models.weights.base import Published
-from llmtrain.models.weights.base_files import GENERATION, TOKEN_KEYS, BaseFiles, ids_in
+from llmtrain.models.weights.base_files import CONFIG, GENERATION, TOKEN_KEYS, BaseFiles, ids_in
 from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.tokenizers import Tokenizer
 
@@ -21,17 +21,16 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pena
 def configs(
     own_format: PublishedFormat, published: Published, base: BaseFiles, exported: ExportedTokenizer | None
 ) -> tuple[Settings, Settings]:
-    """Return the contents of `config.json` and `generation_config.json`."""
     written, theirs = published.config or {}, base.settings()
     generation = base.settings(GENERATION) or {key: theirs[key] for key in _SAMPLING_KEYS if key in theirs}
     # If the export has another model type than the base, as its text part does, only the token ids carry over.
     kept = theirs if theirs.get("model_type") == written.get("model_type") else {}
     config = own_format.with_context_length(kept | written, base.seq_len)
 
-    is_same = _same_token(base, exported.original if exported else None)
+    kept_ids = _id_filter(base, exported.original if exported else None)
     part = theirs.get("text_config") or {}
-    ids: Settings = {key: _kept_ids(theirs.get(key, part.get(key)), is_same) for key in TOKEN_KEYS}
-    generation |= {key: _kept_ids(generation.get(key), is_same) or ids[key] for key in TOKEN_KEYS}
+    ids: Settings = {key: kept_ids(theirs.get(key, part.get(key))) for key in TOKEN_KEYS}
+    generation |= {key: kept_ids(generation.get(key)) or ids[key] for key in TOKEN_KEYS}
     for settings in (ids, generation):
         if exported:
             settings["bos_token_id"] = settings["bos_token_id"] or ids_in(exported.start_id)
@@ -53,29 +52,20 @@ def configs(
 
 
 def inherited_stop_ids(base: BaseFiles, tokenizer: Tokenizer) -> list[int]:
-    """The stop tokens of the base model that an export keeps."""
-    ends = _end_ids(base.settings(GENERATION)) or _end_ids(base.settings())
-    return _real_stop_ids(_kept_ids(ends, _same_token(base, tokenizer)), tokenizer)
+    ends = ids_in(base.settings(GENERATION).get("eos_token_id")) or base.settings().get("eos_token_id")
+    return _real_stop_ids(_id_filter(base, tokenizer)(ends), tokenizer)
 
 
-def _same_token(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
-    """Return a test of whether an id in the base's configs means the same token in `tokenizer`."""
+def _id_filter(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[Any], list[int]]:
+    """Return a function that keeps those ids of a value in the base's configs that mean the same in `tokenizer`."""
     if tokenizer is None:
-        return lambda _: True
+        return ids_in
     token_texts = dict(enumerate(tokenizer.token_strings()))
     if base.tokens:
-        return lambda number: token_texts.get(number) == base.tokens.get(str(number))
+        return lambda value: [n for n in ids_in(value) if token_texts.get(n) == base.tokens.get(str(n))]
     # The base had no tokenizer, so the end-of-document id is the only evidence that the vocabularies agree.
-    ends = [number for settings in (base.settings(), base.settings(GENERATION)) for number in _end_ids(settings)]
-    return lambda number: number in token_texts and (tokenizer.eod_id in ends or not ends)
-
-
-def _end_ids(settings: Settings) -> list[int]:
-    return ids_in(settings.get("eos_token_id"))
-
-
-def _kept_ids(value: Any, is_same: Callable[[int], bool]) -> list[int]:
-    return list(filter(is_same, ids_in(value)))
+    ends = [n for name in (CONFIG, GENERATION) for n in ids_in(base.settings(name).get("eos_token_id"))]
+    return lambda value: [n for n in ids_in(value) if n in token_texts and (tokenizer.eod_id in ends or not ends)]
 
 
 def _real_stop_ids(theirs: list[int], tokenizer: Tokenizer) -> list[int]:

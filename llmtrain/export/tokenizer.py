@@ -41,21 +41,19 @@ class ExportedTokenizer:
     def verify(self, folder: Path) -> None:
         loaded = load_exported(folder)
         verify_ids(loaded, self._tokenizer, adds_start=self.start_id is not None)
-        for messages in (_TURNS, _TURNS[1:], _TURNS[1:2]) if self._template else ():
-            self._verify_prompt(loaded, messages)
-
-    def _verify_prompt(self, loaded: Any, messages: list[dict[str, str]]) -> None:
-        assert self._template is not None
-        try:
-            ours = self._template.prompt_ids(Conversation(messages))
-        except InputError:  # Some templates take no system message.
+        if not self._template:
             return
-        try:
-            theirs = loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # A template can raise any exception.
-            theirs = first_line(error)
-        if theirs != ours:
-            raise Failure(
-                f"Nothing was exported: transformers would tokenise a chat as {theirs}, but training gave {ours}. "
-                "Name a tokenizer.json of the same vocabulary with --tokenizer."
-            )
+        for messages in (_TURNS, _TURNS[1:], _TURNS[1:2]):
+            try:
+                ours = self._template.prompt_ids(Conversation(messages))
+            except InputError:  # Some templates take no system message.
+                continue
+            try:
+                theirs = loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            except Exception as error:  # A template can raise any exception.
+                theirs = first_line(error)
+            if theirs != ours:
+                raise Failure(
+                    f"Nothing was exported: transformers would tokenise a chat as {theirs}, but training gave {ours}. "
+                    "Name a tokenizer.json of the same vocabulary with --tokenizer."
+                )

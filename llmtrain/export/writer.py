@@ -33,10 +33,7 @@ def export(
     shard_bytes: int,
     vocab_size: int = 0,
 ) -> Path:
-    """Write the model atomically, without overwriting anything, and return the new folder or file.
-
-    A smaller vocabulary is padded to `vocab_size`.
-    """
+    """Write the model atomically to a new folder or file, and return its path. `vocab_size` is the size to pad to."""
     weights = pretrained.weights
     added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
     if added:

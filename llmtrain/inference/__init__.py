@@ -1,4 +1,1 @@
-"""Using a trained model: opening it from any source, generating text and scoring a dataset.
-
-Start with `open_pretrained` in `pretrained.py`.
-"""
+"""Opening a trained model, generating text and scoring a dataset. Start with `open_pretrained` in `pretrained.py`."""

@@ -1,5 +1,6 @@
 """The text format that a model was trained on, so that `generate` and `eval` can use the same one."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,15 @@ class InferenceDefaults:
         if not (path := folder / DEFAULTS_FILE).is_file():
             return None
         content = read_json_object(path)
-        try:
+        with suppress(ValidationError, KeyError):
             if content.get("format_version") in range(1, _FORMAT_VERSION + 1):
                 format_1_defaults = {"start_token": content["template"] == "llama2", "eval_seq_len": content["seq_len"]}
                 defaults = TypeAdapter(InferenceDefaults).validate_python(format_1_defaults | content)
-                is_edited = content["format_version"] > 1 and _has_another_template(folder, defaults.template)
+                trained, file = defaults.template, folder / "chat_template.jinja"
+                was_exported = content["format_version"] > 1 and trained != "auto" and file.is_file()
+                # If the user has replaced the exported template, use theirs, as transformers would.
+                is_edited = was_exported and not is_builtin(file.read_text("utf-8", "replace"), trained)
                 return replace(defaults, template="tokenizer") if is_edited else defaults
-        except (ValidationError, KeyError):
-            pass
         raise InputError(f"{path} is damaged, or newer than format {_FORMAT_VERSION}. Upgrade llmtrain, or remove it.")
 
     @staticmethod
@@ -59,9 +61,3 @@ class InferenceDefaults:
 
     def to_bytes(self) -> bytes:
         return json_bytes({"format_version": _FORMAT_VERSION} | asdict(self))
-
-
-def _has_another_template(export: Path, trained: Template) -> bool:
-    """Whether the user has replaced the template that was exported. transformers would use theirs."""
-    file = export / "chat_template.jinja"
-    return trained != "auto" and file.is_file() and not is_builtin(file.read_text("utf-8", "replace"), trained)

@@ -64,10 +64,8 @@ def evaluate(
     nats, tokens = totals.tolist()
     loss = nats / tokens if tokens else math.nan
     perplexity = math.inf if loss > 700 else math.exp(loss)
-    size = _text_bytes(samples, tokenizer) if tokenizer else 0
+    size = 0
+    if tokenizer:  # End tokens cost bits but have no bytes.
+        texts = (tokenizer.decode(ids[ids != tokenizer.eod_id].tolist()) for ids in samples.scored_ids())
+        size = sum(len(text.encode()) for text in texts)
     return Scores(loss, perplexity, nats / math.log(2) / size if size else None, round(tokens))
-
-
-def _text_bytes(samples: Samples, tokenizer: Tokenizer) -> int:
-    """UTF-8 bytes of the text behind the scored tokens. End tokens cost bits but have no bytes."""
-    return sum(len(tokenizer.decode(ids[ids != tokenizer.eod_id].tolist()).encode()) for ids in samples.scored_ids())

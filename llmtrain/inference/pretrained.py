@@ -8,16 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from llmtrain.checkpoint import load
 from llmtrain.checkpoint.layout import Checkpoint, DamagedError
-from llmtrain.checkpoint.load import (
-    checkpoints_in,
-    read_architecture,
-    read_base_files,
-    read_lora,
-    read_tensors,
-    read_tokenizer,
-    read_train_state,
-)
 from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import BaseReference, TrainState
 from llmtrain.config.data import Template
@@ -74,7 +66,7 @@ class Pretrained:
 
     def tokenizer(self, eod_token: str | None = None) -> Tokenizer | None:
         if self.checkpoint:
-            found = read_tokenizer(self.checkpoint, eod_token)
+            found = load.read_tokenizer(self.checkpoint, eod_token)
         else:
             found = load_folder_tokenizer(self.weights.path, eod_token)
             found = found or (self.base.tokenizer(eod_token) if self.base else None)
@@ -124,7 +116,7 @@ def open_pretrained(
     folder = path.parent if path.is_file() and path.with_suffix(".data.json").exists() else path
     checkpoint = None if folder.is_file() else _checkpoint_in(folder, verify)
     is_adapter = not checkpoint and (folder / ADAPTER_CONFIG).is_file()
-    if base and not (is_adapter or (checkpoint and read_lora(checkpoint)[1])):
+    if base and not (is_adapter or (checkpoint and load.read_lora(checkpoint)[1])):
         raise InputError(f"{name} is not a LoRA with a base model, so --base does not apply. Remove it.")
     if checkpoint:
         return _open_checkpoint(checkpoint, name, base, verify)
@@ -157,7 +149,7 @@ def _open_adapter(folder: Path, name: str, moved_base: str | None, verify: bool,
 
 def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
     try:
-        checkpoint = Checkpoint.read(folder) or next(iter(checkpoints_in(folder)[0]), None)
+        checkpoint = Checkpoint.read(folder) or next(iter(load.checkpoints_in(folder)[0]), None)
         if checkpoint and verify and (damage := checkpoint.damage_among(checkpoint.model_files)):
             raise DamagedError(damage)
     except DamagedError as error:
@@ -168,9 +160,10 @@ def _checkpoint_in(folder: Path, verify: bool) -> Checkpoint | None:
 
 
 def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, verify: bool) -> Pretrained:
-    config, stored, state = read_architecture(checkpoint), read_tensors(checkpoint), read_train_state(checkpoint)
-    adapters, base = read_lora(checkpoint)
-    weights = partial(Weights, checkpoint.folder, config, base_files=cache(partial(read_base_files, checkpoint)))
+    config, stored = load.read_architecture(checkpoint), load.read_tensors(checkpoint)
+    state = load.read_train_state(checkpoint)
+    adapters, base = load.read_lora(checkpoint)
+    weights = partial(Weights, checkpoint.folder, config, base_files=cache(partial(load.read_base_files, checkpoint)))
     if adapters is None:
         return Pretrained(weights(stored), name, state, checkpoint)
     opened, frozen = None, {}

@@ -1,7 +1,4 @@
-"""The entry point of a rank that our launcher started: `python -m llmtrain.launch FOLDER`.
-
-The rank reads its job from FOLDER and writes its outcome there. The launcher prints any error.
-"""
+"""A rank that our launcher started. It reads its job from a folder and writes its outcome there, printing no error."""
 
 import pickle
 import sys

@@ -62,7 +62,10 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     for number in exited:
         if outcomes[number] is None:
             who = f"Rank {number}" if node.world_size == 1 else f"Local rank {number} on node {socket.gethostname()}"
-            raise _death_failure(who, ranks[number].returncode)
+            status = ranks[number].returncode
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            hint = " If nobody killed it, the machine ran out of memory." if status == -signal.SIGKILL else ""
+            raise Failure(f"{who} {how}.{hint} The same command resumes from the last checkpoint.")
     outcome = next((outcomes[number] for number in exited if isinstance(outcomes[number], Failure)), outcomes[0])
     if isinstance(outcome, TrainResult):
         return outcome
@@ -83,12 +86,6 @@ def _wait(ranks: list[subprocess.Popen], signals: list[int]) -> list[int]:
         if deadline is None and any(ranks[number].returncode for number in exited):
             deadline = time.monotonic() + _GRACE_SECONDS
     return exited
-
-
-def _death_failure(who: str, status: int) -> Failure:
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    hint = " If nobody killed it, the machine ran out of memory." if status == -signal.SIGKILL else ""
-    return Failure(f"{who} {how}.{hint} The same command resumes from the last checkpoint.")
 
 
 @contextmanager

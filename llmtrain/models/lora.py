@@ -49,10 +49,11 @@ def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
     import peft
 
     head = model.head_module()
-    linears = {name: module for name, module in model.named_modules() if _is_linear(module) and module is not head}
-    targets = _matching("lora.targets", config.targets, list(linears), model) if config.targets else list(linears)
+    layers = {name: module for name, module in model.named_modules() if module is not head}
+    linears = [name for name, one in layers.items() if isinstance(one, nn.Linear) or type(one).__name__ == "Conv1D"]
+    targets = _matching("lora.targets", config.targets, linears, model) if config.targets else linears
     also_trained = _also_trained(model, config.also_train)
-    is_transposed = not any(isinstance(linears[name], nn.Linear) for name in targets)
+    is_transposed = not any(isinstance(layers[name], nn.Linear) for name in targets)
 
     settings = peft.LoraConfig(
         r=config.rank,
@@ -73,10 +74,6 @@ def initial_value(name: str, shape: tuple[int, ...], generator: torch.Generator)
     if name.endswith(DOWN):
         return torch.empty(shape).uniform_(-1, 1, generator=generator) / math.sqrt(shape[1])
     return torch.zeros(shape) if name.endswith(UP) else None
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
 def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:

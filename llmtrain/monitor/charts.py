@@ -17,8 +17,7 @@ class Line:
     label: str
     colour: str
     points: list[Point]
-    style: str = ""
-    """A CSS class."""
+    css_class: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_
         parts.append(f"<path {path}><title>{escape(mark.label)}</title></path>")
     for line in (line for line in lines if line.points):
         coordinates = [f"{x(step)},{y(scaled(value))}" for step, value in _downsample(line.points)]
-        path = f'class="line {line.style}" stroke="{line.colour}" d="M{coordinates[0]}L{" ".join(coordinates)}"'
+        path = f'class="line {line.css_class}" stroke="{line.colour}" d="M{coordinates[0]}L{" ".join(coordinates)}"'
         parts.append(f"<path {path}><title>{escape(line.label)}</title></path>")
         if len(coordinates) == 1:
             parts.append(f'<path class="dot" stroke="{line.colour}" d="M{coordinates[0]}h0"/>')

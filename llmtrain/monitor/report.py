@@ -78,7 +78,6 @@ class _Run:
 
 
 def is_report(path: Path) -> bool:
-    """Whether `render` wrote it."""
     with path.open("rb") as file:
         start = file.read(1 << 14)
     return start.startswith(b'<!doctype html>\n<html lang="en">') and b".abandoned { opacity" in start

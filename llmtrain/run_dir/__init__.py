@@ -1,2 +1,2 @@
 """The run directory: claiming it for one job, its lock, and the state that must outlive its checkpoints.
-Start at `claimed` in `files.py`."""
+Start at `claim_run_dir` in `files.py`."""

@@ -33,8 +33,14 @@ _PROBE_WAIT_SECONDS = 10
 def claim_run_dir(run_dir: Path, world: World) -> Iterator[FolderLock | None]:
     """Claim the directory for this job. Rank 0 gets the lock, and the other ranks get None."""
     with ExitStack() as stack:
-        with world.fail_together():
-            lock = stack.enter_context(_locked(run_dir)) if world.is_rank0 else None
+        lock = None
+        with world.fail_together(), writing_to(run_dir):
+            if world.is_rank0:
+                created = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
+                stack.callback(_remove_if_empty, created)  # A run that was refused leaves nothing behind.
+                run_dir.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(closing(FolderLock(run_dir)))
+                lock.acquire()
         if world.size > 1:
             _check_shared(run_dir, world)
         yield lock
@@ -97,18 +103,6 @@ def move_run_aside(run_dir: Path) -> Path | None:
         path.rename(backup / path.name)
     logger.info(f"Moved the old run aside, to {backup}.")
     return backup
-
-
-@contextmanager
-def _locked(run_dir: Path) -> Iterator[FolderLock]:
-    created = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
-    with ExitStack() as stack:
-        stack.callback(_remove_if_empty, created)  # A run that was refused leaves nothing behind.
-        with writing_to(run_dir):
-            run_dir.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(closing(FolderLock(run_dir)))
-            lock.acquire()
-        yield lock
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

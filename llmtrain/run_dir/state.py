@@ -33,7 +33,7 @@ class RunState:
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "RunState":
-        return _ADAPTER.validate_python(plain)
+        return TypeAdapter(RunState).validate_python(plain)
 
     @staticmethod
     def read(run_dir: Path) -> "RunState | None":
@@ -72,6 +72,3 @@ class RunState:
         if self != RunState() or (run_dir / RUN_STATE_FILE).exists():
             content = {"format_version": FORMAT_VERSION} | to_plain(self)
             write_atomically(run_dir / RUN_STATE_FILE, json_bytes(content | {"xxh3_128": own_checksum(content)}))
-
-
-_ADAPTER = TypeAdapter(RunState)

@@ -131,6 +131,5 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Return the heap's unused pages to the kernel."""
     with suppress(OSError, AttributeError):  # Not glibc.
         ctypes.CDLL(None).malloc_trim(0)

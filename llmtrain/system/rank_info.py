@@ -32,15 +32,14 @@ class RankInfo:
 
     def environment(self, host: str, port: int) -> dict[str, str]:
         """Return the environment variables that give a process this rank, as torchrun names them."""
-        values = {
-            "RANK": self.rank,
-            "WORLD_SIZE": self.world_size,
-            "LOCAL_RANK": self.local_rank,
-            "LOCAL_WORLD_SIZE": self.local_size,
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
             "MASTER_ADDR": host,
-            "MASTER_PORT": port,
+            "MASTER_PORT": str(port),
         }
-        return {name: str(value) for name, value in values.items()}
 
 
 def rendezvous() -> tuple[str, int]:

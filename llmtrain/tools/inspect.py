@@ -4,15 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmtrain.checkpoint.layout import (
-    Checkpoint,
-    DamagedError,
-    FileRecord,
-    RemovedError,
-    checkpoint_folders,
-    marker_in,
-    step_of,
-)
+from llmtrain.checkpoint.layout import Checkpoint, DamagedError, RemovedError, checkpoint_folders, marker_in, step_of
 from llmtrain.errors import InputError
 from llmtrain.monitor.events import run_folder
 
@@ -51,7 +43,7 @@ def _inspect(folder: Path) -> CheckpointStatus | None:
         incomplete = CheckpointStatus(step, str(folder), "incomplete", problem="it has no .success file")
         return incomplete if folder.exists() else None
     optimizer_files = checkpoint.optimizer_files if checkpoint.has_optimizer else {}
-    records: dict[Path, FileRecord] = {**checkpoint.model_files, **optimizer_files}
+    records = checkpoint.model_files | optimizer_files
     try:
         problem = checkpoint.damage_among(records)
     except RemovedError:

@@ -8,7 +8,6 @@ from typing import Any
 from llmtrain.checkpoint.load import checkpoints_in, read_tokenizer
 from llmtrain.config.compose import Job
 from llmtrain.config.data import DataConfig, listed
-from llmtrain.config.schema import Config
 from llmtrain.config.validation import parse_config
 from llmtrain.data.batches import Collator
 from llmtrain.data.binidx.reader import Part, locate_document
@@ -55,7 +54,8 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
             files = CorpusFiles.find(config.data, held_out)
         except InputError as error:
             raise InputError(f"{error} If the run's data has moved, say where with --data.") from None
-        tokenizer = _tokenizer(run_dir, config, files)
+        saved = checkpoints_in(run_dir)[0]
+        tokenizer = read_tokenizer(saved[0]) if saved else ModelResolver.of_new_run(Job(config, [])).tokenizer(files)
         corpus = Corpus(config.data, files, tokenizer)
         if [share.identity for share in corpus.shares] != [share.identity for share in phase.shares]:
             names = ", ".join(share.name for share in phase.shares)
@@ -117,12 +117,6 @@ def _validation_files(data: DataConfig, paths_now: list[str]) -> list[SourceFile
         with suppress(InputError):
             found.append(find_source(str(name), "sft" if data.format == "sft" else "auto", "data.val_path", data))
     return found
-
-
-def _tokenizer(run_dir: Path, config: Config, files: CorpusFiles) -> Tokenizer | None:
-    if checkpoints := checkpoints_in(run_dir)[0]:
-        return read_tokenizer(checkpoints[0])
-    return ModelResolver.of_new_run(Job(config, [])).tokenizer(files)
 
 
 def _describe_excerpt(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, Any]:

@@ -1,5 +1,3 @@
-"""`llmtrain eval`."""
-
 import argparse
 import json
 from dataclasses import replace
@@ -9,7 +7,7 @@ from llmtrain.config.data import DataConfig
 from llmtrain.config.validation import check_data, parse_config
 from llmtrain.system.console import progress_logger, table
 
-_READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir", "ignore_fields")
+_READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir")
 
 
 def main(arguments: list[str]) -> int:
@@ -63,20 +61,17 @@ def _parser() -> Parser:
     parser.add_reading_arguments()
     add("--data-dtype", metavar="TYPE", help="the integer type of a flat .bin file, such as uint16")
     add("--field", action="append", default=[], metavar="PART=NAME", help="your name for a field, as in prompt=Frage")
-    add("--ignore-fields", type=_names, default=[], metavar="A,B", help="fields of the examples to leave out")
+    add("--ignore-fields", metavar="A,B", help="fields of the examples to leave out")
     add("--cache-dir", metavar="DIR", help="where tokenised text is cached")
     add("--json", action="store_true", help="print only a JSON object")
     return parser
 
 
-def _names(text: str) -> list[str]:
-    return text.strip("[]").split(",")
-
-
 def _reading_config(options: argparse.Namespace) -> DataConfig:
     keys = {key: getattr(options, key) for key in _READING_KEYS}
     keys |= {"dtype": options.data_dtype, "fields": dict(field.partition("=")[::2] for field in options.field)}
-    is_sft = options.format == "sft" or options.field or options.ignore_fields
+    keys["ignore_fields"] = [] if options.ignore_fields is None else options.ignore_fields.strip("[]").split(",")
+    is_sft = options.format == "sft" or options.field or keys["ignore_fields"]
     reading = parse_config({"data": keys | {"format": "sft" if is_sft else "auto"}}).data
     check_data(reading)
     return reading

@@ -1,5 +1,3 @@
-"""`llmtrain export`."""
-
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser, open_model, real

@@ -1,5 +1,3 @@
-"""`llmtrain generate`."""
-
 from dataclasses import replace
 
 from llmtrain.commands.arguments import Parser, count, open_model, real

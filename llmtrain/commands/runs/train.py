@@ -43,7 +43,14 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
+    parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
+    parser.add_run_arguments()
+    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
+    parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
     options = parser.parse_intermixed_args(arguments)
     if (options.package or options.resolve) and not options.cfg:
         parser.error("--package and --resolve print the config, so they need --cfg job")
@@ -64,18 +71,6 @@ def main(arguments: list[str]) -> int:
     if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
         _show_sample(result)
     return Interrupted.status if result.interrupted else 0
-
-
-def _parser() -> Parser:
-    example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
-    parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
-    parser.add_run_arguments()
-    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
-    parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
-    return parser
 
 
 def _config_help(composer: Composer, job: Job) -> str:

@@ -14,13 +14,16 @@ from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# transformers' sizes, for a config that leaves them out.
-_DEFAULTS = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "intermediate_size": 11008,
+# Our keys that transformers has too, each with its name and its default there.
+_KEYS: dict[str, tuple[str, Any]] = {
+    "vocab_size": ("vocab_size", 32000),
+    "hidden_size": ("hidden_size", 4096),
+    "num_layers": ("num_hidden_layers", 32),
+    "num_heads": ("num_attention_heads", 32),
+    "intermediate_size": ("intermediate_size", 11008),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "context_length": ("max_position_embeddings", 2048),
 }
 
 
@@ -31,7 +34,7 @@ class LlamaFormat(PublishedFormat):
         """Later models of this type have options that our decoder lacks, so transformers' code runs those."""
         if settings.get("model_type") != "llama":
             return False
-        settings = _DEFAULTS | settings
+        settings = dict(_KEYS.values()) | settings
         rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
         usual_head = settings["hidden_size"] // settings["num_attention_heads"] if settings.get("head_dim") else None
         return (
@@ -42,20 +45,11 @@ class LlamaFormat(PublishedFormat):
         )
 
     def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
-        settings = _DEFAULTS | settings
         rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-        keys = {
+        keys = {ours: settings.get(theirs, default) for ours, (theirs, default) in _KEYS.items()} | {
             "family": "llama",
-            "vocab_size": settings["vocab_size"],
-            "hidden_size": settings["hidden_size"],
-            "num_layers": settings["num_hidden_layers"],
-            "num_heads": settings["num_attention_heads"],
             "num_kv_heads": settings.get("num_key_value_heads") or 0,
-            "intermediate_size": settings["intermediate_size"],
-            "tie_embeddings": settings.get("tie_word_embeddings", False),
-            "norm_eps": settings.get("rms_norm_eps", 1e-6),
             "rope_theta": rope.get("rope_theta") or settings.get("rope_theta") or 10000.0,
-            "context_length": settings.get("max_position_embeddings", 2048),
             "qkv_bias": settings.get("attention_bias", False),
             "attention_output_bias": settings.get("attention_bias", False),
             "gate_up_bias": settings.get("mlp_bias", False),
@@ -81,19 +75,12 @@ class LlamaFormat(PublishedFormat):
         settings = {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
-            "vocab_size": config.vocab_size,
-            "hidden_size": config.hidden_size,
-            "num_hidden_layers": config.num_layers,
-            "num_attention_heads": config.num_heads,
+            **{theirs: getattr(config, ours) for ours, (theirs, _) in _KEYS.items()},
             "num_key_value_heads": config.num_kv_heads,
-            "intermediate_size": config.intermediate_size,
             "hidden_act": "silu",
-            "tie_word_embeddings": config.tie_embeddings,
-            "rms_norm_eps": config.norm_eps,
             "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
             "rope_theta": config.rotary(1)[0],
             "attention_dropout": config.attention_dropout or 0.0,
-            "max_position_embeddings": config.context_length,
             "attention_bias": attention_bias,
             "mlp_bias": mlp_bias,
         }

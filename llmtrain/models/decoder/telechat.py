@@ -30,6 +30,17 @@ _NAMES = (
     (".self_attn.kv_proj", ".self_attention.key_value"),
     (".self_attn.o_proj", ".self_attention.dense"),
 )
+# Our config keys, and their published names.
+_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "num_layers": "n_layer",
+    "num_heads": "n_head",
+    "intermediate_size": "ffn_hidden_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "layer_norm_epsilon",
+    "context_length": "training_seqlen",
+}
 
 
 class TelechatFormat(PublishedFormat):
@@ -47,21 +58,13 @@ class TelechatFormat(PublishedFormat):
         for key in ("embed_layernorm", "apply_residual_connection_post_layernorm"):
             if settings.get(key):
                 raise InputError(f"{folder / 'config.json'} sets {key}, which is supported only when false.")
-        tied = settings.get("tie_word_embeddings", True)
-        keys = {
+        settings = {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-5, "training_seqlen": 8192} | settings
+        keys = {ours: settings[theirs] for ours, theirs in _KEYS.items()} | {
             "family": "telechat",
-            "vocab_size": settings["vocab_size"],
-            "hidden_size": settings["hidden_size"],
-            "num_layers": settings["n_layer"],
-            "num_heads": settings["n_head"],
             "num_kv_heads": settings.get("num_key_value_heads") or 0,
-            "intermediate_size": settings["ffn_hidden_size"],
-            "tie_embeddings": tied,
-            "norm_eps": settings.get("layer_norm_epsilon", 1e-5),
             "rope_theta": settings.get("rope_theta") or 10000.0,
-            "context_length": settings.get("training_seqlen", 8192),
             # The first generation has this in its code: 4096 in 7B, whose head is tied, and 8192 in 12B.
-            "base_length": settings.get("base_seqlen") or (4096 if tied else 8192),
+            "base_length": settings.get("base_seqlen") or (4096 if settings["tie_word_embeddings"] else 8192),
             "attention_dropout": settings.get("attention_dropout") or None,
             "hidden_dropout": settings.get("hidden_dropout") or None,
         }
@@ -94,16 +97,9 @@ class TelechatFormat(PublishedFormat):
         settings = {key: theirs.get(key, usual) for key, usual in remote_code_keys.items()} | {
             "architectures": ["TeleChatForCausalLM" if is_first else "TeleChat2ForCausalLM"],
             "model_type": "telechat",
-            "vocab_size": config.vocab_size,
-            "hidden_size": config.hidden_size,
-            "n_layer": config.num_layers,
-            "n_head": config.num_heads,
+            **{published: getattr(config, ours) for ours, published in _KEYS.items()},
             "num_key_value_heads": config.num_kv_heads,
-            "ffn_hidden_size": config.intermediate_size,
-            "tie_word_embeddings": config.tie_embeddings,
-            "layer_norm_epsilon": config.norm_eps,
             "rope_theta": config.rope_theta,
-            "training_seqlen": config.context_length,
             "base_seqlen": config.base_length,
             "attention_dropout": config.attention_dropout or 0.0,
             "hidden_dropout": config.hidden_dropout or 0.0,

@@ -1,4 +1,1 @@
-"""Weights on disk: reading and writing published formats, and merging peft adapters.
-
-Start with `Weights` in `base.py`, then `PublishedFormat` in `published.py`.
-"""
+"""Weights on disk, in published formats or as peft adapters. Start with `Weights` in `base.py`."""

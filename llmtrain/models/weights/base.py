@@ -150,9 +150,8 @@ def weights_file(folder: Path, config: dict[str, Any]) -> Path | None:
     if usual := next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None):
         return usual
     for name in _WEIGHT_FILES:
-        variants = sorted(
-            path for path in safe_glob(folder, ".*.".join(name.rsplit(".", 1))) if "-of-" not in path.name
-        )
+        pattern = ".*.".join(name.rsplit(".", 1))
+        variants = sorted(path for path in safe_glob(folder, pattern) if "-of-" not in path.name)
         if len(variants) > 1:
             names = ", ".join(path.name for path in variants)
             raise InputError(f"{folder} has several variants of its weights: {names}. Rename one to {name}.")

@@ -48,7 +48,6 @@ class PublishedFormat:
         return {self.NAME: self.write}
 
     def published_name(self, name: str) -> str:
-        """The authors' name for one of our parameters."""
         return name
 
     def with_context_length(self, settings: dict[str, Any], length: int) -> dict[str, Any]:
@@ -105,11 +104,8 @@ def to_published(weights: Weights, wanted: str | None) -> Published:
     if name not in (writers := own.writers()):
         raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
     written, read = writers[name](weights), weights.published
-    if read and read.format == name and (read.config is None or _has_published_names(read, written)):
-        return replace(written, tensors=read.tensors)
-    return written
-
-
-def _has_published_names(read: Published, written: Published) -> bool:
-    """Whether `read` has the usual names, with or without their prefix. transformers 5 alone also loads others."""
-    return all(name in read.tensors or name.partition(".")[2] in read.tensors for name in written.tensors)
+    if not read or read.format != name:
+        return written
+    # Only transformers 5 loads other names than the usual ones, with or without their prefix.
+    has_usual_names = all(key in read.tensors or key.partition(".")[2] in read.tensors for key in written.tensors)
+    return replace(written, tensors=read.tensors) if read.config is None or has_usual_names else written

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from llmtrain.config import naming, trial
+from llmtrain.config import naming
 from llmtrain.config.overrides import Setting, parse_settings
 from llmtrain.config.schema import Config
 from llmtrain.config.validation import check_combination, defaults, parse_config
@@ -28,6 +28,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Groups that set keys anywhere, in the order in which they apply.
 OVERLAYS = ("experiment", "debug")
+_TRIAL_STEPS = 10
+_TRIAL_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Composer:
         if sweep and "divergence.rollback" not in overridden_keys:  # A sweep is there to show which settings diverge.
             config.divergence.rollback = False
         arguments = [*self._flags, "--multirun", *overrides] if sweep else [*self._flags, *overrides]
-        return Job(trial.shorten(config, overridden_keys) if is_trial else config, overridden_keys, is_trial, arguments)
+        return Job(_shortened(config, overridden_keys) if is_trial else config, overridden_keys, is_trial, arguments)
 
     def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
         composed = self._loader.load_configuration("config", self._to_hydra(settings), RunMode.RUN, from_shell=False)
@@ -133,3 +135,27 @@ def _describe_error(error: Exception) -> str:
         return "a YAML file is not UTF-8. Save it as UTF-8."
     key = getattr(error, "full_key", None)
     return f"{first_line(error)} (at {key})." if key else f"{first_line(error)}."
+
+
+def _shortened(config: Config, overridden_keys: list[str]) -> Config:
+    """Return `config` with a trial's length, batch size and schedule. Keys given on the command line are kept."""
+
+    def unless_overridden(section: str, **values: object) -> dict:
+        return {key: value for key, value in values.items() if f"{section}.{key}" not in overridden_keys}
+
+    train, scheduler = config.train, config.scheduler
+    length_is_typed = any(
+        f"train.{key}" in overridden_keys and getattr(train, key) for key in ("steps", "tokens", "epochs")
+    )
+    steps = None if length_is_typed else min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
+    batch_size = min(train.global_batch_size, _TRIAL_BATCH_SIZE)
+    shortened = unless_overridden("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size)
+    train = replace(train, **shortened)
+
+    # A warm-up or decay sized for the whole recipe would keep the learning rate near 0, or never let it fall.
+    warmup_is_too_long = (scheduler.warmup_steps or 0) >= min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
+    if warmup_is_too_long and "scheduler.warmup_steps" not in overridden_keys:
+        scheduler = replace(scheduler, **unless_overridden("scheduler", warmup_steps=None, warmup_ratio=0.2))
+    if scheduler.decay_steps > _TRIAL_STEPS:
+        scheduler = replace(scheduler, **unless_overridden("scheduler", decay_steps=0))
+    return replace(config, train=train, scheduler=scheduler)

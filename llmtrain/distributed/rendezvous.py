@@ -1,16 +1,19 @@
 """Connects the ranks before any of them touches a device, so that all of them hear of any later failure."""
 
+import importlib
 import ipaddress
 import os
 import socket
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
+import psutil
 import torch.distributed as dist
 
-from llmtrain.distributed.environment import share_variables
 from llmtrain.distributed.heartbeat import Member
 from llmtrain.distributed.tree import LOOPBACK, Tree
 from llmtrain.errors import Failure, first_line
@@ -18,6 +21,10 @@ from llmtrain.system.process import raise_file_limit, require_open_files
 from llmtrain.system.rank_info import NODE_VARIABLE, RankInfo, rendezvous, self_launching_node, started_as_rank
 
 _TIMEOUT = timedelta(minutes=10)
+_HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")
+_CACHES = ("XDG_CACHE_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_FOR_EVERY_RANK = _HUB_PREFIXES + _CACHES
+_FOR_RANK0 = ("WANDB_",)
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ def connect_ranks() -> Rendezvous:
             f"The ranks could not meet at {host}:{port}: {first_line(error)}. "
             "If the port is taken, choose another with MASTER_PORT or the launcher's --master_port."
         ) from None
-    share_variables(tree)
+    _share_variables(tree)
     return Rendezvous(info, store, tree, is_srun_task)
 
 
@@ -94,3 +101,35 @@ def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def _share_variables(tree: Tree) -> None:
+    """Set the access tokens and cache locations that this node lacks, from the launcher's or else from rank 0's."""
+    # DeepSpeed exports only a few variables over ssh, on a command line that it logs.
+    if not tree.main.any("CROSS_RANK" in os.environ)[0]:  # Only DeepSpeed sets it.
+        return
+    local = _launcher_environment() if tree.me.local_rank == 0 else {}
+    found = tree.main.all_reduce(_select(local, _FOR_EVERY_RANK + _FOR_RANK0), lambda a, b: b | a)
+    shared = tree.main.broadcast(_select(os.environ, _FOR_EVERY_RANK) | _select(found, _FOR_EVERY_RANK))
+    if tree.me.rank == 0:
+        shared |= _select(found, _FOR_RANK0)
+    missing = {name: value for name, value in shared.items() if name not in os.environ}
+    os.environ.update(missing)
+    if missing and (constants := sys.modules.get("huggingface_hub.constants")):
+        importlib.reload(constants)  # It reads the variables when it is imported, which a plug-in may have done.
+
+
+def _select(environment: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name.startswith(prefixes)}
+
+
+def _launcher_environment() -> dict[str, str]:
+    """Return the environment of the pdsh process that started this job, if this user runs it on this node."""
+    with suppress(psutil.Error):
+        command = psutil.Process(os.getppid()).cmdline()
+        job_flags = {arg for arg in command if arg.startswith(("--world_info=", "--master_addr=", "--master_port="))}
+        for process in psutil.process_iter(["uids", "cmdline"]) if job_flags else ():
+            is_this_job = job_flags | {"--node_rank=%n"} <= set(process.info["cmdline"] or ())
+            if is_this_job and process.info["uids"].real == os.getuid():
+                return process.environ()
+    return {}

@@ -20,7 +20,6 @@ COMMANDS = {
     "prepare": "data",
     **dict.fromkeys(("eval", "generate", "export"), "models"),
 }
-_COMMANDS_WITH_DATA_FLAGS = ("prepare", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -62,7 +61,7 @@ def _dispatch(command_line: list[str] | None) -> int:
     try:
         return import_module(f"llmtrain.commands.{COMMANDS[command]}.{command}").main(arguments)
     except InputError as error:
-        raise InputError(_with_flags(str(error))) if command in _COMMANDS_WITH_DATA_FLAGS else error from None
+        raise error if COMMANDS[command] == "runs" else InputError(_with_flags(str(error))) from None
 
 
 def _with_flags(message: str) -> str:

@@ -18,8 +18,6 @@ _HYDRA_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|
 
 @dataclass(frozen=True)
 class Setting:
-    """One `key=value` of one job."""
-
     key: str
     value: str | None
     """The value as Hydra formats it. None removes the key."""

@@ -21,16 +21,15 @@ def describe(section_name: str, section: object) -> list[Key]:
     # A family that only changes a key's default keeps its description.
     kinds = filter(is_dataclass, reversed(type(section).__mro__))
     docs = {name: text for kind in kinds for name, text in _field_docs(kind).items()}
-    values = to_plain(section)
-    return [Key(f"{section_name}.{name}", _format_default(values[name]), docs.get(name, "")) for name in values]
+    keys = []
+    for name, value in to_plain(section).items():
+        default = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+        keys.append(Key(f"{section_name}.{name}", default, docs.get(name, "")))
+    return keys
 
 
 def describe_all(config: Config) -> list[Key]:
     return [key for section in fields(config) for key in describe(section.name, getattr(config, section.name))]
-
-
-def _format_default(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _field_docs(kind: Any) -> dict[str, str]:

@@ -59,7 +59,6 @@ def wait_for_threads() -> None:
 
 
 def _gloo_worker_states() -> list[list[str]]:
-    """Return the scheduler state and the context switch counts of each gloo worker thread."""
     workers = []
     for file in sorted(Path("/proc/self/task").glob("*/status")):
         with suppress(OSError):

@@ -36,12 +36,9 @@ class Cause:
 
     @staticmethod
     def loss_of(member: Member) -> "Cause":
-        return Cause(
-            1,
-            f"Rank {member.rank} was lost on node {member.node}: it was killed, ran out of memory, or the node went "
-            "down. The same command resumes from the last checkpoint.",
-            member,
-        )
+        reason = "it was killed, ran out of memory, or the node went down"
+        remedy = "The same command resumes from the last checkpoint."
+        return Cause(1, f"Rank {member.rank} was lost on node {member.node}: {reason}. {remedy}", member)
 
     def precedes(self, other: "Cause") -> bool:
         return (self.lost is None, self.noticed_at) < (other.lost is None, other.noticed_at)

@@ -9,14 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from llmtrain.distributed.heartbeat import Heartbeat, Member
 from llmtrain.distributed.link import SIGNATURE_BYTES, Link, read_exactly, sign
 from llmtrain.errors import failure_from_status
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 Value = TypeVar("Value")
 
@@ -27,6 +24,14 @@ _HELLO = struct.Struct("!IB")  # A child's rank, and the link's purpose.
 _HELLO_TIMEOUT_SECONDS = 10
 
 Links = dict[Member, Link]
+
+
+class Store(Protocol):
+    """The key-value store in which a parent publishes its address and key. `get` waits until the name is set."""
+
+    def set(self, name: str, value: str, /) -> None: ...
+    def get(self, name: str, /) -> bytes: ...
+    def delete_key(self, name: str, /) -> object: ...
 
 
 class Channel:
@@ -87,7 +92,7 @@ class Tree:
     background: Channel
 
     @staticmethod
-    def join(me: Member, world_size: int, store: "Store", address: str, seconds: float) -> "Tree":
+    def join(me: Member, world_size: int, store: Store, address: str, seconds: float) -> "Tree":
         """Connect to the parent and the children. This rank listens at `address` only until its children connect."""
         children = range(FAN_OUT * me.rank + 1, min(FAN_OUT * (me.rank + 1) + 1, world_size))
         links: list[Links] = [{} for _ in _PURPOSES]

@@ -52,7 +52,6 @@ class InferenceDefaults:
 
     @staticmethod
     def for_external_model(tokenizer: Tokenizer | None) -> "InferenceDefaults":
-        """The defaults for a model that llmtrain did not train."""
         start_token = bool(tokenizer and tokenizer.start_ids())
         return InferenceDefaults(_USUAL_SEQ_LEN, _USUAL_SEQ_LEN, "auto", special_tokens=False, start_token=start_token)
 

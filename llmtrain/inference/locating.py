@@ -37,7 +37,9 @@ def base_of_adapter(folder: Path, visited: tuple[Path, ...] = ()) -> str:
     if not name or not isinstance(name, str):
         raise InputError("Its config names no base.")
     places = [Path(name).expanduser(), *(start / name for start in (here, *here.parents))]
-    if found := next((place for place in places if _is_model(place) and place.resolve() != here), None):
+    marks = (CONFIG, ADAPTER_CONFIG, "job_*_ckpt_*")
+    models = (place for place in places if place.is_file() or any(safe_glob(place, mark) for mark in marks))
+    if found := next((place for place in models if place.resolve() != here), None):
         if found.resolve() in visited:
             raise InputError("Its base is an adapter that leads back to it.")
         if (found / ADAPTER_CONFIG).is_file() and not has_weights(found):
@@ -48,10 +50,6 @@ def base_of_adapter(folder: Path, visited: tuple[Path, ...] = ()) -> str:
     if hub.is_name(name) and settings.get("revision") not in (None, "main"):
         raise InputError(f"It was trained on revision {settings['revision']} of {name}. Download that revision.")
     return name
-
-
-def _is_model(path: Path) -> bool:
-    return path.is_file() or any(safe_glob(path, mark) for mark in (CONFIG, ADAPTER_CONFIG, "job_*_ckpt_*"))
 
 
 def has_weights(folder: Path) -> bool:

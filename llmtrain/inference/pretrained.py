@@ -34,11 +34,9 @@ from llmtrain.tokenizers.conversion.fast import load_like_transformers
 
 @dataclass(frozen=True)
 class Lora:
-    """The contents of a LoRA checkpoint, before merging."""
-
     adapters: Adapters
     base: BaseReference | None
-    tensors: dict[str, LazyTensor]
+    tensors: dict[str, LazyTensor]  # As stored, before merging.
 
 
 @dataclass(frozen=True)
@@ -77,14 +75,18 @@ class Pretrained:
         return choose_template(self.last_template, family_named(self.weights.config.family), tokenizer)
 
     def default_window(self) -> int:
-        """The sequence length at which `eval` scores it."""
         window = (self.defaults or InferenceDefaults.for_external_model(None)).eval_seq_len
         return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
         """Build the model with its weights, in eval mode. `device=None` means a GPU if there is one."""
         model, kind = build_model(self.weights.config), checked_dtype(dtype)
-        model.allocate(_checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), lambda _: kind)
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            device = torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise InputError(f"The device {device} cannot be used: {first_line(error)}. Try cpu.") from None
+        model.allocate(device, lambda _: kind)
         for name, parameter in model.parameters_by_name().items():
             parameter.detach().copy_(self.weights.tensors[name].read())
         return model.eval()
@@ -189,10 +191,3 @@ def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
     if isinstance(dtype, str) and dtype not in known:
         raise InputError(f"The dtype {dtype} is unknown. Choose from {', '.join(DTYPES)}.")
     return known[dtype] if isinstance(dtype, str) else dtype
-
-
-def _checked_device(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {device} cannot be used: {first_line(error)}. Try cpu.") from None

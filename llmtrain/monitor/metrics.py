@@ -18,7 +18,18 @@ class MetricsFile:
         self._path = run_dir / METRICS_FILE
         with reporting_write_errors(self._path):
             self._file = self._path.open("a+b")
-            self._rewind(steps_done)
+            self._file.seek(0)
+            kept = position = 0
+            for line in self._file:
+                position += len(line)
+                with suppress(ValueError, LookupError, TypeError):  # A kill can cut off the last line.
+                    if json.loads(line)["step"] <= steps_done and line.endswith(b"\n"):
+                        kept = position
+            self._file.seek(kept)
+            if rest := self._file.read():
+                with self._path.with_name(ABANDONED_FILE).open("ab") as abandoned:
+                    abandoned.write(rest.removesuffix(b"\n") + b"\n")
+                self._file.truncate(kept)
 
     def write(self, line: dict[str, float]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
@@ -34,17 +45,3 @@ class MetricsFile:
     def close(self) -> None:
         with suppress(OSError):  # Each line was flushed, so a failure has been reported.
             self._file.close()
-
-    def _rewind(self, steps_done: int) -> None:
-        self._file.seek(0)
-        kept = position = 0
-        for line in self._file:
-            position += len(line)
-            with suppress(ValueError, LookupError, TypeError):  # A kill can cut off the last line.
-                if json.loads(line)["step"] <= steps_done and line.endswith(b"\n"):
-                    kept = position
-        self._file.seek(kept)
-        if rest := self._file.read():
-            with self._path.with_name(ABANDONED_FILE).open("ab") as abandoned:
-                abandoned.write(rest.removesuffix(b"\n") + b"\n")
-            self._file.truncate(kept)

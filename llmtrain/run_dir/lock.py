@@ -19,7 +19,6 @@ _EXIT_WAIT_SECONDS = 10
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    """Return whether `condition` becomes true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -20,7 +20,6 @@ _FILE_SUFFIX = re.compile(r"\.(arrow|bin|csv|gz|jsonl?|model|npy|parquet|pth?|sa
 
 
 def is_name(name: str) -> bool:
-    """Whether `name` looks like a hub repository rather than a file."""
     return bool(_HUB_NAME.fullmatch(name)) and not _FILE_SUFFIX.search(name)
 
 
@@ -31,10 +30,7 @@ def absolute(name: str) -> str:
 
 @contextmanager
 def retrying() -> Iterator[None]:
-    """Within this context, retry each request that the hub answers with status 429 or 5xx.
-
-    This wraps the HTTP client, as the libraries retry only some requests and treat other failures as missing files.
-    """
+    """Retry every request that gets status 429 or 5xx. The libraries would take some of those for missing files."""
     from huggingface_hub import get_session
 
     client: Any = get_session()

@@ -59,7 +59,6 @@ def softmax_in_place(logits: "Tensor", targets: "Tensor") -> tuple["Tensor", "Te
 
 
 def faster_matmul(dtype: "torch.dtype") -> Matmul | None:
-    """A matrix multiplication that is faster than torch's own on this CPU, if there is one."""
     if dtype.itemsize < 4:
         return None if is_native(dtype) else _matmul_in_fp32
     return _onednn_matmul() if dtype.itemsize == 4 and prefers_onednn() else None

@@ -50,12 +50,9 @@ def require_open_files(sockets: int, ranks: int) -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """Make full garbage collections rare. Call this only in a process that llmtrain owns.
-
-    They walk every library's objects, which takes a fifth of start-up, stalls all ranks mid-step and delays the exit.
-    """
+    """Call this only in llmtrain's own process. Full collections take a fifth of start-up, and stall ranks mid-step."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # A last collection would delay the exit.
 
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)

@@ -31,7 +31,6 @@ class RankInfo:
         return RankInfo()
 
     def environment(self, host: str, port: int) -> dict[str, str]:
-        """Return the environment variables that give a process this rank, as torchrun names them."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.world_size),

@@ -11,7 +11,24 @@ _READING_KEYS = ("text_field", "encoding", "text_split", "skip_bad", "cache_dir"
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_intermixed_args(arguments)
+    parser = Parser(
+        "eval",
+        "Print the loss, perplexity and bits per byte of one or more models on a whole dataset.",
+        "llmtrain eval runs/base runs/tuned --data held-out.jsonl",
+    )
+    add = parser.add_argument
+    parser.add_model_arguments(several=True)
+    add("--data", required=True, metavar="PATH", help="text, jsonl, CSV, token ids or fine-tuning examples")
+    add("--format", choices=["binidx", "jsonl", "sft"], help="detected from the data by default")
+    add("--seq-len", type=positive, metavar="N", help="the sequence length; by default the models' shortest")
+    add("--batch-size", type=positive, metavar="N", help="sequences per forward pass; it does not affect the scores")
+    parser.add_reading_arguments()
+    add("--data-dtype", metavar="TYPE", help="the integer type of a flat .bin file, such as uint16")
+    add("--field", action="append", default=[], metavar="PART=NAME", help="your name for a field, as in prompt=Frage")
+    add("--ignore-fields", metavar="A,B", help="fields of the examples to leave out")
+    add("--cache-dir", metavar="DIR", help="where tokenised text is cached")
+    add("--json", action="store_true", help="print only a JSON object")
+    options = parser.parse_intermixed_args(arguments)
     reading = _reading_config(options)
 
     from llmtrain.data.corpus import evaluation_samples, open_stream
@@ -44,27 +61,6 @@ def main(arguments: list[str]) -> int:
         if len({tuple(tokenizer.token_strings()) for _, tokenizer in models if tokenizer}) > 1:
             print("The models have different tokenizers, so only their bits per byte can be compared.")
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        "eval",
-        "Print the loss, perplexity and bits per byte of one or more models on a whole dataset.",
-        "llmtrain eval runs/base runs/tuned --data held-out.jsonl",
-    )
-    add = parser.add_argument
-    parser.add_model_arguments(several=True)
-    add("--data", required=True, metavar="PATH", help="text, jsonl, CSV, token ids or fine-tuning examples")
-    add("--format", choices=["binidx", "jsonl", "sft"], help="detected from the data by default")
-    add("--seq-len", type=positive, metavar="N", help="the sequence length; by default the models' shortest")
-    add("--batch-size", type=positive, metavar="N", help="sequences per forward pass; it does not affect the scores")
-    parser.add_reading_arguments()
-    add("--data-dtype", metavar="TYPE", help="the integer type of a flat .bin file, such as uint16")
-    add("--field", action="append", default=[], metavar="PART=NAME", help="your name for a field, as in prompt=Frage")
-    add("--ignore-fields", metavar="A,B", help="fields of the examples to leave out")
-    add("--cache-dir", metavar="DIR", help="where tokenised text is cached")
-    add("--json", action="store_true", help="print only a JSON object")
-    return parser
 
 
 def _reading_config(options: argparse.Namespace) -> DataConfig:

@@ -57,7 +57,10 @@ def main(arguments: list[str]) -> int:
     composer = Composer(options.config_dir)
     jobs = composer.jobs(options.overrides, sweep=options.multirun)
     if options.help:
-        print(parser.format_help() + _config_help(composer, jobs[0]))
+        choices = {f"+{name}" if name in OVERLAYS else name: names for name, names in composer.groups().items()}
+        groups = [f"  {name}= {', '.join(names)}" for name, names in choices.items()]
+        keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(jobs[0].config)]
+        print(parser.format_help(), "groups:", *groups, "\nkeys:", *keys, sep="\n")
         return 0
     if options.cfg:
         print("---\n".join(_as_yaml(job, options.package) for job in jobs), end="")
@@ -71,13 +74,6 @@ def main(arguments: list[str]) -> int:
     if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
         _show_sample(result)
     return Interrupted.status if result.interrupted else 0
-
-
-def _config_help(composer: Composer, job: Job) -> str:
-    options = {f"+{name}" if name in OVERLAYS else name: names for name, names in composer.groups().items()}
-    groups = [f"  {name}= {', '.join(names)}" for name, names in options.items()]
-    keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(job.config)]
-    return "\n".join(["\ngroups:", *groups, "\nkeys:", *keys])
 
 
 def _as_yaml(job: Job, section: str | None) -> str:

@@ -15,7 +15,6 @@ CHAT_TEMPLATES = {name: template for family in FAMILIES.values() for name, templ
 
 
 def family_named(name: object) -> Family:
-    """The built-in or plug-in family that `model.family` names."""
     if isinstance(name, str) and name in FAMILIES:
         return FAMILIES[name]
     if not isinstance(name, str) or name not in plugins.families():

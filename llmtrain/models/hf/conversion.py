@@ -62,10 +62,8 @@ def as_published(model: Any, tensors: Tensors) -> Tensors:
 
 
 def _by_kind(rules: list[Any]) -> tuple[list[Any], list[Any]]:
-    return (
-        [rule for rule in rules if isinstance(rule, loading.WeightRenaming)],
-        [rule for rule in rules if isinstance(rule, loading.WeightConverter)],
-    )
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
 
 
 def _lazily(

@@ -25,13 +25,10 @@ def initial_value(config: RwkvConfig, name: str, shape: tuple[int, ...], generat
 
 
 def _matrix(config: RwkvConfig, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    def uniform(bound: float) -> Tensor:
+    if name == "emb.weight" or name.endswith("_w2"):
+        embedding_bound = 1e-4 if config.embedding_init is None else config.embedding_init
+        bound = embedding_bound if name == "emb.weight" else 0.01
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-
-    if name == "emb.weight":
-        return uniform(1e-4 if config.embedding_init is None else config.embedding_init)
-    if name.endswith("_w2"):
-        return uniform(0.01)
     tallness = math.sqrt(max(shape[0] / shape[1], 1))
     gains = {"head.weight": 0.5 * tallness, "head_k.weight": 0.1 * tallness, "att.value.weight": 1.0}
     if config.version == 4:

@@ -16,8 +16,6 @@ _LARGEST_DECAY = 30.0
 
 
 class Context(NamedTuple):
-    """What a layer needs to know of the tokens around its input."""
-
     starts: Tensor | None
     """[batch, time]: the tokens that begin a segment."""
     memory: dict[str, Tensor] | None

@@ -76,7 +76,7 @@ class Wkv:
         logger.info("Checking fla-core's kernels; tuning them takes some minutes on a machine's first use.")
         inputs = example_inputs(self._version, 2, 100, heads, head_size, torch.Generator().manual_seed(0))
         inputs = [x.to(device).requires_grad_() for x in inputs]
-        expected = self._recurrent(*inputs)[0]
+        expected = self._recurrent(*inputs, None, None)[0]
         direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)).to(device)
         try:
             outputs = self._kernel(dtype, *inputs), expected

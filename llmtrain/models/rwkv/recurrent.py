@@ -13,7 +13,7 @@ LOG_ZERO = -1e30
 
 
 def wkv4(
-    k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None, state: Tensor | None = None
+    k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The state is a numerator and a denominator, each divided by e^exponent, since keys can be too large for `exp`."""
     empty = k.new_zeros(3, *k[:, 0].shape)
@@ -33,7 +33,7 @@ def wkv4(
 
 
 def wkv6(
-    r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None = None, state: Tensor | None = None
+    r: Tensor, k: Tensor, v: Tensor, g: Tensor, u: Tensor, starts: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Also version 5, whose `g` is the same at every token. The state is [batch, heads, key, value]."""
     state, outputs = _or_empty(state, r), []
@@ -46,14 +46,7 @@ def wkv6(
 
 
 def wkv7(
-    r: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    a: Tensor,
-    b: Tensor,
-    starts: Tensor | None = None,
-    state: Tensor | None = None,
+    r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, starts: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each token reads the state along `a` and writes that back along `b`. The state is [batch, heads, value, key]."""
     state, outputs = _or_empty(state, r), []

@@ -151,7 +151,12 @@ def _merged_values(model: Any, settings: Any, stored: Tensors) -> dict[str, Tens
         raise ValueError(f"{unused[0]} has no place in the base")
 
     expected = _probe_logits(model)
-    _untie(model)  # Else merging into the embedding would change the head too.
+    seen = set()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:  # Untie it, or merging into the embedding would change the head too.
+                setattr(module, name, nn.Parameter(parameter.clone()))
+            seen.add(parameter)
     model = adapted.merge_and_unload()
     if (_probe_logits(model) - expected).abs().max() > _PROBE_TOLERANCE * expected.abs().max():
         raise ValueError("the merged model gives different logits than the adapter does")
@@ -162,15 +167,6 @@ def _probe_logits(model: Any) -> Tensor:
     if isinstance(model, _RenamedLayers):
         return torch.zeros(1)
     return model(input_ids=torch.arange(_PROBE_TOKENS)[None], use_cache=False).logits
-
-
-def _untie(model: nn.Module) -> None:
-    seen = set()
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter in seen:
-                setattr(module, name, nn.Parameter(parameter.clone()))
-            seen.add(parameter)
 
 
 def _unless_changed(original: LazyTensor | None, value: Tensor) -> LazyTensor:

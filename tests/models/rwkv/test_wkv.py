@@ -33,7 +33,7 @@ def test_chunked_form_in_fp32_equals_the_recurrence_in_fp64(version, length, hea
     inputs = [x.clone().requires_grad_() for x in (extreme(version, inputs, generator) if is_extreme else inputs)]
     starts = torch.rand(2, length, generator=generator) < edges if edges else None
 
-    expected = getattr(recurrent, f"wkv{version}")(*(x.double() for x in inputs), starts)[0]
+    expected = getattr(recurrent, f"wkv{version}")(*(x.double() for x in inputs), starts, None)[0]
     direction = torch.randn(expected.shape, generator=generator)
     results = [
         (y, *torch.autograd.grad((y * direction).sum(), inputs, materialize_grads=True))
@@ -47,8 +47,8 @@ def test_chunked_form_in_fp32_equals_the_recurrence_in_fp64(version, length, hea
 def test_recurrence_starts_afresh_at_a_segments_edge(version):
     inputs = example_inputs(version, 1, 12, 2, 4, torch.Generator().manual_seed(0))
     run = getattr(recurrent, f"wkv{version}")
-    alone = run(*(x[:, 5:] if x.ndim > 2 else x for x in inputs))[0]
-    torch.testing.assert_close(run(*inputs, F.one_hot(torch.tensor([5]), 12).bool())[0][:, 5:], alone)
+    alone = run(*(x[:, 5:] if x.ndim > 2 else x for x in inputs), None, None)[0]
+    torch.testing.assert_close(run(*inputs, F.one_hot(torch.tensor([5]), 12).bool(), None)[0][:, 5:], alone)
 
 
 @pytest.mark.parametrize("version", [4, 6, 7])
@@ -56,7 +56,7 @@ def test_bf16_inputs_are_computed_in_fp32_even_under_autocast(version):
     inputs = [x.bfloat16() for x in example_inputs(version, 1, 70, 2, 8, torch.Generator().manual_seed(0))]
     with torch.autocast("cpu", torch.bfloat16):
         y = Wkv(version)(*inputs, starts=None, memory=None)
-    expected = getattr(recurrent, f"wkv{version}")(*(x.double() for x in inputs))[0]
+    expected = getattr(recurrent, f"wkv{version}")(*(x.double() for x in inputs), None, None)[0]
     torch.testing.assert_close(y.double(), expected, rtol=1e-4, atol=1e-4)
 
 

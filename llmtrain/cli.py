@@ -20,7 +20,6 @@ COMMANDS = {
     "prepare": "data",
     **dict.fromkeys(("eval", "generate", "export"), "models"),
 }
-_COMMANDS_WITH_DATA_FLAGS = ("prepare", "eval", "generate", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -30,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Chinese path must not end a run in an ASCII locale.
     try:
-        return _dispatch(_without_rank_flag(sys.argv[1:] if arguments is None else arguments))
+        return _dispatch(arguments)
     except Failure as failure:
         if RankInfo.from_environment().local_rank == 0:
             logger.error(failure)
@@ -44,7 +43,10 @@ def main(arguments: list[str] | None = None) -> int:
         return 1
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(command_line: list[str] | None) -> int:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank", nargs="?")  # Launchers add it, but the environment has it too.
+    arguments = parser.parse_known_args(command_line)[1]
     if arguments == ["--version"]:
         print(f"llmtrain {__version__}")
         return 0
@@ -59,7 +61,7 @@ def _dispatch(arguments: list[str]) -> int:
     try:
         return import_module(f"llmtrain.commands.{COMMANDS[command]}.{command}").main(arguments)
     except InputError as error:
-        raise InputError(_with_flags(str(error))) if command in _COMMANDS_WITH_DATA_FLAGS else error from None
+        raise error if COMMANDS[command] == "runs" else InputError(_with_flags(str(error))) from None
 
 
 def _with_flags(message: str) -> str:
@@ -71,10 +73,3 @@ def _with_flags(message: str) -> str:
     )
     flagged = flagged.replace("data.fields.", "--field ").replace("data.dtype=", "--data-dtype ")
     return flagged.replace("set --skip-bad true", "add --skip-bad").replace("INPUT=", "")
-
-
-def _without_rank_flag(arguments: list[str]) -> list[str]:
-    """Drop the `--local_rank=N` that launchers add. The same value is in the environment."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--local_rank", "--local-rank", nargs="?")
-    return parser.parse_known_args(arguments)[1]

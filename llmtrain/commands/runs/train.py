@@ -43,14 +43,24 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
+    parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
+    parser.add_run_arguments()
+    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
+    parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
     options = parser.parse_intermixed_args(arguments)
     if (options.package or options.resolve) and not options.cfg:
         parser.error("--package and --resolve print the config, so they need --cfg job")
     composer = Composer(options.config_dir)
     jobs = composer.jobs(options.overrides, sweep=options.multirun)
     if options.help:
-        print(parser.format_help() + _config_help(composer, jobs[0]))
+        choices = {f"+{name}" if name in OVERLAYS else name: names for name, names in composer.groups().items()}
+        groups = [f"  {name}= {', '.join(names)}" for name, names in choices.items()]
+        keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(jobs[0].config)]
+        print(parser.format_help(), "groups:", *groups, "\nkeys:", *keys, sep="\n")
         return 0
     if options.cfg:
         print("---\n".join(_as_yaml(job, options.package) for job in jobs), end="")
@@ -64,25 +74,6 @@ def main(arguments: list[str]) -> int:
     if result.finished and data.path is None and data.format == "auto" and not jobs[0].is_trial:
         _show_sample(result)
     return Interrupted.status if result.interrupted else 0
-
-
-def _parser() -> Parser:
-    example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
-    parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
-    parser.add_run_arguments()
-    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
-    parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
-    return parser
-
-
-def _config_help(composer: Composer, job: Job) -> str:
-    options = {f"+{name}" if name in OVERLAYS else name: names for name, names in composer.groups().items()}
-    groups = [f"  {name}= {', '.join(names)}" for name, names in options.items()]
-    keys = [f"  {f'{key.name}={key.default}':<38} {key.description}" for key in describe_all(job.config)]
-    return "\n".join(["\ngroups:", *groups, "\nkeys:", *keys])
 
 
 def _as_yaml(job: Job, section: str | None) -> str:

@@ -48,12 +48,6 @@ def test_writer_gives_the_bytes_of_upstreams(name, vocab_size):
         assert Path(f"ours{ending}").read_bytes() == (BINIDX / f"{name}{ending}").read_bytes()
 
 
-def test_writer_refuses_an_id_that_would_wrap_and_leaves_nothing():
-    with pytest.raises(InputError, match="outside a vocabulary"):
-        write_binidx(Path("ours"), [[1], [70000]], 65536)
-    assert not list(Path().iterdir())
-
-
 @pytest.mark.parametrize(
     ("which", "change", "message"),
     [

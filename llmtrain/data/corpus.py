@@ -30,17 +30,34 @@ def _token_cache(config: DataConfig, tokenizer: Tokenizer) -> TokenCache:
 
 def open_stream(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer | None) -> TokenStream:
     """Open a source's tokens. Text that is not in the token cache yet is tokenised first."""
+    stored: Sequence[tuple[BinIdx | TokenArray, Sidecar | None]]
     if source.kind == "binary":
         _check_binary(source, config, tokenizer)
         sidecars = dict(source.sidecars)
-        shards = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
-        return _pretraining_stream(source, shards, config, tokenizer)
-    if not source.is_text:
-        return _pretraining_stream(source, TokenCache(TokenIdEncoder(config)).shards(source), config, tokenizer)
-    assert tokenizer is not None
-    cached = _token_cache(config, tokenizer).shards(source)
-    if config.format != "sft":
-        return _pretraining_stream(source, cached, config, tokenizer)
+        stored = [(shard, sidecars.get(shard.bin_path)) for shard in source.shards]
+    elif not source.is_text:
+        stored = TokenCache(TokenIdEncoder(config)).shards(source)
+    else:
+        assert tokenizer is not None
+        stored = _token_cache(config, tokenizer).shards(source)
+        if config.format == "sft":
+            return _example_stream(source, stored, config)
+    # Only text that llmtrain tokenised gets a start token; pre-tokenised data stays as it is.
+    start_ids = tokenizer.start_ids() if tokenizer and config.start_token is True else []
+    shards: list[Shard] = []
+    end_id = None
+    for shard, sidecar in stored:
+        if isinstance(shard, TokenArray) or (sidecar and TOKEN_IDS in sidecar.options):
+            shards.append(shard)
+            end_id = tokenizer.eod_id if tokenizer else None
+        elif sidecar and start_ids:
+            shards.append(WithStartTokens(shard, start_ids, may_have_them=bool(sidecar.options.get("special_tokens"))))
+        else:
+            shards.append(shard)
+    return TokenStream(source.name, shards, ignored_fields([one for _, one in stored if one]), end_id)
+
+
+def _example_stream(source: SourceFiles, cached: list[tuple[BinIdx, Sidecar]], config: DataConfig) -> ExampleStream:
     counts = sum((Counter(sidecar.counts) for _, sidecar in cached), Counter())
     if counts["cut"] or counts["no answer"]:
         logger.warning(
@@ -63,27 +80,6 @@ def _check_binary(source: SourceFiles, config: DataConfig, tokenizer: Tokenizer 
         raise InputError(
             f"data.mask_documents=true needs to know which token ends a document in {source.name}. Set data.tokenizer."
         )
-
-
-def _pretraining_stream(
-    source: SourceFiles,
-    stored: Sequence[tuple[BinIdx | TokenArray, Sidecar | None]],
-    config: DataConfig,
-    tokenizer: Tokenizer | None,
-) -> TokenStream:
-    """Join the shards. Only text that llmtrain tokenised gets a start token; pre-tokenised data stays as it is."""
-    start_ids = tokenizer.start_ids() if tokenizer and config.start_token is True else []
-    shards: list[Shard] = []
-    end_id = None
-    for shard, sidecar in stored:
-        if isinstance(shard, TokenArray) or (sidecar and TOKEN_IDS in sidecar.options):
-            shards.append(shard)
-            end_id = tokenizer.eod_id if tokenizer else None
-        elif sidecar and start_ids:
-            shards.append(WithStartTokens(shard, start_ids, may_have_them=bool(sidecar.options.get("special_tokens"))))
-        else:
-            shards.append(shard)
-    return TokenStream(source.name, shards, ignored_fields([one for _, one in stored if one]), end_id)
 
 
 def split_stream(stream: TokenStream, config: DataConfig, fraction: float | None) -> tuple[Samples, Samples]:

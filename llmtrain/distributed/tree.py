@@ -58,26 +58,22 @@ class Channel:
 
     def all_reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         for child in self._children:
-            value = combine(value, self._receive(child))
+            with self._link_to(child) as link:
+                value = combine(value, link.receive())
         if self._parent:
-            self._send(self._parent, value)
+            with self._link_to(self._parent) as link:
+                link.send(value)
         return self.broadcast(value)
 
     def broadcast(self, value: Value) -> Value:
         """Return rank 0's value."""
         if self._parent:
-            value = self._receive(self._parent)
+            with self._link_to(self._parent) as link:
+                value = link.receive()
         for child in self._children:
-            self._send(child, value)
+            with self._link_to(child) as link:
+                link.send(value)
         return value
-
-    def _send(self, member: Member, value: object) -> None:
-        with self._link_to(member) as link:
-            link.send(value)
-
-    def _receive(self, member: Member) -> Any:
-        with self._link_to(member) as link:
-            return link.receive()
 
     @contextmanager
     def _link_to(self, member: Member) -> Iterator[Link]:

@@ -1,5 +1,6 @@
 """Trains a model that is spread over a device mesh. FSDP keeps fp32 master weights and gathers compute copies."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -67,6 +68,9 @@ class MeshEngine(Engine):
         """Shard each block as one unit, and the rest as the root's. Then allocate this rank's shards."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        # The warning is about modifying such an output in place, which no model of ours does.
+        if isinstance(self._model, BlockModel):
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         # Casting the inputs would round the loss weights and the rotary tables.
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         # A pipeline would gather each block once per micro-batch, so it keeps its stage gathered for the whole step.

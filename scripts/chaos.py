@@ -1,9 +1,10 @@
-"""Inject random faults into two-rank ZeRO runs, and check that each matches an undisturbed run bit for bit.
+"""Inject random faults into runs on several ranks, and check that each matches an undisturbed run bit for bit.
 
-    .venv/bin/python scripts/chaos.py [--faults 100] [--seed 0]
+    .venv/bin/python scripts/chaos.py [--faults 100] [--seed 0] [--layout 'run.devices=2 parallel.tensor=2']
 
-Each round trains a main run (the trunk), a LoRA on it and a fork of it. The trunk then deletes the checkpoint that the
-other two started from, and the fork and the trunk are extended. A huge update at a fixed batch makes both roll back.
+Each round takes the next layout: a ZeRO stage, or axes of the mesh. It trains a main run (the trunk), a LoRA on it and
+a fork of it. The trunk then deletes the checkpoint that the other two started from, and the fork and the trunk are
+extended. A huge update at a fixed batch makes both roll back.
 
 The faults are SIGKILL of one rank or of all, SIGTERM, a full disk, and a truncated or bit-flipped file. After each stop
 the same command is run again. If the script may mount a tmpfs, it really fills that disk. Otherwise it simulates a full
@@ -22,7 +23,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
-from itertools import count
+from itertools import cycle
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -31,15 +32,23 @@ import psutil
 
 from llmtrain.monitor.events import read_events, read_lines
 from llmtrain.run_dir.lock import wait_until
-from scripts import warm_launch
+from scripts.support import warm_launch
 
 STOPS = ("kill one rank", "kill all", "terminate", "full disk")
 DAMAGES = ("truncate", "flip a bit")
 MAX_STEPS_BETWEEN_FAULTS = 5
 MAX_FAULTS_PER_COMMAND = 12
 SETTINGS = (
-    "+debug=tiny run.devices=2 data.seq_len=32 model.hidden_dropout=0.1 eval.every=10 eval.max_tokens=256 "
+    "+debug=tiny data.seq_len=32 model.hidden_dropout=0.1 eval.every=10 eval.max_tokens=256 "
     "optimizer.lr=3e-3 divergence.patience=3 checkpoint.background=true checkpoint.keep=4 checkpoint.keep_optimizer=6"
+)
+LAYOUTS = (
+    "run.devices=2 zero=stage2",
+    "run.devices=4 parallel.shard=2 parallel.tensor=2 checkpoint.shard_gb=0",
+    "run.devices=2 zero=stage3 checkpoint.shard_gb=0",
+    "run.devices=4 parallel.pipeline=2 parallel.context=2",
+    "run.devices=2 zero=stage1",
+    "run.devices=2 parallel.pipeline=2 parallel.virtual_stages=2 model.num_layers=4",
 )
 TRUNK = "scheduler=wsd scheduler.decay_steps=6 scheduler.warmup_steps=2 checkpoint.every=3"
 LORA = "model.init_from=trunk lora.rank=2 train.steps=12 checkpoint.every=3"
@@ -95,9 +104,9 @@ def inject_divergence() -> None:
 class Command:
     """One llmtrain command, which runs in the working directory."""
 
-    def __init__(self, run: str, settings: str, stage: int, rng: random.Random, output: Path) -> None:
+    def __init__(self, run: str, settings: str, layout: str, rng: random.Random, output: Path) -> None:
         self.folder, self._rng, self._output = Path(run).absolute(), rng, output
-        self._arguments = f"{SETTINGS} zero=stage{stage} {settings} run.dir={run}".split()
+        self._arguments = f"{SETTINGS} {layout} {settings} run.dir={run}".split()
 
     def finish(self) -> None:
         status, output = self._outcome(warm_launch.start(self._arguments, self._output, inject_divergence))
@@ -178,7 +187,8 @@ class Command:
 
 def result_of(run: str) -> tuple[str, list[tuple]]:
     """Return the checksum of the final weights, and the loss curve."""
-    weights = max(Path(run).glob("job_*[0-9]/*.pt"), key=step_of).read_bytes()
+    folder = max(Path(run).glob("job_*[0-9]/*.success"), key=step_of).parent
+    weights = b"".join(file.read_bytes() for file in sorted([*folder.glob("*.pt"), *folder.glob("*.safetensors")]))
     keys = ("step", "loss", "grad_norm", "lr", "val_loss")
     curve = [tuple(map(line.get, keys)) for line in read_lines(Path(run, "metrics.jsonl"))]
     return hashlib.sha256(weights).hexdigest(), curve
@@ -190,12 +200,12 @@ class Chaos:
         self._stops, self._damages = (shuffled_forever(kinds, self._rng) for kinds in (STOPS, DAMAGES))
         self.faults: Counter[str] = Counter()
 
-    def run_round(self, stage: int, total_faults: int) -> dict[str, tuple[str, list[tuple]]]:
+    def run_round(self, layout: str, total_faults: int) -> dict[str, tuple[str, list[tuple]]]:
         """Run one round, injecting faults until there have been `total_faults`, and return each run's result."""
         with small_disk() as disk, chdir(disk):
             Path("other.txt").write_text("".join(f"Ferry {number} leaves at dawn. " for number in range(999)))
             for number, (run, settings) in enumerate(COMMANDS):
-                command = Command(run, settings, stage, self._rng, self._output)
+                command = Command(run, settings, layout, self._rng, self._output)
                 share = -(-(total_faults - self.faults.total()) // (len(COMMANDS) - number))
                 self._disturb(command, self.faults.total() + min(share, MAX_FAULTS_PER_COMMAND))
                 command.finish()
@@ -237,21 +247,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layout", action="append", help="overrides to use instead of the built-in layouts")
     options = parser.parse_args()
     warm_launch.import_libraries()
     undisturbed = {}
     with tempfile.NamedTemporaryFile() as output:
         chaos = Chaos(options.seed, Path(output.name))
-        for number in count(1):
-            stage = (1, 2, 3)[number % 3]
-            if stage not in undisturbed:
-                undisturbed[stage] = chaos.run_round(stage, total_faults=0)
-            for run, (weights, curve) in chaos.run_round(stage, options.faults).items():
+        for number, layout in enumerate(cycle(options.layout or LAYOUTS), start=1):
+            if layout not in undisturbed:
+                undisturbed[layout] = chaos.run_round(layout, total_faults=0)
+            for run, (weights, curve) in chaos.run_round(layout, options.faults).items():
                 expect(
-                    weights == undisturbed[stage][run][0], f"in round {number}, the {run} ended with different weights"
+                    weights == undisturbed[layout][run][0], f"in round {number}, the {run} ended with different weights"
                 )
-                expect(curve == undisturbed[stage][run][1], f"in round {number}, the {run} has different metrics")
-            print(f"Round {number}, ZeRO stage {stage}: the results match. Faults: {dict(chaos.faults)}", flush=True)
+                expect(curve == undisturbed[layout][run][1], f"in round {number}, the {run} has different metrics")
+            print(f"Round {number}, {layout}: the results match. Faults: {dict(chaos.faults)}", flush=True)
             if chaos.faults.total() >= options.faults:
                 break
     print(f"Survived {chaos.faults.total()} faults in {number} rounds.")

@@ -14,7 +14,15 @@ from llmtrain.cli import main
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["llmtrain.commands.runs.train", "llmtrain.training.job", "llmtrain.models.decoder.model", "deepspeed", "peft"]
+    [
+        "llmtrain.commands.runs.train",
+        "llmtrain.training.job",
+        "llmtrain.models.decoder.model",
+        "deepspeed",
+        "peft",
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+    ]
 )
 
 

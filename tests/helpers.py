@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import llmtrain
 from llmtrain.data.binidx.writer import BinIdxWriter
@@ -81,7 +82,13 @@ def optimizer_steps(run_dir):
 
 
 def final_weights(run_dir):
-    (file,) = Path(run_dir).glob(f"job_*_ckpt_{saved_steps(run_dir)[-1]}/*.pt")
+    """Read as docs/checkpoints.md describes, with no code of llmtrain's."""
+    (folder,) = Path(run_dir).glob(f"job_*_ckpt_{saved_steps(run_dir)[-1]}")
+    for index in folder.glob("*.index.json"):
+        tensors = json.loads(index.read_text())["tensors"]
+        parts = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
+        return {name: torch.cat([parts[file][name] for file in entry["files"]]) for name, entry in tensors.items()}
+    (file,) = folder.glob("*.pt")
     return torch.load(file, weights_only=True)
 
 

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 
 def with_a_slow_disk(keeps_writing):
     """Rank 0 takes longer over the weights than any limit allows, while rank 1 waits in a collective."""
-    real = save.CheckpointWriter._write_model
+    real = save.CheckpointWriter._write_small_files
 
     def slowly(self, *arguments):
         if RankInfo.from_environment().rank == 0:
@@ -49,7 +49,7 @@ def with_a_slow_disk(keeps_writing):
             distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
         return allow(self)
 
-    save.CheckpointWriter._write_model, watchdog.Watchdog.allowing_slow_work = slowly, impatiently
+    save.CheckpointWriter._write_small_files, watchdog.Watchdog.allowing_slow_work = slowly, impatiently
     command_line([*TINY, "run.dir=run", "zero=stage2", "train.steps=1", "eval.every=0"])
 
 

@@ -1,5 +1,7 @@
+import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -7,11 +9,15 @@ import torch.nn.functional as F
 
 import llmtrain
 from llmtrain.data.batches import Batches
+from llmtrain.distributed.sharding import Sharding
+from llmtrain.distributed.world import init_world
 from llmtrain.optim import muon
 from tests.helpers import (
     FAMILIES,
+    assert_same_curve,
     curve,
     final_weights,
+    on_ranks,
     train,
     train_on_ranks,
 )
@@ -96,3 +102,51 @@ def test_skipped_step_leaves_weights_and_momentum_alone(monkeypatch):
         for file in Path("run").glob(pattern)
     ]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def train_and_record_work(runs):
+    """In fp32, since bf16 iterations amplify the rounding differences between layouts."""
+    work, real = {}, muon.orthogonalised
+    muon.is_native_dtype = lambda *_: False
+    for run, overrides in runs.items():
+        work[run], gather = [], Sharding.gather
+
+        def recording_gather(sharding, turn, *arguments, turns=work[run], gather=gather):
+            if any(piece and piece.slot == "update" for piece in turn):
+                turns.append(0)
+            return gather(sharding, turn, *arguments)
+
+        def recording(matrix, turns=work[run]):
+            turns[-1] += matrix.numel() * min(matrix.shape)
+            return real(matrix)
+
+        with (
+            mock.patch.object(Sharding, "gather", recording_gather),
+            mock.patch.object(muon, "orthogonalised", recording),
+        ):
+            train(run, *overrides)
+    world = init_world()
+    Path(f"work-{world.size}-{world.rank}.json").write_text(json.dumps(work))
+
+
+def test_the_ranks_share_its_work_evenly_and_give_the_one_process_curve():
+    settings = [
+        *MUON,
+        "model.num_layers=4",
+        "model.hidden_size=48",
+        "model.num_heads=4",
+        "train.steps=3",
+        "eval.every=0",
+    ]
+    layouts = ["zero=none", "zero=stage2", "zero=stage3", "parallel.shard=4", "parallel.shard=2 parallel.tensor=2"]
+    layouts += ["parallel.pipeline=2 parallel.context=2", "parallel.pipeline=2 parallel.virtual_stages=2"]
+    runs = {str(number): [*settings, *layout.split()] for number, layout in enumerate(layouts)}
+    on_ranks(4, train_and_record_work, runs)
+    on_ranks(1, train_and_record_work, {"one": settings})
+    serial = sum(json.loads(Path("work-1-0.json").read_text())["one"])
+    by_rank = [json.loads(Path(f"work-4-{rank}.json").read_text()) for rank in range(4)]
+    for run, layout in zip(runs, layouts, strict=True):
+        turns = list(zip(*(work[run] for work in by_rank), strict=True))
+        assert sum(map(sum, turns)) == serial, "each matrix is orthogonalised once"
+        assert sum(map(max, turns)) <= 1.05 * serial / 4, f"{layout}: a turn takes as long as its slowest rank"
+        assert_same_curve(run, "one")

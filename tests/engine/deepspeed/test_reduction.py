@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from llmtrain.checkpoint.load import load_weights
 from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.compose import Composer
 from llmtrain.data.batches import Batch, BatchLayout
@@ -22,6 +23,7 @@ from llmtrain.engine.deepspeed import engine as deepspeed_engine
 from llmtrain.models import build_model
 from llmtrain.models.lora import add_adapters
 from llmtrain.optim import muon
+from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.rank_info import RankInfo
 from tests.forking import forked
 from tests.helpers import TINY, free_port, wait_for
@@ -66,8 +68,13 @@ def errors_of_one_step(overrides, world):
         add_adapters(model, config.lora)
     with closing(select_backend(config, world.device, RANKS).build_engine(model, layout, world)) as engine:
         trained = {name: tuple(spec.shape) for name, spec in engine.specs.items() if spec.trains}
-        for name, spec in engine.specs.items():
-            engine.write(name, WEIGHT, torch.zeros(spec.shape))
+        load_weights(
+            {name: LazyTensor.zeros(spec.shape, torch.float32) for name, spec in engine.specs.items()}, engine, world
+        )
+
+        def read(name, slot):
+            return engine.sharding.gather([engine.sharding.whole(name, slot)] * RANKS, engine.buffer)
+
         for name, shape in trained.items():
             gradients = map(partial(planted, name, shape, world.rank), count())
             model.parameters_by_name()[name].register_hook(lambda real, fake=gradients: next(fake).to(real.dtype))
@@ -79,9 +86,9 @@ def errors_of_one_step(overrides, world):
         for name, shape in trained.items():
             parts = [planted(name, shape, *which) for which in product(range(RANKS), range(layout.accumulation_steps))]
             mean, slot = torch.stack(parts).double().sum(0) / RANKS, engine.optimizer_slots(name)[0]
-            errors.append((2 * engine.read(name, slot) / mean - 1).abs().max().item())
+            errors.append((2 * read(name, slot) / mean - 1).abs().max().item())
             if slot == muon.MOMENTUM:  # With nothing orthogonalised, the weight shows the matrix that was put together.
-                update = engine.read(name, WEIGHT) / (-0.2 * max(shape) ** 0.5)
+                update = read(name, WEIGHT) / (-0.2 * max(shape) ** 0.5)
                 errors.append((update / (0.75 * mean) - 1).abs().max().item())
         return torch.tensor(errors).max().item()
 

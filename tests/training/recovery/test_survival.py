@@ -239,6 +239,8 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
         assert ("--shm-size" in capsys.readouterr().err) == (local_size == 2)
 
 
-def test_a_short_bout_of_chaos():
-    result = run_cli(ROOT / "scripts/chaos.py", "--faults=7", "--seed=1", command=[sys.executable], timeout=900)
+@pytest.mark.parametrize("layout", ["zero=stage2", "parallel.pipeline=2 checkpoint.shard_gb=0"])
+def test_a_short_bout_of_chaos(layout):
+    options = ["--faults=7", "--seed=1", f"--layout=run.devices=2 {layout}"]
+    result = run_cli(ROOT / "scripts/chaos.py", *options, command=[sys.executable], timeout=900)
     assert "Survived 7 faults" in result.stdout, result.stdout + result.stderr

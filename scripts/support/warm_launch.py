@@ -23,7 +23,13 @@ _FORK = multiprocessing.get_context("fork")
 def import_libraries() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     ours = ("commands.runs.train", "launch.__main__", "training.job", "tools.check", "models.decoder.model")
-    for module in (*(f"llmtrain.{name}" for name in ours), "deepspeed", "peft", "torch._dynamo"):
+    for module in (
+        *(f"llmtrain.{name}" for name in ours),
+        "deepspeed",
+        "peft",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+    ):
         import_module(module)
     gc.freeze()
 

@@ -70,7 +70,7 @@ def train_and_count_received_bytes(runs):
 
 
 def bytes_by_rank(run):
-    files = [path for path in Path(run).glob("*.opt")] + [
+    files = list(Path(run).glob("*.opt")) + [
         path for path in Path(run).glob("job_*/**/*") if path.is_file()
     ]
     writer_of = {path: int(path.name.partition(".rank-")[2].partition(".")[0] or 0) for path in files}

@@ -1,4 +1,4 @@
-"""Pretrain language models from a config, with an exact resume on any number of devices.
+"""Pretrain language models from a config. A run can resume on any number of devices.
 
 This module is the public API. Start reading at `cli.py`; docs/architecture.md has a map of the packages.
 """

@@ -65,7 +65,7 @@ def _dispatch(command_line: list[str] | None) -> int:
 
 
 def _with_flags(message: str) -> str:
-    """Replace the config keys in an error message with the flags that stand for them in the data commands."""
+    """Replace the config keys in an error message with the flags of `prepare`, `eval`, `generate` and `export`."""
     keys = "text_field|encoding|text_split|skip_bad|subset|split|workers|seq_len|cache_dir|tokenizer|eod_token"
     keys += "|split_pattern|ignore_fields"
     flagged = re.sub(

@@ -20,7 +20,7 @@ _BACKUP = re.compile(r"_bak_\d{14}$")
 
 
 class Reason(StrEnum):
-    """Why a checkpoint was saved, which decides how long it stays."""
+    """Why a checkpoint was saved, which decides how long it is kept."""
 
     STEPS = "steps"
     TIME = "time"
@@ -107,7 +107,7 @@ class Checkpoint:
         except InputError as error:
             raise DamagedError(str(error).rstrip(".")) from None
         version, own = content.get("format_version"), content.pop("xxh3_128", None)
-        # A later format may use another checksum. But if an earlier version number matches, the file is damaged.
+        # A later format may use another checksum. If ours matches under a known version, only that number is damaged.
         is_later = isinstance(version, int) and version > FORMAT_VERSION
         known = range(1, FORMAT_VERSION + 1)
         if is_later and all(own != own_checksum(content | {"format_version": number}) for number in known):
@@ -136,7 +136,7 @@ class Checkpoint:
 
     @property
     def optimizer_files(self) -> dict[Path, OptimizerRecord]:
-        """The `.opt` files beside the folder. If that was moved aside, they have the same `_bak_` suffix."""
+        """The `.opt` files beside the folder. If the folder was moved aside, they have the same `_bak_` suffix."""
         folder = self.folder.resolve() if self.folder.is_symlink() or self.folder.name in ("", "..") else self.folder
         mark = found.group() if (found := _BACKUP.search(folder.name)) else ""
         records = self.manifest.optimizer_files.items()

@@ -83,7 +83,7 @@ def read_base_files(checkpoint: Checkpoint) -> BaseFiles:
 
 
 def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: World) -> None:
-    """Collective. Each tensor is read by one rank and reaches the fp32 masters unrounded."""
+    """Collective. One rank reads each tensor and broadcasts it into the fp32 master weights, without rounding."""
     owned = world.assign({name: spec.size for name, spec in state.specs.items() if name in tensors})
     for name, value in world.broadcast_tensors(
         owned, lambda name: tensors[name].read(), lambda name: state.specs[name].shape
@@ -92,7 +92,7 @@ def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: Wo
 
 
 def load_optimizer(checkpoint: Checkpoint, state: NamedState, world: World) -> None:
-    """Collective. The files are dealt out, so on the same number of ranks each opens one."""
+    """Collective. The files are divided among the ranks; at the world size of the save, each rank opens one."""
     records = checkpoint.optimizer_files
     files = world.assign({path: record.size for path, record in records.items()})
     names = [[name for path in paths for name in records[path].parameters] for paths in files]

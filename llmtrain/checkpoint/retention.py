@@ -1,4 +1,4 @@
-"""Which checkpoints stay, and how the others are removed or moved aside. Only rank 0 calls these."""
+"""Which checkpoints are kept, and how the others are removed or moved aside. Only rank 0 calls these."""
 
 import shutil
 from collections import defaultdict, deque
@@ -26,7 +26,7 @@ class Retention:
         self._optimizers: deque[Checkpoint] = deque()
         self._resumable: deque[Checkpoint] = deque()
         self._leftovers = {step: paths for step, paths in _paths_by_step(run_dir).items() if step > steps_done}
-        """What an earlier attempt left at steps that this one has yet to reach."""
+        """The files that an earlier job of this run saved at steps that this job has not reached yet."""
         for folder in reversed(checkpoint_folders(run_dir)):
             with suppress(DamagedError):
                 if (checkpoint := Checkpoint.read(folder)) and checkpoint.step <= steps_done:

@@ -1,4 +1,4 @@
-"""Hard links to the checkpoints that a run started from, so that another run's retention cannot take them away."""
+"""Hard links to the checkpoints that a run started from, so that another run's retention cannot delete them."""
 
 import os
 import shutil

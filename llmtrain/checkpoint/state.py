@@ -15,7 +15,7 @@ WEIGHT = "weight"
 
 
 class NamedState(Protocol):
-    """Whole fp32 tensors by parameter name and slot: `weight`, or one of the optimizer's.
+    """Unsharded fp32 tensors by parameter name and slot. A slot is `weight` or an optimizer state, such as `exp_avg`.
 
     `read` and `write` are collective: all ranks call them with the same arguments in the same order.
     """
@@ -69,7 +69,7 @@ class TrainState:
     divergence: dict[str, Any] | None = None
     """The state of the divergence detector."""
     is_worse: bool = False
-    """Whether the probe found this model worse than it has been, which a noisy training loss can hide."""
+    """Whether this model's loss on the fixed probe batch has spiked, which a noisy training loss can hide."""
     run_state: dict[str, Any] = field(default_factory=dict)
     """A copy of `run_state.json`."""
     warmup_steps: int | None = None

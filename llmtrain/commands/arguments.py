@@ -42,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("models" if several else "model", nargs="+" if several else None, metavar="MODEL", help=kinds)
         self.add_argument("--tokenizer", help="the tokenizer, as in data.tokenizer, for a model that has none")
         self.add_argument("--eod-token", help="the end-of-document token, if the tokenizer does not define one")
-        self.add_argument("--split-pattern", metavar="REGEX", help="a .tiktoken file's pattern, or a known one's name")
+        self.add_argument("--split-pattern", metavar="REGEX", help="a .tiktoken file's regex, or a name such as gpt2")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, or for export the stored dtype")
         self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one (unused by export)")
         self.add_argument("--base", metavar="MODEL", help="a LoRA's base model, if it has moved")
@@ -68,7 +68,7 @@ def open_model(
     name, eod_token = options.tokenizer, options.eod_token
     tokenizer = load_tokenizer(name, eod_token, options.split_pattern) if name else pretrained.tokenizer(eod_token)
     if tokenizer is None and needs_tokenizer:
-        raise InputError(f"{model} brings no tokenizer, and none is guessed. Name one with --tokenizer.")
+        raise InputError(f"{model} has no tokenizer. Name one with --tokenizer.")
     return pretrained, tokenizer
 
 
@@ -80,7 +80,7 @@ def count(text: str) -> int:
 
 def positive(text: str) -> int:
     if not count(text):
-        raise argparse.ArgumentTypeError("0 is too small")
+        raise argparse.ArgumentTypeError("0 is too small; the minimum is 1")
     return int(text)
 
 

@@ -26,7 +26,7 @@ from llmtrain.system.console import logger
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-# Groups that set keys anywhere, in the order in which they apply.
+# The config groups that may set keys in any section, in the order in which they apply.
 OVERLAYS = ("experiment", "debug")
 _TRIAL_STEPS = 10
 _TRIAL_BATCH_SIZE = 16
@@ -44,7 +44,7 @@ class Job:
     started_at: float = field(default_factory=time.time)
     is_check: bool = False
     repeats: dict[str, Any] | None = None
-    """The start event that this job repeats."""
+    """For `llmtrain repeat`, the original run's `start` event."""
 
     def check(self) -> None:
         data = self.config.data
@@ -106,7 +106,7 @@ class Composer:
         return OmegaConf.create(merged), choices
 
     def _to_hydra(self, settings: list[Setting]) -> list[str]:
-        """Write the settings so that Hydra accepts any key. The schema rejects unknown ones, with a suggestion."""
+        """Format the settings so that Hydra accepts any key. The schema rejects unknown ones, with a suggestion."""
         groups = self.groups([setting.key for setting in settings])
         plain, overlays = [], {}
         for setting in settings:
@@ -144,10 +144,10 @@ def _shortened(config: Config, overridden_keys: list[str]) -> Config:
         return {key: value for key, value in values.items() if f"{section}.{key}" not in overridden_keys}
 
     train, scheduler = config.train, config.scheduler
-    length_is_typed = any(
+    has_own_length = any(
         f"train.{key}" in overridden_keys and getattr(train, key) for key in ("steps", "tokens", "epochs")
     )
-    steps = None if length_is_typed else min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
+    steps = None if has_own_length else min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
     batch_size = min(train.global_batch_size, _TRIAL_BATCH_SIZE)
     shortened = unless_overridden("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size)
     train = replace(train, **shortened)

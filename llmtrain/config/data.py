@@ -27,27 +27,27 @@ class DataConfig:
     format: SelectsData[Literal["auto", "binidx", "jsonl", "sft", "hf"]] = "auto"
     """How `path` is read; set by `data=`. `jsonl` covers text and Parquet too, and `auto` looks at the files."""
     path: SelectsData[Text | list[Text] | None] = None
-    """A file, binidx prefix, glob or folder, or a list of them to blend; by default the embedded corpus."""
+    """A file, binidx prefix, glob, folder or hub dataset, or a list to blend; by default the embedded corpus."""
     weights: SelectsData[OneOrMany[Real] | None] = None
     """Each source's share of the tokens; by default in proportion to their sizes."""
     tokenizer: SelectsData[Text | None] = None
     """`bytes`, `rwkv_world`, a hub name, a folder or a file; by default the tokenizer of `init_from` or the data."""
     eod_token: SelectsData[Text | None] = None
-    """The token that ends a document, for a tokenizer that does not say."""
+    """The end-of-document token, if the tokenizer does not define one."""
     split_pattern: SelectsData[Text | None] = None
-    """For a `.tiktoken` file: the regular expression that splits a text before merging, or the name of a known one."""
+    """For a `.tiktoken` file: the pre-tokenisation regular expression, or a name such as `cl100k_base`."""
     start_token: SelectsData[Literal["auto"] | bool] = "auto"
-    """Put the tokenizer's start token before each document; `auto` does if `init_from` was trained with it."""
+    """Put the start (BOS) token before each document; `auto` turns this on if `init_from` was trained with it."""
     seq_len: Fixed[Positive] = 128
     """The sequence length, in tokens."""
     seed: Fixed[Count | None] = None
-    """Seeds the order of samples; by default `run.seed`, but never the order that `init_from` was trained in."""
+    """Seeds the order of samples; by default `run.seed`, altered so as not to repeat the order of `init_from`."""
     text_field: SelectsData[Text | None] = None
-    """The JSON field that holds the text; unset finds `text` or `content`."""
+    """The JSON field that holds the text; by default `text` or `content`."""
     encoding: SelectsData[Text | None] = None
     """Encoding of text files that have no byte order mark; by default UTF-8."""
     text_split: SelectsData[Literal["none", "paragraphs", "lines"]] = "none"
-    """What makes a document in a plain text file: all of it, the lines between blank ones, or each line."""
+    """How to split a plain text file into documents: not at all, at blank lines, or at every line."""
     dtype: SelectsData[Text | None] = None
     """The integer type of a flat `.bin` file of token ids, such as `uint16`."""
     skip_bad: SelectsData[bool] = False
@@ -61,11 +61,11 @@ class DataConfig:
     val_split: SelectsData[Text | None] = None
     """`hf`: a split to validate on; with it, nothing is held out of the training data."""
     revisions: SelectsData[dict[str, Text]] = field(default_factory=dict)
-    """The revision of each hub dataset, by its name. A run pins those that are missing when it starts."""
+    """Maps each hub dataset's name to a revision. A run pins any other dataset to its newest commit at the start."""
     workers: Free[Count] = 0
-    """The number of processes that tokenise; 0 starts one per core."""
+    """The number of processes that tokenise; 0 starts up to one per core."""
     tokenize_limit_gb: Free[Real] = 5.0
-    """With several ranks, refuse to tokenise more text than this while they wait; 0 is no limit."""
+    """With several ranks, refuse to tokenise more GB of text than this at start-up; 0 is no limit."""
     cache_dir: Free[Text | None] = None
     """Where tokenised text is kept; by default `$XDG_CACHE_HOME/llmtrain` or `~/.cache/llmtrain`."""
     mask_documents: ChangesLoss[bool] = False
@@ -81,11 +81,11 @@ class DataConfig:
     loss_mask: ChangesLoss[bool] = True
     """`sft`: compute the loss only on the answers; false trains on every token."""
     pack: ChangesLoss[bool] = True
-    """`sft`: pack several examples into a sequence; false gives each its own."""
+    """`sft`: pack several examples into a sequence; false puts one example in each sequence."""
     val_path: SelectsData[Text | list[Text] | None] = None
     """Validation data, given like `path`; with it, nothing is held out of the training data."""
     val_fraction: SelectsData[BelowOne | None] = None
-    """Share of each source to hold out for validation; by default 1%, up to 4,194,304 tokens or 1,000 examples."""
+    """Fraction of each source held out for validation; by default 1%, up to 4,194,304 tokens or 1,000 examples."""
 
     @property
     def needs_segments(self) -> bool:

@@ -19,7 +19,7 @@ _KEYS_NOT_IN_LABEL = re.compile(
 
 
 def name_run(tree: DictConfig, choices: dict[str, str], sweep_job: list[Setting] | None, is_trial: bool) -> None:
-    """Fill in what `tree.run` leaves open. `sweep_job` is the job's settings, if it is part of a sweep."""
+    """Fill in the unset keys of `tree.run`. `sweep_job` is the job's settings, if it is part of a sweep."""
     run = tree.run
     label = _label(sweep_job) if sweep_job and not _folder_is_unique(run, sweep_job) else ""
     named_by_user = run.name not in ("", None)

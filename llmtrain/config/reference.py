@@ -33,7 +33,7 @@ def describe_all(config: Config) -> list[Key]:
 
 
 def _field_docs(kind: Any) -> dict[str, str]:
-    # pydantic takes a config for a plain dataclass only when another type wraps it.
+    # `TypeAdapter` rejects `config=` for a dataclass, so wrap the dataclass in a list.
     schema = TypeAdapter(list[kind], config=ConfigDict(use_attribute_docstrings=True)).json_schema()
     properties = schema["$defs"][kind.__name__]["properties"]
     return {name: field["description"] for name, field in properties.items() if "description" in field}

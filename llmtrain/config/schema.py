@@ -1,4 +1,4 @@
-"""Every key, with its type, default and description. `--help` and docs/configuration.md are made from this."""
+"""The keys, except `data.*` (data.py) and `model.*` (families/). They generate `--help` and docs/configuration.md."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -49,7 +49,7 @@ class RunConfig:
     devices: Free[Literal["auto"] | Positive] = "auto"
     """How many local ranks to start when no launcher has; `auto` is every visible GPU, else one CPU process."""
     hang_minutes: Free[Real] = 10.0
-    """End a job that makes no progress for this long, or for ten times its last step; 0 turns this off."""
+    """Abort a job that stalls for this many minutes, or for ten times its last step if longer; 0 turns this off."""
 
 
 @dataclass
@@ -65,17 +65,17 @@ class TrainConfig:
     max_minutes: Free[PositiveReal | None] = None
     """Save and exit with status 143 before this many minutes have passed since the command started."""
     skip_batches: Free[list[tuple[Positive, Positive]]] = field(default_factory=list)
-    """Batches that are never trained on, as `[[first,last]]`; a batch's number is its step, if none was skipped."""
+    """Ranges of batches to skip, as `[[first,last]]`; batch n is the one that step n reads when none is skipped."""
     global_batch_size: Announced[Positive] = 16
     """Sequences per optimizer step, over all devices."""
     micro_batch_size: Free[Positive | None] = None
-    """The most sequences in one forward pass; by default a size that fits the device."""
+    """The maximum number of sequences per forward pass on one rank; by default a size that fits the device."""
     precision: Free[Literal["auto", Precision]] = "auto"
     """Precision of the arithmetic; master weights are always fp32. `auto` picks the fastest on the device."""
     compile: Free[Literal["auto"] | bool] = "auto"
-    """Use `torch.compile`; `auto` does when the run is long enough to repay the compilation time."""
+    """Use `torch.compile`; `auto` turns it on when the run is long enough to repay the compilation time."""
     tf32: Free[Literal["auto"] | bool] = "auto"
-    """On a GPU, use TF32 for fp32 matrix products; `auto` does unless `precision` is fp32."""
+    """On a GPU, use TF32 for fp32 matrix products; `auto` turns it on unless `precision` is fp32."""
     gradient_checkpointing: Free[Count | bool] = False
     """Recompute blocks in the backward pass, to save memory: `true` for all blocks, or n for every n-th."""
     grad_clip: Announced[Real] = 1.0
@@ -91,7 +91,7 @@ class EvalConfig:
     every: Free[Count] = 100
     """Steps between validations, with one more at the end; 0 never validates."""
     max_tokens: Free[Count] = 262_144
-    """The most tokens in one validation; 0 takes all."""
+    """The maximum number of tokens in one validation; 0 is no limit."""
     seq_len: Free[Positive | None] = None
     """The sequence length that `llmtrain eval` uses; by default `data.seq_len`, or the base model's if longer."""
 
@@ -103,13 +103,13 @@ class OptimizerConfig:
     lr: Announced[Real | None] = None
     """Peak learning rate; by default 0.4 / width (at most 0.003), a tenth of it with `init_from`, 3e-4 with LoRA."""
     betas: Announced[tuple[BelowOne, BelowOne]] = (0.9, 0.95)
-    """Decay of Adam's first and second moments."""
+    """Decay rates of Adam's first and second moments."""
     eps: Announced[PositiveReal] = 1e-8
     """Adam's epsilon."""
     weight_decay: Announced[Real] = 0.1
     """Decoupled weight decay; biases and norm weights get none."""
     momentum: Announced[BelowOne] = 0.95
-    """Muon's Nesterov momentum; `betas` and `eps` apply to the parameters that it leaves to AdamW."""
+    """Muon's Nesterov momentum; `betas` and `eps` apply to the other parameters, which AdamW trains."""
 
 
 @dataclass
@@ -119,19 +119,19 @@ class SchedulerConfig:
     warmup_steps: Announced[Count | None] = None
     """Steps of linear warm-up. Unless 0, it overrides `warmup_ratio`. With neither set, 5% of the run warms up."""
     warmup_ratio: Announced[Ratio | None] = None
-    """Warm-up as a share of the run."""
+    """The length of the warm-up as a fraction of the run."""
     warmup_start_lr: Announced[Real] = 0.0
     """The learning rate at the first step of the warm-up."""
     decay_steps: Announced[Count] = 0
     """The step at which the decay ends (`wsd`: the length of the decay). Unless 0, it overrides `decay_ratio`."""
     decay_ratio: Announced[Ratio] = 1.0
-    """The same, as a share of the run. With both 0, `wsd` does not decay, and the others decay until the end."""
+    """`decay_steps` as a fraction of the run. If both are 0, `wsd` does not decay, and the others decay to the end."""
     min_lr: Announced[Real] = 0.0
     """The learning rate at the end of the decay and after it."""
     power: Announced[PositiveReal] = 1.0
     """The exponent of `polynomial`."""
     cycles: Announced[Positive] = 1
-    """The number of cosines in `cosine_with_restarts`."""
+    """The number of cycles in `cosine_with_restarts`."""
 
 
 @dataclass
@@ -143,7 +143,7 @@ class ZeroConfig:
     offload_parameters: Free[bool] = False
     """Keep the parameters in host memory too; needs stage 3."""
     deepspeed: Free[dict[str, Any]] = field(default_factory=dict)
-    """Further DeepSpeed settings, nested as in its JSON config; one that contradicts ours is an error."""
+    """Further DeepSpeed settings, nested as in its JSON config; one that conflicts with llmtrain's is an error."""
 
 
 @dataclass
@@ -155,9 +155,9 @@ class LoraConfig:
     dropout: ChangesLoss[BelowOne] = 0.0
     """Dropout on the adapters' input."""
     targets: Fixed[OneOrMany[Text]] = field(default_factory=list)
-    """The layers that get adapters, by a part of their name such as `q_proj`; empty is all but the head."""
+    """The layers to adapt, by a part of their name such as `q_proj`; by default every linear layer but the head."""
     also_train: Fixed[OneOrMany[Text]] = field(default_factory=list)
-    """What trains beside the adapters: `biases`, `norms`, `embeddings`, `head`, or a part of a name."""
+    """Parameters to train as well as the adapters: `biases`, `norms`, `embeddings`, `head`, or a part of a name."""
 
     @property
     def effective_alpha(self) -> float:
@@ -174,19 +174,19 @@ class LoraConfig:
 @dataclass
 class CheckpointConfig:
     every: Free[Count] = 0
-    """Steps between saves; 0 does not save by steps."""
+    """Steps between saves; 0 turns these saves off."""
     every_minutes: Free[Real] = 30.0
-    """Minutes between saves, of which only the newest two are kept; 0 does not save by time."""
+    """Minutes between timed saves; 0 turns them off. Only the newest two timed or interruption saves are kept."""
     keep: Free[Count | None] = None
-    """How many of the newest checkpoint folders to keep; unset or 0 keeps all."""
+    """How many of the newest checkpoints to keep, not counting timed saves and milestones; unset or 0 keeps all."""
     keep_optimizer: Free[Count] = 5
-    """How many of the newest sets of `.opt` files to keep; the newest is always kept."""
+    """How many of the newest checkpoints keep their optimizer state (`.opt` files); the newest always does."""
     milestones: Free[OneOrMany[Positive]] = field(default_factory=list)
-    """Steps that are saved and always keep both their model and their optimizer."""
+    """Steps at which to save a checkpoint that is never removed, with its optimizer state."""
     final_optimizer: Free[bool] = False
     """Save the optimizer at the last step too, so that the run can be extended from there."""
     background: Free[Literal["auto"] | bool] = "auto"
-    """Save asynchronously, from a copy in host memory; `auto` does if there is room for the copy."""
+    """Save asynchronously, from a copy in host memory; `auto` turns it on if there is room for the copy."""
     resume: Free[Text] = "auto"
     """`auto` resumes from the newest checkpoint, `never` moves the old run aside, and a path starts from there."""
     new_data: Free[bool] = False
@@ -200,9 +200,9 @@ class DivergenceConfig:
     max_rollbacks: Free[Count] = 5
     """After this many rollbacks, the next divergence ends the run."""
     patience: Free[Positive] = 10
-    """How many bad steps make a divergence. A rollback also skips this many batches before and after them."""
+    """How many high-loss or non-finite steps suggest a divergence. A rollback skips as many more on either side."""
     spike: Free[Real] = 0.5
-    """The run has diverged if its loss on a fixed batch stays this much higher than it was; 0 ignores spikes."""
+    """The run has diverged if its loss on a fixed batch stays this many nats above its best; 0 ignores spikes."""
 
 
 @dataclass

@@ -68,7 +68,7 @@ def parse_model_config(section: dict[str, Any]) -> ModelConfig:
 
 
 def check_combination(config: Config) -> None:
-    """Refuse values that are each fine alone but cannot run."""
+    """Refuse combinations of values that are each valid alone."""
     for key, value in (("run.name", config.run.name), ("run.job_id", config.run.job_id)):
         if "/" in value or len(value.encode(errors="replace")) > 180:
             raise InputError(f"{key}={value} is part of file names, so it needs to be short and have no '/'.")
@@ -124,7 +124,7 @@ def _unknown_key(key: str, known: dict[str, Any]) -> InputError:
 
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
-    # pydantic takes a config only for a type that cannot carry its own, hence the tuple.
+    # `TypeAdapter` rejects `config=` for a dataclass, so wrap the dataclass in a tuple.
     wrapped = tuple[kind]  # type: ignore[valid-type]
     return TypeAdapter(wrapped, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 

@@ -50,7 +50,7 @@ FIELD_NAMES = {
     "tool_calls": ("tool_calls", "function_call"),
     "weight": ("weight", "train", "training", "trainable", "loss", "loss_mask"),
 }
-"""The keys of `data.fields`: each part of a fine-tuning record or of its turns, with the names that datasets use."""
+"""Maps each key of `data.fields`, a part of a fine-tuning record or turn, to the names that datasets give it."""
 
 
 def _by_part(chosen: dict[str, str]) -> dict[str, str]:
@@ -73,13 +73,13 @@ class OnResume(Enum):
     """What it means to change a key when a run resumes. Each key's type says so, as in `seed: Fixed[int]`."""
 
     FREE = auto()
-    """The change is applied. It does not affect what the model learns."""
+    """The change is applied silently, unless the key has a check of its own, as `model.init_from` does."""
     ANNOUNCED = auto()
-    """The change is applied, and the run says so."""
+    """The change is applied and logged, and the divergence detector no longer compares losses with earlier ones."""
     CHANGES_LOSS = auto()
-    """The change is announced, and the divergence detector no longer compares losses with earlier ones."""
+    """Like `ANNOUNCED`, but refused while a divergence is suspected, since it changes how the loss is computed."""
     SELECTS_DATA = auto()
-    """The change needs `checkpoint.new_data=true` if it leads to other tokens."""
+    """The change needs `checkpoint.new_data=true` if it changes the training samples."""
     FIXED = auto()
     """The change is refused."""
 

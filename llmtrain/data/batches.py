@@ -25,11 +25,11 @@ SampleList = Sequence[tuple[Samples, int]]
 
 class Batch(NamedTuple):
     tokens: torch.Tensor
-    """[batch, seq_len + 1]: the inputs, which shifted by one are the targets."""
+    """[batch, seq_len + 1]: `[:, :-1]` are the inputs, and `[:, 1:]` are the targets."""
     weights: torch.Tensor
     """[batch, seq_len]: each target's weight in the loss; 0 on padding."""
     segments: torch.Tensor | None = None
-    """[batch, seq_len]: the number of each input's document, if documents must not attend to each other."""
+    """[batch, seq_len]: each input's document id, or None unless attention is masked between documents."""
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(None if tensor is None else tensor.to(device, non_blocking=True) for tensor in self)
@@ -80,12 +80,12 @@ class BatchLayout:
 
     @property
     def padding(self) -> int:
-        """The sequences of weight zero that fill the last micro-batches."""
+        """The number of zero-weight sequences that pad the last micro-batches."""
         return self.data_parallel_size * self.accumulation_steps * self.micro_batch_size - self.global_batch_size
 
 
 class Batches:
-    """The data loader. It sees only this rank's place along the data-parallel axis."""
+    """The data loader. It depends only on the data-parallel rank and size."""
 
     def __init__(self, corpus: Corpus, order: Order, layout: BatchLayout, collator: Collator, axis: Axis) -> None:
         self._corpus, self._order, self._layout, self._collator, self._axis = corpus, order, layout, collator, axis
@@ -111,7 +111,7 @@ class Batches:
         return seconds
 
     def validation(self, max_tokens: int) -> Iterator[tuple[str, Iterator[Batch]]]:
-        """Yield each source's name and this rank's micro-batches. Above `max_tokens`, samples are evenly spaced."""
+        """Yield each source's name and this rank's micro-batches. It subsamples evenly to fit `max_tokens`."""
         sources = self._corpus.validation
         total = sum(map(len, sources))
         wanted = min(total, max(max_tokens // self._collator.seq_len, 1)) if max_tokens else total

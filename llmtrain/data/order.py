@@ -1,6 +1,6 @@
 """The order of samples in a run, as a pure function of the seed, the step and a short list of phases.
 
-An exact resume needs these functions never to change their results; tests/data/test_order.py pins the values.
+An exact resume depends on these results never changing; tests/data/test_order.py pins the values.
 """
 
 import math
@@ -144,7 +144,7 @@ class Order:
         return before + max(-(-(samples - self.samples_through(before)) // self.phases[-1].batch_size), 0)
 
     def samples_for_epochs(self, epochs: float) -> int:
-        """Return the run's total of samples once it has seen `epochs` times the size of the current sources."""
+        """Return how many samples the whole run has trained on after `epochs` epochs of the current sources."""
         shares = [share for share in self.phases[-1].shares if share.weight]
         wanted = math.ceil(round(epochs * sum(share.samples for share in shares), 6))
         missing = max(wanted, 1) - sum(share.offset for share in shares)

@@ -52,7 +52,7 @@ class Samples(ABC):
 
 
 class Windows(Samples):
-    """Fixed-length windows of a stream. Within a run of windows, each starts on the last id of the one before."""
+    """Fixed-length windows of a stream. They form contiguous runs, in which neighbours overlap by one token."""
 
     def __init__(self, stream: TokenStream, seq_len: int, runs: Sequence[tuple[int, int]]) -> None:
         """Each run is its first token's position and its number of windows."""
@@ -95,7 +95,7 @@ def split(stream: TokenStream, seq_len: int, fraction: float | None) -> tuple[Wi
     else:
         held_out = max(round(total * fraction), 1) if fraction else 0
     blocks = min(held_out, _HELD_OUT_BLOCKS)
-    # Every run needs one token more than its windows predict.
+    # Each contiguous run of windows needs one token more than its windows predict.
     training = (len(stream) - max(2 * blocks, 1)) // seq_len - held_out
     if training < 1:
         needed = (1 + max(held_out, 0)) * seq_len + max(2 * blocks, 1)

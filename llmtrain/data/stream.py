@@ -18,7 +18,7 @@ from llmtrain.storage.files import new_checksum
 READ_AT_START = 1 << 26
 _PROBES, _PROBE_TOKENS = 256, 1024
 _BLOCK = 1 << 22
-_CACHED_BLOCK = 1 << 16  # Its copies stay in the processor's cache.
+_CACHED_BLOCK = 1 << 16  # A block of this many tokens stays in the CPU cache while it is copied.
 
 Shard = BinIdx | TokenArray | WithStartTokens
 

@@ -9,7 +9,7 @@ AXES = ("replicate", "shard")
 
 
 class Axis(NamedTuple):
-    """This rank's place along one or more axes."""
+    """This rank's index and the group size along one or more axes."""
 
     rank: int
     size: int
@@ -33,7 +33,7 @@ class Mesh:
         return self.axis("replicate", "shard")
 
     def axis(self, *names: str) -> Axis:
-        """This rank's place along the named axes, flattened into one."""
+        """This rank's index and the group size along the named axes, flattened into one."""
         rank, size, outer = 0, 1, self.rank
         for name in reversed(AXES):
             outer, coordinate = divmod(outer, getattr(self, name))

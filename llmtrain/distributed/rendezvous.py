@@ -68,7 +68,7 @@ def connect_ranks() -> Rendezvous:
         tree = Tree.join(me, info.world_size, store, address, _TIMEOUT.total_seconds())
     except (RuntimeError, OSError) as error:
         raise Failure(
-            f"The ranks could not meet at {host}:{port}: {first_line(error)}. "
+            f"The rendezvous at {host}:{port} failed: {first_line(error)}. "
             "If the port is taken, choose another with MASTER_PORT or the launcher's --master_port."
         ) from None
     _share_variables(tree)

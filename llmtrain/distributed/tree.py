@@ -93,7 +93,7 @@ class Tree:
 
     @staticmethod
     def join(me: Member, world_size: int, store: Store, address: str, seconds: float) -> "Tree":
-        """Connect to the parent and the children. This rank listens at `address` only until its children connect."""
+        """Connect to the parent and the children. The children reach this rank at `address`, only until all connect."""
         children = range(FAN_OUT * me.rank + 1, min(FAN_OUT * (me.rank + 1) + 1, world_size))
         links: list[Links] = [{} for _ in _PURPOSES]
         with ExitStack() as stack:

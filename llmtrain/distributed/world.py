@@ -93,7 +93,7 @@ class World:
         make: Callable[[Item], torch.Tensor],
         shape: Callable[[Item], Sequence[int]],
     ) -> Iterator[tuple[Item, torch.Tensor]]:
-        """Yield every item with its fp32 tensor. Rank `r` makes the tensors of `owned[r]`, one at a time."""
+        """Yield every item with its fp32 tensor. Rank `r` calls `make` on each of `owned[r]` and broadcasts it."""
         for turn in zip_longest(*owned):
             mine = None if turn[self.rank] is None else make(turn[self.rank])
             for owner, item in enumerate(turn):
@@ -124,11 +124,11 @@ def init_world() -> World:
     atexit.register(wait_for_threads)
     if (info := RankInfo.from_environment()).world_size == 1:
         return World(info, _start_device(info, is_srun_task=False))
-    meeting = connect_ranks()
-    info, tree = meeting.place, meeting.tree
+    rendezvous = connect_ranks()
+    info, tree = rendezvous.place, rendezvous.tree
     world = World(info, torch.device("cpu"), tree.main, tree.background)
     with world.fail_together():
-        device = _start_device(info, is_srun_task=meeting.is_srun_task)
+        device = _start_device(info, is_srun_task=rendezvous.is_srun_task)
     on_cpu, on_gpu = (tree.main.first(tree.me.node if device.type == kind else None) for kind in ("cpu", "cuda"))
     if on_cpu and on_gpu:
         raise _raised_on_all_ranks(mixed_devices_error(on_cpu[1], on_gpu[1]))
@@ -137,7 +137,7 @@ def init_world() -> World:
             require_open_files(_SOCKETS_PER_CPU_RANK * info.world_size, info.world_size)
     if not dist.is_initialized():
         try:
-            start_group(device, meeting.store, info.rank, info.world_size, _DEVICE_TIMEOUT)
+            start_group(device, rendezvous.store, info.rank, info.world_size, _DEVICE_TIMEOUT)
         except RuntimeError as error:
             raise Failure(
                 f"Node {socket.gethostname()} could not connect to the other ranks: {first_line(error)}. "

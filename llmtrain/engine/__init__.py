@@ -1,7 +1,8 @@
 """Engines run the model and the optimizer on the devices. Start with `base.py`, which defines `Backend` and `Engine`.
 
 `replicated.py` is plain PyTorch with DistributedDataParallel, and `deepspeed/` has the ZeRO stages. To add an engine,
-subclass `Backend` and `Engine`, and return the backend from `select_backend` below.
+subclass `Backend` and `Engine`, add a config key that selects it, and return the backend from `select_backend` below.
+List it in `alternatives` too, so that `llmtrain plan` and the out-of-memory advice can suggest it.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The two interfaces of an engine: `Backend` describes it before a run starts, and `Engine` trains."""
+"""The two interfaces of an engine: `Backend` checks and sizes a run before it starts, and `Engine` trains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from llmtrain.system.hardware import DTYPES
 
 @dataclass(frozen=True)
 class Traffic:
-    """The gradients that one rank sends to be reduced in a step."""
+    """The communication volume of one rank's gradient reduction in one step."""
 
     bytes: int
     precision: str = "fp32"
@@ -29,7 +29,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """Answers every question that depends on the engine. Only `build_engine` allocates or communicates."""
+    """An engine's factory and cost model (not a c10d backend). Only `build_engine` allocates or communicates."""
 
     config: Config
     device: torch.device
@@ -74,7 +74,7 @@ class Backend(ABC):
 
     @abstractmethod
     def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> "Engine":
-        """Allocate a model that is on the meta device. Its weights are undefined until they are written."""
+        """Materialise the meta-device model and return its engine. The weights are undefined until `Engine.write`."""
 
 
 class LossModule(nn.Module):
@@ -91,7 +91,7 @@ class LossModule(nn.Module):
 
 
 class Engine(ABC):
-    """Owns the model and the optimizer, and implements `checkpoint.state.NamedState`. Every method is collective."""
+    """Owns the model and the optimizer, and implements `NamedState`. All ranks must call its methods together."""
 
     _module: nn.Module
     _optimizer: torch.optim.Optimizer
@@ -106,7 +106,7 @@ class Engine(ABC):
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float) -> Tensor:
         """Accumulate the gradient of the global batch, and return its loss per token. The loss stays on the device."""
         batches = [batch.to(self._world.device) for batch in micro_batches]
-        # One divisor for the whole step, so that the split over ranks and micro-batches cannot change the gradient.
+        # Normalise by the global token count, so that the split over ranks and micro-batches cannot change the result.
         total_weight = self._world.all_reduce(torch.stack([batch.weights.sum() for batch in batches]).sum())
         return self._world.all_reduce(self._accumulate(batches, total_weight, loss_scale)) / total_weight
 

@@ -31,7 +31,7 @@ class MemoryEstimate:
     def with_overhead(
         self, model: LanguageModel, device: torch.device, *, at_start: int = 0, fragmentation: int = 0
     ) -> "MemoryEstimate":
-        """Add the overhead of any engine to this engine's own. `fragmentation` applies only on a CPU."""
+        """Set `overhead` from the costs that all engines share and this engine's `at_start` and CPU `fragmentation`."""
         gaps = 0
         if device.type == "cpu":
             gaps = int(model.heap_gaps * self.activations) + fragmentation

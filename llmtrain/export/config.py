@@ -23,7 +23,7 @@ def configs(
 ) -> tuple[Settings, Settings]:
     written, theirs = published.config or {}, base.settings()
     generation = base.settings(GENERATION) or {key: theirs[key] for key in _SAMPLING_KEYS if key in theirs}
-    # If the export has another model type than the base, as its text part does, only the token ids carry over.
+    # If the model type differs from the base's, as for a multimodal base's text model, only the token ids carry over.
     kept = theirs if theirs.get("model_type") == written.get("model_type") else {}
     config = own_format.with_context_length(kept | written, base.seq_len)
 
@@ -57,7 +57,7 @@ def inherited_stop_ids(base: BaseFiles, tokenizer: Tokenizer) -> list[int]:
 
 
 def _id_filter(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[Any], list[int]]:
-    """Return a function that keeps those ids of a value in the base's configs that mean the same in `tokenizer`."""
+    """Return a filter for the token ids in the base's configs. It keeps those that mean the same in `tokenizer`."""
     if tokenizer is None:
         return ids_in
     token_texts = dict(enumerate(tokenizer.token_strings()))
@@ -69,5 +69,5 @@ def _id_filter(base: BaseFiles, tokenizer: Tokenizer | None) -> Callable[[Any], 
 
 
 def _real_stop_ids(theirs: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Drop a stop id that stands alone and is an ordinary token: it is a class default saved with the config."""
+    """Drop the stop id if it is the only one and is not special: it is a class default that was saved in the config."""
     return [] if len(theirs) == 1 and theirs[0] not in tokenizer.special_ids.values() else theirs

@@ -74,13 +74,13 @@ class Pretrained:
         """The chat template that it was fine-tuned with, or else the one that fine-tuning would choose."""
         return choose_template(self.last_template, family_named(self.weights.config.family), tokenizer)
 
-    def default_window(self) -> int:
+    def default_seq_len(self) -> int:
         window = (self.defaults or InferenceDefaults.for_external_model(None)).eval_seq_len
         return min(window, build_model(self.weights.config).position_limit() or window)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
         """Build the model with its weights, in eval mode. `device=None` means a GPU if there is one."""
-        model, kind = build_model(self.weights.config), checked_dtype(dtype)
+        model, kind = build_model(self.weights.config), parse_dtype(dtype)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
             device = torch.empty(0, device=device).device
@@ -112,7 +112,7 @@ def open_pretrained(
 ) -> Pretrained:
     """Open a model, reading its tensors' names and shapes but not yet their values.
 
-    `verify` compares a checkpoint's files with their checksums. `family="hf"` leaves any folder to transformers' code.
+    `verify` compares a checkpoint's files with their checksums. `family="hf"` forces transformers' own model code.
     """
     path = locate(name)
     folder = path.parent if path.is_file() and path.with_suffix(".data.json").exists() else path
@@ -186,7 +186,7 @@ def _open_checkpoint(checkpoint: Checkpoint, name: str, moved_base: str | None, 
     return Pretrained(weights(adapters.merged_into(frozen | stored)), name, state, checkpoint, lora, opened)
 
 
-def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
+def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
     known = DTYPES | {str(kind).removeprefix("torch."): kind for kind in DTYPES.values()}
     if isinstance(dtype, str) and dtype not in known:
         raise InputError(f"The dtype {dtype} is unknown. Choose from {', '.join(DTYPES)}.")

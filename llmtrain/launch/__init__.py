@@ -19,7 +19,7 @@ def run(job: Job, *, owns_process: bool) -> TrainResult:
     """Run the job. With `owns_process`, a failure on another rank may exit this process; library callers pass False."""
     if owns_process:
         keep_freed_memory()
-    # Training installs its own handlers over these. One of several ranks gets none, as it may be stuck in a collective.
+    # Training replaces these handlers. A rank of a distributed job gets none, since it may be stuck in a collective.
     is_single_process = owns_process and RankInfo.from_environment().world_size == 1
     with handling_stop_signals(_exit_before_training) if is_single_process else nullcontext():
         # Plain python, and srun with one task per node, start their own ranks. Other launchers have already done so.

@@ -69,7 +69,7 @@ def run_on_local_ranks(job: Job, count: int) -> TrainResult:
     outcome = next((outcomes[number] for number in exited if isinstance(outcomes[number], Failure)), outcomes[0])
     if isinstance(outcome, TrainResult):
         return outcome
-    raise outcome or Failure("The ranks did not end.")
+    raise outcome or Failure("The ranks did not exit in time.")
 
 
 def _wait(ranks: list[subprocess.Popen], signals: list[int]) -> list[int]:

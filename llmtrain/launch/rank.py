@@ -29,7 +29,7 @@ def _print_failure(failure: Failure, is_reporter: bool) -> None:
 
 def run_as_rank(job: Job, *, owns_process: bool, report: Report = _print_failure) -> TrainResult:
     launchers()  # Record the parent processes now, since one may exit during the slow imports.
-    # Catch signals from the start: a launcher signals the survivors of a dead rank before they have reported the cause.
+    # Training's signal handlers stay until the end: a launcher signals a dead rank's peers before they report why.
     with closing(StopSignals()) as signals:
         if RankInfo.from_environment().world_size == 1:
             return _run_job(job, signals)

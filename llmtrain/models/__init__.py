@@ -1,6 +1,6 @@
-"""The model code: a package for each family, the shared `layers/`, LoRA, and `weights/` for weights on disk.
+"""The model code: `decoder/` (LLaMA, TeleChat), `rwkv/`, `hf/`, the shared `layers/`, LoRA and `weights/` on disk.
 
-Start with `LanguageModel` in `base.py`, then read `decoder/model.py`.
+Start with `LanguageModel` in `base.py`, then read `decoder/model.py`. Families are listed in config/families/.
 """
 
 from pkgutil import resolve_name

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
-from llmtrain.models.layers.head import Head, chunk_tokens, whole_loss
+from llmtrain.models.layers.head import Head, chunk_tokens, unchunked_loss
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
 from llmtrain.optim.parameters import ParameterSpec
@@ -26,7 +26,7 @@ class LanguageModel(nn.Module, ABC):
 
     INIT_MEMORY_FACTOR = 1
     """The peak memory of `initial_value`, as a multiple of the size of its result."""
-    heap_gaps = cpu.HEAP_GAPS
+    heap_gaps = cpu.HEAP_GAPS  # Heap fragmentation on a CPU, as a fraction of the activation memory.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -44,9 +44,9 @@ class LanguageModel(nn.Module, ABC):
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         """The weighted sum of the cross-entropies of `tokens[:, 1:]`, each given those before it.
 
-        `segments` numbers each token's document, rising along a sequence. A token then sees only its own document.
+        `segments` holds each token's document id, ascending within a row. A token then attends only to its document.
         """
-        return whole_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
+        return unchunked_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
 
     def head_module(self) -> nn.Module:
         return [module for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)][-1]
@@ -80,12 +80,12 @@ class LanguageModel(nn.Module, ABC):
         return 6 * (parameters + self.config.num_layers * self.config.hidden_size * seq_len)
 
     def block_activation_bytes(self, itemsize: int) -> int:
-        """The bytes per token that one block keeps for the backward pass, if a number takes `itemsize` bytes."""
+        """The bytes per token that one block keeps for the backward pass, at `itemsize` bytes per element."""
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
     def attention_score_bytes(self, options: RunOptions) -> int:
-        """The further bytes per token that one block keeps if its attention is not fused."""
+        """The extra bytes per token that one block keeps if its attention is not fused."""
         return 0
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
@@ -113,7 +113,7 @@ class LanguageModel(nn.Module, ABC):
         """Raise an InputError, before step 1, if this model does not support the options."""
         if options.is_packed and type(self).loss is LanguageModel.loss:
             raise InputError(
-                f"model.family={self.config.family} cannot mask packed texts. "
+                f"model.family={self.config.family} cannot mask packed documents. "
                 "Set data.pack=false for data=sft, else data.mask_documents=false."
             )
 
@@ -163,7 +163,7 @@ class LanguageModel(nn.Module, ABC):
 
 
 class BlockModel(LanguageModel):
-    """The base of the built-in families: a stack of similar blocks followed by a `Head`."""
+    """The base of the decoder and RWKV: a stack of similar blocks followed by a `Head`."""
 
     @abstractmethod
     def hidden_states(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
@@ -202,5 +202,5 @@ def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def empty_embedding(rows: int, width: int) -> nn.Embedding:
-    """An embedding without `nn.Embedding`'s random initialisation, which costs seconds of imports even on meta."""
+    """Skip `nn.Embedding`'s random initialisation, which triggers seconds of imports even on the meta device."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)

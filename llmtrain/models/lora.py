@@ -95,7 +95,7 @@ def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:
 
 
 def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel) -> list[str]:
-    """The names that have one of `parts` between dots, either as we name them or as they are published."""
+    """Return the names that contain one of `parts` as whole dotted components, in our naming or the published one."""
     published_name = format_of(model.config.family).published_name
     theirs = {name: published_name(f"{name}.").rstrip(".") for name in names}
     found = set()

@@ -33,7 +33,7 @@ def log_event(run_dir: Path, kind: str, step: int, **details: Any) -> None:
 def read_events(run_dir: Path, kind: str | None = None) -> list[Event]:
     events = [line for line in read_lines(run_dir / EVENTS_FILE) if "event" in line]
     if any(event.get("format_version") not in range(1, FORMAT_VERSION + 1) for event in events):
-        raise InputError(f"{run_dir / EVENTS_FILE} is not llmtrain's, or is of a later version. Upgrade llmtrain.")
+        raise InputError(f"{run_dir / EVENTS_FILE} is not llmtrain's, or has a newer format. Upgrade llmtrain.")
     return [event for event in events if kind in (None, event["event"])]
 
 

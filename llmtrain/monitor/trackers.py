@@ -46,7 +46,7 @@ class Wandb:
         self._lines.put(None)
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
-            logger.warning("wandb does not answer, and is left behind. metrics.jsonl has every line.")
+            logger.warning("wandb does not answer, so llmtrain stops waiting for it. metrics.jsonl has every line.")
         if self._thread.is_alive() or self._had_outage:
             _disown_service()
 

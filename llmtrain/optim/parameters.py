@@ -9,9 +9,9 @@ class ParameterSpec:
     """Describes a whole parameter. On a rank, the parameter itself may be only a shard."""
 
     shape: tuple[int, ...]
-    decays: bool
+    decays: bool  # Whether it gets weight decay.
     lr_multiplier: float = 1.0
-    trains: bool = True
+    trains: bool = True  # False for a frozen parameter.
     is_hidden_matrix: bool = False
     """True for the weight matrices inside the blocks, and false for the embedding and the head."""
 

@@ -1,4 +1,4 @@
-"""The learning rate as a pure function of the step, so that there is no scheduler to save."""
+"""The learning rate as a pure function of the step, so that a checkpoint needs no scheduler state."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from llmtrain.config.schema import SchedulerConfig
 from llmtrain.errors import InputError
 
 _DEFAULT_WARMUP_RATIO = 0.05
-_INVERSE_SQRT_TIMESCALE = 10_000  # Without a warm-up; as in transformers.
+_INVERSE_SQRT_TIMESCALE = 10_000  # Used when there is no warm-up, as in transformers.
 
 
 def _cosine(progress: float) -> float:
@@ -15,6 +15,7 @@ def _cosine(progress: float) -> float:
 
 
 # Each curve maps the decay's progress, from 0 to 1, to a factor: 1 gives the peak learning rate, and 0 `min_lr`.
+# `Schedule` itself computes the constant schedules, `inverse_sqrt` and `exponential`, which have no such curve.
 _DECAYS: dict[str, Callable[[float, SchedulerConfig], float]] = {
     "cosine": lambda progress, _: _cosine(progress),
     "linear": lambda progress, _: 1 - progress,
@@ -34,7 +35,7 @@ class Schedule:
         self.warmup = configured if warmup is None else warmup
 
         decay = config.decay_steps or _steps_for_ratio(config.decay_ratio, steps)
-        self._decays = not config.name.startswith("constant")
+        self._decays = config.name not in ("constant", "constant_with_warmup")
         self.decay_start, self._decay_end = self.warmup, decay or steps
         if config.name == "wsd":
             self.decay_start, self._decay_end = max(steps - decay, self.warmup), steps

@@ -14,7 +14,7 @@ from filelock import SoftFileLease, Timeout, lock_descriptor
 
 from llmtrain.errors import Failure, InputError
 
-_LEASE_SECONDS = 6  # filelock refuses to take over a lease of another duration, so later releases must keep this.
+_LEASE_SECONDS = 6  # filelock refuses to take over a lease of another duration, so never change this value.
 _EXIT_WAIT_SECONDS = 10
 
 

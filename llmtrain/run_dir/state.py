@@ -25,11 +25,11 @@ class RunState:
     base: BaseReference | None = None
     """The weights that step 1 began with."""
     init_from: list[str] = field(default_factory=list)
-    """`model.init_from` at that time, as typed and as an absolute path."""
+    """`model.init_from` at step 1, as the user gave it and as an absolute path."""
     rollbacks: list[Span] = field(default_factory=list)
     """The batches that each rollback skips."""
     first_phase: list[Phase] = field(default_factory=list)
-    """The data that step 1 read, once the run has continued with other data."""
+    """The data that step 1 read. It is empty until the run changes its data."""
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "RunState":

@@ -33,12 +33,12 @@ class CheckpointSize:
 
     def peak_on_disk(self, config: Config, steps: int) -> int:
         """The size of the checkpoints that retention keeps, and of one more that is being written."""
-        keep = config.checkpoint
-        by_steps = (steps - 1) // keep.every if keep.every else 0
-        timed = TIMED_SAVES_KEPT + 1 if keep.every_minutes else 0
-        milestones = sum(step <= steps for step in set(keep.milestones)) + (config.scheduler.name == "wsd")
-        models = (min(by_steps, keep.keep) if keep.keep else by_steps) + 1 + timed
-        optimizers = min(by_steps + timed + keep.final_optimizer, max(keep.keep_optimizer, 1) + 1, models)
+        saving = config.checkpoint
+        by_steps = (steps - 1) // saving.every if saving.every else 0
+        timed = TIMED_SAVES_KEPT + 1 if saving.every_minutes else 0
+        milestones = sum(step <= steps for step in set(saving.milestones)) + (config.scheduler.name == "wsd")
+        models = (min(by_steps, saving.keep) if saving.keep else by_steps) + 1 + timed
+        optimizers = min(by_steps + timed + saving.final_optimizer, max(saving.keep_optimizer, 1) + 1, models)
         return (models + milestones) * self.model + (optimizers + milestones) * self.optimizer
 
 

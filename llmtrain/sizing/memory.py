@@ -20,7 +20,7 @@ _CHECKPOINTING = "train.gradient_checkpointing=true"
 
 @dataclass(frozen=True)
 class Cluster:
-    """The devices of a job, real or described."""
+    """The devices of a job: real ones, or hypothetical ones for `llmtrain plan`."""
 
     device: torch.device
     size: int
@@ -38,7 +38,7 @@ class Cluster:
 
     @staticmethod
     def of(world: World) -> "Cluster":
-        """Collective. The rank with the least memory counts for all."""
+        """Collective. Every rank is assumed to have as little memory as the smallest."""
         mine = Cluster.like_this_node(world.device, world.size, world.info.local_size)
         memories, hosts = zip(*world.all_gather((mine.memory, mine.host)), strict=True)
         return replace(mine, memory=_smallest(memories), host=_smallest(hosts))
@@ -58,10 +58,10 @@ def fits(model: LanguageModel, config: Config, layout: BatchLayout, cluster: Clu
 
 def largest_micro_batch(model: LanguageModel, config: Config, cluster: Cluster) -> int:
     """The largest micro-batch size that fits, or 0 if not even one sequence does."""
-    layout = cluster.backend(config).batch_layout
-    sizes = range(1, layout(config.train.global_batch_size).micro_batch_size + 1)
-    largest = bisect_left(sizes, True, key=lambda size: not fits(model, config, layout(size), cluster))
-    return layout(largest).micro_batch_size if largest else 0
+    layout_of = cluster.backend(config).batch_layout
+    sizes = range(1, layout_of(config.train.global_batch_size).micro_batch_size + 1)
+    largest = bisect_left(sizes, True, key=lambda size: not fits(model, config, layout_of(size), cluster))
+    return layout_of(largest).micro_batch_size if largest else 0
 
 
 def cheapest_overrides(model: LanguageModel, config: Config, cluster: Cluster) -> list[str] | None:

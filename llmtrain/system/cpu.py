@@ -16,7 +16,7 @@ Matmul = Callable[["Tensor", "Tensor"], "Tensor"]  # Computes `left @ right.T` f
 
 # Above this many tokens, a larger micro-batch costs memory and gains almost nothing.
 MAX_MICRO_BATCH_TOKENS = 4096
-MEMORY_TO_FILL = 0.5
+MEMORY_TO_FILL = 0.5  # The fraction of memory that the default micro-batch size may use.
 FLOPS_WORTH_COMPILING = 2e14  # About half an hour of work.
 
 LOSS_CHUNK_LOGITS = 1 << 22  # Few enough that malloc reuses one block for every chunk.
@@ -32,7 +32,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_bf16_worthwhile(hidden_size: int, tokens: int) -> bool:
-    """In a narrow model the casts cost what bf16 saves, and a short run saves too little to justify the rounding."""
+    """In a narrow model the casts cancel bf16's gain, and a short run gains too little to justify the rounding."""
     return hidden_size >= 256 and tokens >= 1_000_000
 
 
@@ -71,7 +71,7 @@ def _matmul_in_fp32(left: "Tensor", right: "Tensor") -> "Tensor":
 
 @cache
 def prefers_onednn() -> bool:
-    """On AMD processors, oneDNN uses AVX-512 and MKL, which is torch's default for fp32, does not.
+    """On AMD processors, oneDNN uses AVX-512, whereas MKL (torch's default for fp32) does not.
 
     This is a fixed rule because a benchmark could go either way, and make two runs on one machine round differently.
     """

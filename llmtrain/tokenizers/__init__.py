@@ -18,7 +18,7 @@ from llmtrain.tokenizers.side_files import SIDE_FILES, Files, added_tokens_in, e
 from llmtrain.tokenizers.subword import JSON_FILE, PIECES_FILE, JsonTokenizer, SentencePieceTokenizer
 
 STORED_FILE, _FORMAT_VERSION = "llmtrain_tokenizer.json", 2
-"""It stores the settings that a tokenizer's own files lack."""
+"""`STORED_FILE` holds the settings that a tokenizer's own files lack."""
 _FILES = {JsonTokenizer.kind: JSON_FILE, SentencePieceTokenizer.kind: PIECES_FILE, WorldTokenizer.kind: WORLD_FILE}
 _OTHER_NAMES = ("*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model")
 """Vocabulary files that, like `_FILES`, use the folder's side files. A file of any other name is loaded alone."""
@@ -111,7 +111,7 @@ def _load_file(
     suffix, stored = path.suffix.lower(), stored or {}
     if suffix not in (".json", ".model", ".tiktoken", ".txt"):
         raise InputError(
-            f"{path} is no known kind of tokenizer. Name a .json, a sentencepiece .model, a .tiktoken or a World .txt."
+            f"{path} is not a known tokenizer type. Name a .json, a sentencepiece .model, a .tiktoken or a World .txt."
         )
     has_side_files = any(map(path.match, (*_FILES.values(), *_OTHER_NAMES)))
     content, side = read_bytes(path), read_side_files(path.parent) if has_side_files else {}

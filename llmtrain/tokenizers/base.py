@@ -41,11 +41,11 @@ class Tokenizer(ABC):
     files: dict[str, bytes]
     """The tokenizer's own files by name, held in memory so that a save never depends on the originals."""
     files_checksum = ""
-    """The `content_checksum` of these very files, which differs where llmtrain rewrote them and kept their ids."""
+    """A checksum of `files` as they are now. It differs from `content_checksum` after a rewrite that kept the ids."""
     bare_checksum = ""
     """A checksum of the vocabulary file alone, without the tokens that its side files add."""
     ignores_added_tokens = False
-    """Set if an earlier release, which did not read added tokens from the side files, stored it. Its ids are kept."""
+    """True for a tokenizer stored by a release that ignored the side files' added tokens, so that its ids stay."""
     model_config: Mapping[str, str] = MappingProxyType({})
     """The keys of the folder's config.json by which transformers chooses a tokenizer class."""
 
@@ -55,7 +55,7 @@ class Tokenizer(ABC):
 
     @property
     def fingerprint_without_added_tokens(self) -> str:
-        """The fingerprint that a release that did not read added tokens from the side files stored for this folder."""
+        """This tokenizer's fingerprint in the earlier releases, which ignored the side files' added tokens."""
         return f"{self.kind}-{self.bare_checksum or self.content_checksum}-{self.eod_id}"
 
     @property
@@ -83,16 +83,16 @@ class Tokenizer(ABC):
 
     def encode_documents(self, texts: Sequence[str], *, special_tokens: bool) -> list[Ids]:
         """Encode long texts in pieces, since the libraries need about a hundred bytes of memory per character."""
-        encode = self.encode_with_markers if special_tokens else self.encode_batch
+        encode = self.encode_with_special if special_tokens else self.encode_batch
         short = iter(encode([text for text in texts if len(text) <= 2 * _PIECE]))
-        return [next(short) if len(text) <= 2 * _PIECE else _in_pieces(text, encode) for text in texts]
+        return [next(short) if len(text) <= 2 * _PIECE else _encode_in_pieces(text, encode) for text in texts]
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """The id of each special token that a chat template may use."""
         return {}
 
-    def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
+    def encode_with_special(self, texts: Sequence[str]) -> Sequence[Ids]:
         """Like `encode_batch`, but a special token that occurs in a text is encoded as that token."""
         pattern, markers = self._markers
 
@@ -120,7 +120,7 @@ class Tokenizer(ABC):
         return strings.index(token)
 
 
-def _in_pieces(text: str, encode: Callable[[Sequence[str]], Sequence[Ids]]) -> np.ndarray:
+def _encode_in_pieces(text: str, encode: Callable[[Sequence[str]], Sequence[Ids]]) -> np.ndarray:
     """Return the ids that `text` has as a whole. Pieces overlap, and are joined only where both give the same ids."""
 
     def ids_of(start: int, end: int) -> np.ndarray:

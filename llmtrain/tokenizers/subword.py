@@ -78,7 +78,7 @@ class JsonTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_with_markers(self, texts: Sequence[str]) -> Sequence[Ids]:
+    def encode_with_special(self, texts: Sequence[str]) -> Sequence[Ids]:
         with self.parsing_special_tokens():
             return self.encode_batch(texts)
 
@@ -107,13 +107,13 @@ class JsonTokenizer(Tokenizer):
         return {token.content: number for number, token in added if token.special or _is_marker(token.content)}
 
     def start_ids(self) -> list[int]:
-        if (start := framing_ids(self.backend)[0]) or self.ignores_added_tokens:
+        if (start := bos_eos_ids(self.backend)[0]) or self.ignores_added_tokens:
             return start
         wanted = side_files.settings_in(self.files).get("add_bos_token") and self.named_tokens.get("bos_token")
         return [number] if wanted and (number := self.backend.token_to_id(wanted)) is not None else []
 
 
-def framing_ids(backend: Any) -> tuple[list[int], list[int]]:
+def bos_eos_ids(backend: Any) -> tuple[list[int], list[int]]:
     """Return the ids that the post-processor puts before and after a text."""
     import tokenizers
 

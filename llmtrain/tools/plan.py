@@ -1,4 +1,4 @@
-"""`llmtrain plan`: a run's size, length and memory, on these devices or described ones. Nothing is allocated."""
+"""`llmtrain plan`: a run's size, length and memory, on real or hypothetical devices. Nothing is allocated."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -89,7 +89,7 @@ def _find_start(run_dir: Path, step: int, abandoned: int | None) -> tuple[Event,
     if step <= starts[0]["step"]:
         parent = Path((starts[0]["origin"] or {}).get("folder", run_dir / "itself")).parent
         if parent == run_dir or not parent.is_dir():
-            raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name the run before it.")
+            raise InputError(f"The record of {run_dir} begins after step {starts[0]['step']}. Name its parent run.")
         # The parent run may have changed its data order since, so use the order that this run recorded.
         parent_start, latest = _find_start(parent, step, None)
         phases = [phase for phase in starts[0]["phases"] if phase["first_step"] <= step]

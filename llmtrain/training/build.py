@@ -1,4 +1,4 @@
-"""Creates the trainer of a resolved run. The choice of family, data format and engine ends here."""
+"""Creates the trainer of a resolved run. After this, no code depends on the family, data format or engine."""
 
 import math
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ from llmtrain.training.timeline import Timeline
 def build_trainer(
     job: Job, run: ResolvedRun, world: World, lock: FolderLock | None, signals: StopSignals
 ) -> Iterator[Trainer]:
-    """Only rank 0 has the `lock`."""
+    """Build the engine, load its state and yield the trainer. `lock` is None on every rank but 0."""
     config, start, model, run_dir = run.config, run.start, run.spec.model, Path(run.config.run.dir)
     backend = run.cluster.backend(config)
     with ExitStack() as stack:
@@ -60,7 +60,7 @@ def build_trainer(
         _load_state(engine, run.spec, start, config.run.seed, world)
         if remark := model.set_up_training(backend.run_options):
             logger.info(remark)
-        files = _static_files(run, world)  # Now, since the base model may be among what is about to be moved aside.
+        files = _static_files(run, world)  # Read them now, since the base model may be about to be moved aside.
 
         signals.listen()
         world.run_on_rank0(lambda: _prepare_run_dir(job, run, world))

@@ -110,7 +110,7 @@ class CheckpointManager:
             write_and_log()
 
     def _prune(self, suspect_from: int | None = None) -> None:
-        """Remove old checkpoints, but never in favour of one that may have diverged."""
+        """Remove old checkpoints, but not while the newest one may have diverged."""
         if self._unverified_step and self._detector.is_healthy:
             self._unverified_step = None
             if retention := self._writer.retention:

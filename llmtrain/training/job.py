@@ -1,4 +1,4 @@
-"""One rank's job, from its config to its result: resolve, build, train, and after a divergence the same again."""
+"""One rank's job, from its config to its result: it resolves, builds and trains, and again after a rollback."""
 
 import gc
 import math

@@ -103,7 +103,7 @@ class Trainer:
         save_has_failed, *agreed = self.world.any(self.checkpoints.has_failed, *mine)
         self.watchdog.step_finished()
         if save_has_failed:
-            self.checkpoints.wait()
+            self.checkpoints.wait()  # This raises the error.
         return Requests(*agreed)
 
     def _log_and_check_divergence(self) -> None:

@@ -62,17 +62,17 @@ def warn_of_differences(recorded: dict[str, Any], record: dict[str, Any]) -> Non
         (key for key in then | now if then.get(key) != now.get(key)), key=lambda key: key.startswith("packages")
     )
     if not keys:
-        logger.info("The code, packages, hardware and data are those of the record.")
+        logger.info("The code, packages, hardware and data match the original run.")
         return
     rows = [f"  {key}: was {then.get(key)}, now {now.get(key)}" for key in keys[:_MOST_DIFFERENCES_SHOWN]]
     if len(keys) > len(rows):
         rows.append(f"  and {len(keys) - len(rows)} more")
-    logger.warning("\n".join(["This differs from the record, so the result may too:", *rows]))
+    logger.warning("\n".join(["This differs from the original run, so the result may too:", *rows]))
 
 
 @cache
 def _code() -> dict[str, str | None]:
-    """The checksum also reveals uncommitted edits."""
+    """Identify this code by version, commit and a checksum of the source, which also reveals uncommitted edits."""
     source = b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
     return {"version": llmtrain.__version__, "commit": _commit(), "checksum": checksum(source)}
 

@@ -1,4 +1,4 @@
-"""Randomness as a function of the seed, so that there is no generator to save."""
+"""Randomness as a function of the seed, so that a checkpoint needs no RNG state."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def derived_seed(*parts: object) -> int:
 
 
 def initial_weights(model: LanguageModel, seed: int) -> dict[str, LazyTensor]:
-    """Each weight is initialised when it is read, on the CPU, from the seed and its name. No layout changes that."""
+    """Each weight is initialised when it is read, on the CPU, from the seed and its name. Sharding cannot affect it."""
     specs = model.specs
 
     def initialise(name: str) -> torch.Tensor:
@@ -38,7 +38,7 @@ def seed_dropout(seed: int, step: int, world: World) -> None:
 
 @contextmanager
 def isolated_randomness(device: torch.device, *, deterministic: bool) -> Iterator[None]:
-    """Restore torch's generators and its deterministic mode afterwards, since the caller may be a library's user."""
+    """Restore torch's generators and its deterministic mode afterwards, for callers of the Python API."""
     before = torch.are_deterministic_algorithms_enabled()
     switches = deterministic and not before
     if switches:

@@ -10,7 +10,7 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Phase
 from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
-from llmtrain.system.console import format_bytes, format_count, logger, table
+from llmtrain.system.console import format_bytes, format_count, logger
 from llmtrain.system.hardware import device_name
 from llmtrain.system.process import shared_memory_bytes
 from llmtrain.training.resolve.model import ModelSpec
@@ -29,7 +29,8 @@ def announce(job: Job, run: ResolvedRun, world: World) -> None:
     if job.is_trial and config.data.path is None:
         logger.info("This is a trial on the embedded corpus. For the real run, give data.path and no +debug.")
     rows = [("Run", f"{config.run.name}, in {config.run.dir}"), *_model_rows(run.spec, config)]
-    logger.info(table([*rows, *_data_rows(run.corpus, run.timeline, config), *_training_rows(run)]))
+    rows += [*_data_rows(run.corpus, run.timeline, config), *_training_rows(run)]
+    logger.info("\n".join(f"{title:<10} {text}" for title, text in rows))
     _announce_resume(run.start, config)
     _announce_order(run.start, run.timeline, config)
     if config.checkpoint.resume == "never" and not job.is_check:
@@ -115,7 +116,7 @@ def _announce_resume(start: Start, config: Config) -> None:
 def _announce_order(start: Start, timeline: Timeline, config: Config) -> None:
     phases, skipped = timeline.order.phases, timeline.order.skipped
     if saved := start.state:
-        if reason := changes.reason_for_other_tokens(saved, config, list(phases[-1].shares)):
+        if reason := changes.explain_changed_tokens(saved, config, list(phases[-1].shares)):
             logger.warning(f"{reason} With checkpoint.new_data=true, the run continues on the corrected tokens.")
         if saved.format_version == 1 and timeline.scheduler_steps_through(saved.step) != saved.step:
             logger.warning("This run has changed its batch size. Its learning rate now follows tokens, not steps.")

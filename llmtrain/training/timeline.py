@@ -47,7 +47,7 @@ class Timeline:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """If the length is in samples, the schedule counts steps of the run's first batch size."""
+        """If the length is in samples, one scheduler step is one batch of the run's initial batch size."""
         steps = -(-self.samples // self.order.phases[0].batch_size) if self.samples else self.steps
         return Schedule(self.config.scheduler, self.config.optimizer.lr or 0.0, steps, self.finished_warmup)
 

@@ -44,7 +44,7 @@ def with_a_slow_disk(keeps_writing):
         return real(self, *arguments)
 
     def impatiently(self, _, allow=watchdog.Watchdog.allowing_slow_work):
-        watchdog._SECONDS_FOR_SLOW_WORK, self._limit = 1.5, 1.5
+        watchdog._SECONDS_FOR_SLOW_WORK, self._timeout = 1.5, 1.5
         for group in distributed_c10d._world.pg_map:
             distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
         return allow(self)

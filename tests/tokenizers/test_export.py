@@ -14,7 +14,7 @@ from llmtrain import InputError
 from llmtrain.errors import Failure
 from llmtrain.tokenizers import load_tokenizer
 from llmtrain.tokenizers.conversion.export import load_exported, transformers_files, verify_ids
-from llmtrain.tokenizers.conversion.fast import fast_form, load_like_transformers
+from llmtrain.tokenizers.conversion.fast import fast_tokenizer_of, load_like_transformers
 from tests.helpers import outside_data
 from tests.tokenizers.small_tokenizers import (
     ODDITIES,
@@ -93,7 +93,7 @@ KINDS = [
 @pytest.mark.parametrize("kind", [*KINDS, "rwkv_world"])
 def test_export_gives_the_original_librarys_ids_on_random_text(kind, monkeypatch):
     original, ours = original_and_ours(kind, monkeypatch)
-    loaded, fast, again = export(ours), fast_form(ours), load_tokenizer("out")
+    loaded, fast, again = export(ours), fast_tokenizer_of(ours), load_tokenizer("out")
     for text in random_texts(400):
         assert ours.encode(text) == original(text), text
         assert loaded(text).input_ids == fast.encode(text) == again.encode(text) == original(text), text
@@ -130,7 +130,7 @@ json.dump(found, open("found.json", "w"))
 @pytest.mark.parametrize("name", ["llama2", "telechat_12b"])
 def test_real_sentencepiece_model_converts_exactly(name):
     path = outside_data(f"tokenizers/{name}/tokenizer.model")
-    original, fast = sentencepiece.SentencePieceProcessor(str(path)), fast_form(load_tokenizer(str(path)))
+    original, fast = sentencepiece.SentencePieceProcessor(str(path)), fast_tokenizer_of(load_tokenizer(str(path)))
     texts = random_texts(1000, [*ODDITIES, "<s>", "</s>", "<unk>", "<reserve1>", "1<0x41>1", "1<_end>1"])
     assert fast.encode_batch(texts) == original.encode(texts)
 
@@ -138,11 +138,11 @@ def test_real_sentencepiece_model_converts_exactly(name):
 @pytest.mark.parametrize("name", ["unigram-bytes", "bpe-symbols"])
 def test_special_token_stays_text_and_each_stretch_is_encoded_alone(name):
     Path("sp.model").write_bytes(trained_pieces(name))
-    original, fast = sentencepiece.SentencePieceProcessor("sp.model"), fast_form(load_tokenizer("sp.model"))
+    original, fast = sentencepiece.SentencePieceProcessor("sp.model"), fast_tokenizer_of(load_tokenizer("sp.model"))
     text = "the ferry</s>leaves __<s>__ at nine"
     assert fast.encode(text) == original.encode(text)
     first, second, third = original.encode(["the ferry", "leaves __", "__ at nine"])
-    assert fast.encode_with_markers([text]) == [[*first, 2, *second, 1, *third]]
+    assert fast.encode_with_special([text]) == [[*first, 2, *second, 1, *third]]
 
 
 @pytest.mark.parametrize("feature", ["model_type=word", "unused piece"])
@@ -228,7 +228,7 @@ def test_as_transformers_loads_agrees_with_transformers(vocabulary, settings, mo
     texts = random_texts(100, [*ODDITIES, "<s>", "</s>", "<pad>", "ferryman"] * 3)
     expected = theirs(texts, add_special_tokens=False).input_ids
     assert (
-        ours.encode_with_markers(texts) == export(ours, model_type=model_type or "llama")(texts).input_ids == expected
+        ours.encode_with_special(texts) == export(ours, model_type=model_type or "llama")(texts).input_ids == expected
     )
 
 
@@ -241,7 +241,7 @@ def test_model_type_with_a_tokenizer_class_of_its_own_does_not_overrule_the_expo
 def test_authors_class_is_kept_but_never_run():
     remote = {"tokenizer_class": "TheirTokenizer", "auto_map": {"AutoTokenizer": ["theirs.TheirTokenizer", None]}}
     ours = load_tokenizer(write(base_folder("sentencepiece", **remote), {"theirs.py": b"open('ran', 'w')"}))
-    assert load_like_transformers(ours).files == fast_form(ours).files
+    assert load_like_transformers(ours).files == fast_tokenizer_of(ours).files
     write("out", {"theirs.py": b"open('ran', 'w')"})
     export(ours, remote_code=True)
     assert json.loads(Path("out/tokenizer_config.json").read_text()).items() >= remote.items()

@@ -53,7 +53,7 @@ def test_added_tokens_are_read_from_every_place(vocabulary, files):
     ids = tokenizer.encode("the ferryman leaves")
     assert (ids.count(380), tokenizer.decode(ids)) == (1, "the ferryman leaves")
     assert tokenizer.encode("a[TURN]b") == bare.encode("a[TURN]b")
-    assert tokenizer.encode_with_markers(["a[TURN]b"]) == [[*bare.encode("a"), 381, *bare.encode("b")]]
+    assert tokenizer.encode_with_special(["a[TURN]b"]) == [[*bare.encode("a"), 381, *bare.encode("b")]]
 
 
 @pytest.mark.slow

@@ -34,13 +34,13 @@ def _parser() -> Parser:
     add("--tokenizer", required=True, metavar="T", help="bytes, rwkv_world, a hub name, a folder or a tokenizer file")
     add("--output", required=True, metavar="PREFIX", type=Path, help="the output files' path, without an extension")
     parser.add_reading_arguments()
-    add("--eod-token", metavar="TOKEN", help="the token that ends a document, for a tokenizer that does not say")
-    add("--split-pattern", metavar="PATTERN", help="for a .tiktoken file: a regular expression, or a known one's name")
+    add("--eod-token", metavar="TOKEN", help="the end-of-document token, if the tokenizer does not define one")
+    add("--split-pattern", metavar="PATTERN", help="for a .tiktoken file: a regular expression, or a name like gpt2")
     add("--special-tokens", action="store_true", help="encode a special token that occurs in a text as that token")
     add("--subset", metavar="NAME", help="a dataset's configuration")
     add("--split", metavar="NAME", help="a dataset's split; train by default")
     add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest commit")
-    add("--workers", type=positive, metavar="N", help="worker processes, one per core by default; changes no result")
+    add("--workers", type=positive, metavar="N", help="worker processes, one per core by default; output is the same")
     add("--shard", type=_shard, metavar="I/N", help="run task I of N, counted from 0, and write PREFIX-0000I-of-0000N")
     add("--overwrite", action="store_true", help="replace an output that was made from other inputs")
     add("--json", action="store_true", help="print only a JSON object")
@@ -86,7 +86,7 @@ def _prepare(options: argparse.Namespace) -> None:
         named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
         if suspects := sorted({*filter(is_documentation, named), *find_held_out(named, Path())}):
             logger.warning(
-                f"{suspects[0]} is read because it is named, but does not look like training data. "
+                f"{suspects[0]} is read because you named it, but does not look like training data. "
                 "Name its folder instead."
             )
     if len({source.kind for source in sources}) > 1:

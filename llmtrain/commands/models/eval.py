@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     parser.add_model_arguments(several=True)
     add("--data", required=True, metavar="PATH", help="text, jsonl, CSV, token ids or fine-tuning examples")
     add("--format", choices=["binidx", "jsonl", "sft"], help="detected from the data by default")
-    add("--seq-len", type=positive, metavar="N", help="the sequence length; by default the models' shortest")
+    add("--seq-len", type=positive, metavar="N", help="by default the shortest eval.seq_len among the models")
     add("--batch-size", type=positive, metavar="N", help="sequences per forward pass; it does not affect the scores")
     parser.add_reading_arguments()
     add("--data-dtype", metavar="TYPE", help="the integer type of a flat .bin file, such as uint16")
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     source = find_source(options.data, options.format or "auto", "--data", reading)
     models = [open_model(name, options, needs_tokenizer=source.is_text) for name in options.models]
-    window = options.seq_len or min(pretrained.default_window() for pretrained, _ in models)
+    window = options.seq_len or min(pretrained.default_seq_len() for pretrained, _ in models)
     progress_logger.info(f"Scoring in windows of {window:,} tokens.")
     reading = replace(reading, seq_len=window)
     may_be_examples = source.is_text and not options.format and not options.text_field

@@ -13,14 +13,14 @@ def main(arguments: list[str]) -> int:
     parser.add_model_arguments()
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="the new folder; for RWKV, the new .pth")
-    add("--format", metavar="F", help="llama: convert, to need no remote code; adapter: an unmerged LoRA for peft")
-    add("--shard-gb", type=real, default=5.0, metavar="N", help="the largest shard, in GB; 5 by default")
+    add("--format", metavar="F", help="llama: TeleChat as a LLaMA, without remote code; adapter: a peft LoRA")
+    add("--shard-gb", type=real, default=5.0, metavar="N", help="the maximum shard size in GB; 5 by default")
     options = parser.parse_args(arguments)
 
     from llmtrain.export.writer import export
-    from llmtrain.inference.pretrained import checked_dtype
+    from llmtrain.inference.pretrained import parse_dtype
 
-    dtype = checked_dtype(options.dtype) if options.dtype else None
+    dtype = parse_dtype(options.dtype) if options.dtype else None
     pretrained, tokenizer = open_model(options.model, options, needs_tokenizer=False)
     # Pad only for --tokenizer. A model's own tokenizer may be larger too, but published weights keep their shapes.
     vocab_size = tokenizer.vocab_size if tokenizer and options.tokenizer else 0

@@ -15,11 +15,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user turn, in the chat template")
     parser.add_argument("--system", default="", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="128 by default")
-    parser.add_argument("--temperature", type=real, default=0.8, metavar="T", help="0 takes the likeliest token")
+    parser.add_argument("--temperature", type=real, default=0.8, metavar="T", help="0.8 by default; 0 is greedy")
     parser.add_argument("--seed", type=count, default=0, help="seeds the sampling")
     options = parser.parse_args(arguments)
     if any("\ud800" <= character <= "\udfff" for character in options.prompt + options.system):
-        raise InputError("--prompt is not valid UTF-8. Check the terminal's encoding.")
+        raise InputError("--prompt or --system is not valid UTF-8. Check the terminal's encoding.")
 
     from llmtrain.config.data import DataConfig
     from llmtrain.data.chat.template import ChatTemplate

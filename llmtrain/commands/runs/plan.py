@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         "llmtrain plan model=llama2_70b data.seq_len=4096 train.global_batch_size=1024 --devices 512 --gpu-memory 80",
     )
     parser.add_run_arguments()
-    parser.add_argument("--devices", type=positive, metavar="N", help="the total number; by default run.devices")
+    parser.add_argument("--devices", type=positive, metavar="N", help="the world size; by default run.devices")
     parser.add_argument(
         "--gpu-memory", type=real, metavar="GB", help="plan for GPUs of this size, not for this machine"
     )

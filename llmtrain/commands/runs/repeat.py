@@ -15,13 +15,13 @@ from llmtrain.monitor.events import Event, effective_starts, in_working_director
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "repeat",
-        "Train a run again from its record, in a new folder, and warn if software, hardware or data differ.\n"
+        "Reproduce a run from its events.jsonl in a new folder, and warn if software, hardware or data differ.\n"
         "Settings that were changed at a resume are changed at the same step.",
         "llmtrain repeat runs/llama2_tiny",
     )
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     parser.add_argument("--output", type=Path, metavar="DIR", help="the new run.dir; by default RUN-repeat")
-    parser.add_argument("--devices", type=positive, metavar="N", help="local ranks; by default as many as it had")
+    parser.add_argument("--devices", type=positive, metavar="N", help="local ranks; by default the original's")
     options = parser.parse_args(arguments)
     original = run_folder(options.run).resolve()
     output = (options.output or original.with_name(f"{original.name}-repeat")).expanduser().resolve()

@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
             where = "{file}, document {document}".format(**source)
             if "prepared_from" in source:
                 where += " (from {file}, document {document})".format(**source["prepared_from"])
-            print(f"  {where}: {len(ids)} tokens from {source['offset']}")
+            print(f"  {where}: {len(ids)} tokens from offset {source['offset']}")
             # repr keeps a document's control characters from affecting the terminal.
             text = repr(result.tokenizer.decode(shown) if result.tokenizer else shown)
             print(f"    {text} ..." if len(shown) < len(ids) else f"    {text}")

@@ -26,8 +26,8 @@ other commands, each with its own --help:
   check       test a run: a few steps, a save and a resume
   inspect     verify a run's checkpoints
   trace       print what a step trained on
-  report      write a page of curves
-  repeat      train a run again from its record
+  report      write a run's curves to an HTML page
+  repeat      reproduce a run from its events.jsonl
   eval        print a model's loss on some data
   generate    print a model's continuation of a prompt
   export      write a model in the format that its family's tools read"""
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     example = "llmtrain +experiment=llama2_7b data.path=corpus/ data.tokenizer=tokenizer.model"
     parser = Parser("[train]", _DESCRIPTION, example, add_help=False)
     parser.add_run_arguments()
-    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values that the overrides give")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help, with any overrides applied")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config instead of training")
     parser.add_argument("-p", "--package", metavar="SECTION", help="with --cfg, print only this section")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optimizer.lr=1e-4,3e-4")

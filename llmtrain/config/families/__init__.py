@@ -1,7 +1,7 @@
 """The model families, each described by one `Family` record. Start with `base.py`.
 
-To add a family, write a module like `rwkv.py` and list it in `FAMILIES`. Then write the two classes that it
-names, a `LanguageModel` and a `PublishedFormat`, under `models/`.
+To add a family, write a module like `rwkv.py` and list it in `FAMILIES`. Then write the classes that it
+names, a `LanguageModel` and optionally a `PublishedFormat`, under `models/`, and add a preset to conf/model/.
 """
 
 from llmtrain.config import plugins
@@ -22,5 +22,5 @@ def family_named(name: object) -> Family:
         raise InputError(f"model.family={name} is unknown. The families are {known}; a plug-in's must be installed.")
     config = plugins.load(plugins.families()[name])
     if not (isinstance(config, type) and issubclass(config, ModelConfig) and config.family == name):
-        raise InputError(f"The plug-in {name} should be a dataclass under ModelConfig, with family: str = {name!r}.")
+        raise InputError(f"The plug-in {name} must be a ModelConfig dataclass, with family: str = {name!r}.")
     return Family(config, config.MODEL)

@@ -12,7 +12,7 @@ from llmtrain.errors import InputError
 class ModelConfig:
     """The `model` section. A family adds its own keys in a subclass.
 
-    A key without a resume rule is part of the architecture, and fixed. One with a rule is a training key.
+    A key marked with an `OnResume` rule, such as `Free[...]`, is a training key. The others are the fixed architecture.
     """
 
     # A plug-in names its `LanguageModel` here. It becomes `Family.model`.
@@ -23,17 +23,17 @@ class ModelConfig:
     init_from: Free[Text | None] = None
     """Start from these weights, with their architecture and tokenizer: a run, checkpoint, folder, hub name or .pth."""
     vocab_size: Count = 0
-    """Rows of the embedding; 0 takes it from the tokenizer, else the data's sidecar, else a full scan of the data."""
+    """Vocabulary size; 0 takes it from the tokenizer, else the data's `.meta.json`, else a full scan of the data."""
     hidden_size: Positive = 128
     """Width of the residual stream."""
     num_layers: Positive = 4
     """Number of blocks."""
     num_heads: Count = 0
-    """Heads; 0 derives them from the width."""
+    """Number of attention heads; 0 derives it from `hidden_size`."""
     num_kv_heads: Count = 0
-    """Attention's key and value heads, each shared by a group of heads; 0 gives every head its own."""
+    """Number of key and value heads, for grouped-query attention; 0 means `num_heads`."""
     intermediate_size: Count = 0
-    """Width of the feed-forward layer; 0 derives it from the width."""
+    """Width of the feed-forward layer; 0 derives it from `hidden_size`."""
 
     @property
     def head_size(self) -> int:
@@ -59,7 +59,7 @@ class ModelConfig:
         return {key: value for key, value in asdict(self).items() if key not in resume_rules(type(self))}
 
     def with_training_keys(self, wanted: "ModelConfig") -> Self:
-        """Return this architecture, which existing weights have, with the training keys that `wanted` sets."""
+        """Return a copy that keeps this architecture and takes the training keys, such as dropout, from `wanted`."""
         given = {key: getattr(wanted, key) for key in resume_rules(type(wanted)) if hasattr(self, key)}
         return replace(self, **{key: value for key, value in given.items() if value is not None})
 
@@ -86,7 +86,7 @@ class Family:
     chat_templates: Mapping[str, BuiltinTemplate] = field(default_factory=dict)
     """The keys are values of `data.template`. The first is the default for a tokenizer without a template."""
     required_template: Callable[[Mapping[str, int]], str] | None = None
-    """Chooses a default template from the tokenizer's special tokens. It overrides the tokenizer's own template."""
+    """Chooses the template for `data.template=auto` from the special tokens, even if the tokenizer has its own."""
 
 
 def checked_heads(heads: int, width: int, possible: list[int]) -> int:

@@ -9,7 +9,7 @@ from llmtrain.config.values import ChangesLoss, Count, Free, Text
 
 @dataclass
 class HfConfig(ModelConfig):
-    """A size of 0 comes from the transformers config. models/hf/ fills those in, because that needs transformers."""
+    """A size of 0 means the transformers config's value. models/hf/ fills it in, because that needs transformers."""
 
     family: str = "hf"
     hidden_size: Count = 0

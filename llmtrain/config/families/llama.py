@@ -30,9 +30,9 @@ class DecoderConfig(ModelConfig):
     norm_eps: PositiveReal = 1e-5
     """Epsilon of the RMS norms."""
     rope_theta: PositiveReal = 10000.0
-    """Base of the rotary position encoding."""
+    """Base frequency of the rotary position embedding (RoPE)."""
     context_length: Positive = 4096
-    """The context that the model is meant for; recorded for other tools, and no limit here."""
+    """The `max_position_embeddings` of an export; it does not limit `data.seq_len`."""
     qkv_bias: bool = False
     """Biases on the query, key and value projections."""
     gate_up_bias: bool = False
@@ -42,11 +42,11 @@ class DecoderConfig(ModelConfig):
     down_bias: bool = False
     """A bias on the feed-forward layer's output projection."""
     init_std: Free[PositiveReal] = 0.02
-    """Deviation of the initial weights; projections into the residual stream get it over sqrt(2 * layers)."""
+    """Standard deviation of the initial weights, divided by sqrt(2 * num_layers) for the output projections."""
     attention_dropout: ChangesLoss[BelowOne | None] = None
-    """Dropout on attention weights; unset is none, or that of `init_from`."""
+    """Dropout on attention weights; by default 0, or that of `init_from`."""
     hidden_dropout: ChangesLoss[BelowOne | None] = None
-    """Dropout on each branch before it joins the residual stream; unset is none, or that of `init_from`."""
+    """Dropout on each branch before it joins the residual stream; by default 0, or that of `init_from`."""
 
     def untied(self) -> Self:
         return replace(self, tie_embeddings=False)

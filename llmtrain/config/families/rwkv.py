@@ -12,7 +12,7 @@ from llmtrain.errors import InputError
 class RwkvConfig(ModelConfig):
     family: str = "rwkv"
     version: Literal[4, 5, 6, 7] = 7
-    """RWKV's generation; 5 is 5.2."""
+    """The RWKV version; 5 means 5.2."""
     pre_ffn: bool = False
     """Version 4: the first block has a second feed-forward layer in place of time mixing."""
     head_qk: Count = 0
@@ -30,14 +30,14 @@ class RwkvConfig(ModelConfig):
     l2wrap: ChangesLoss[Real] = 1e-4
     """L2Wrap: pulls each position's largest logit towards 0. It changes the gradient, not the loss."""
     embedding_init: Free[Real | None] = None
-    """The embedding starts uniform within plus and minus this; unset is 1e-4, or in version 4 the peak rate."""
+    """The bound x of the embedding's initial U(-x, x); by default 1e-4, or in version 4 the peak learning rate."""
     context_length: Free[Positive | None] = None
-    """Size of the `copy_mask` that RWKV-LM expects beside `head_qk`; unset is `data.seq_len`."""
+    """Size of the `copy_mask` that RWKV-LM expects beside `head_qk`; by default `data.seq_len`."""
 
     def completed(self) -> Self:
         width, version = self.hidden_size, self.version
         if version != 4 and (self.pre_ffn or self.head_qk):
-            raise InputError(f"model.pre_ffn and model.head_qk belong to RWKV-4, and model.version={version}.")
+            raise InputError(f"model.pre_ffn and model.head_qk are only for RWKV-4, but model.version={version}.")
         heads = 0
         if version > 4:
             usual = nearest(width // (64 if width >= 128 else 32), divisors(width))

@@ -16,7 +16,7 @@ from llmtrain.errors import InputError, first_line
 
 MAGIC, HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
-# Codes 6 and 7 are floats, and the writers disagree on which.
+# Codes 6 and 7 are left out: they are float types, and the tools that write binidx disagree on their widths.
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _MAX_SEQUENCES_TO_CHECK = 1 << 24
 _BLOCK = 1 << 22
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
     file: str
     documents: int
-    left_out: Sequence[int]
+    left_out: Sequence[int]  # The indices of the records that produced no document.
 
 
 def locate_document(parts: Sequence[Part], number: int) -> tuple[str, int]:

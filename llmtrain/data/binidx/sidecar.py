@@ -69,7 +69,7 @@ class Sidecar:
     documents: int = 0
     tokens: int = 0
     counts: dict[str, int] = field(default_factory=dict)
-    firsts: dict[str, str] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)  # This and `counts` sum up the chunks' `Notes`.
     sources: list[SourceRecord] = field(default_factory=list)
 
     def to_bytes(self, **more: object) -> bytes:

@@ -56,7 +56,7 @@ class BinIdxWriter:
             os.fsync(file.fileno())
 
     def finish(self) -> None:
-        """Publish the pair. The old index is removed first and the new one renamed last, so no mix can be read."""
+        """Publish the pair. The old index is removed first and the new one renamed last, so the files always match."""
         self.sync()
         count = self._temporary[1].stat().st_size // _LENGTH.itemsize
         with temporary_name(self._idx_path).open("wb") as index:

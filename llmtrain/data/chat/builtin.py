@@ -1,4 +1,4 @@
-"""Built-in templates, for tokenizers that have none. They are Jinja, so an export gets the one used in training."""
+"""Built-in templates, for tokenizers that have none. They are in Jinja, so that an export can include them."""
 
 import json
 

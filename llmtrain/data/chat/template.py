@@ -18,7 +18,7 @@ from llmtrain.data.sft.fields import field_error, is_empty, is_metadata
 from llmtrain.data.sft.turns import ASSISTANT, CONTEXT_ONLY, REASONING, SYSTEM, TOOL, TOOL_CALLS, USER, Message, message
 from llmtrain.errors import InputError
 from llmtrain.tokenizers.base import Tokenizer, pattern_for
-from llmtrain.tokenizers.conversion.fast import fast_form, load_like_transformers
+from llmtrain.tokenizers.conversion.fast import fast_tokenizer_of, load_like_transformers
 
 _EXCHANGE = [message(USER, "?"), message(ASSISTANT, "!")]
 _USUAL_ROLES = {"developer": SYSTEM, "ipython": TOOL, "function": TOOL}
@@ -39,7 +39,7 @@ class ChatTemplate:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         """`config.template` must be resolved already, not `auto`."""
         is_own = config.template == "tokenizer"
-        self.tokenizer = load_like_transformers(tokenizer) if is_own else fast_form(tokenizer)
+        self.tokenizer = load_like_transformers(tokenizer) if is_own else fast_tokenizer_of(tokenizer)
         """The tokenizer that gives the template's ids in transformers."""
         self.sources = self.tokenizer.chat_templates
         if not is_own:

@@ -117,7 +117,7 @@ class Transcript:
         start = self._answer_start(turn, span[0])
         if closing := self.closing_token(turn, tokens):
             return start, closing.end()
-        with suppress(InputError):  # With no closing token, it ends after the text that follows it as the last turn.
+        with suppress(InputError):  # With no closing token, end where the text would if this turn were the last.
             shorter = Transcript(self._renderer, Conversation(self.messages[: turn + 1], self.variables))
             return start, self._end_of_shared_text(shorter, turn) or span[1]
         return start, span[1]
@@ -128,7 +128,7 @@ class Transcript:
             return None
         later = filter(None, map(self.turn_span, range(turn + 1, len(self.messages))))
         limit = next((start for start, _ in later if start >= span[1]), len(self.text))
-        # A probe can change a token in part, as from `<|eom_id|>` to `<|eot_id|>`.
+        # Replacing a field can change part of a token, as from `<|eom_id|>` to `<|eot_id|>`.
         found = [token for token in tokens.pattern.finditer(self.text, span[0], limit) if token.end() > span[1]]
         return next((token for token in found if token[0] in (tokens.end, *tokens.closing)), next(iter(found), None))
 
@@ -146,7 +146,7 @@ class Transcript:
         if not ((here := self.turn_span(turn)) and (there := other.turn_span(turn))):
             return None
         shared = self.text[here[1] :][: _shared_length(self.text[here[1] :], other.text[there[1] :])]
-        return here[1] + len(re.sub("<[^<>]*$", "", shared))  # `<think>` and `<tool_call>` share no part.
+        return here[1] + len(re.sub("<[^<>]*$", "", shared))  # A partly shared tag, such as `<t`, does not count.
 
 
 def _call_with_probe(call: dict[str, Any]) -> dict[str, Any]:

@@ -44,12 +44,12 @@ class TokenCache:
         """Refuse uncached text if its tokens would not fit the disk, or if several devices would wait too long."""
         groups = [group for source in sources for group in _grouped(source.files)]
         with self._writing():
-            # Hashing a huge input takes long too. Skip it where the cache is too small to hold the tokens.
+            # Hashing a huge input is slow too. If the cache is too small to hold its tokens, check without hashing.
             missing = self._missing(groups, may_hash=False)
             cached_bytes = sum(file.stat().st_size for file in self._folder.glob("*.bin"))
             if token_bytes(self._encoder, missing) > 4 * cached_bytes:
-                self._refuse(sources, missing)
-            self._refuse(sources, self._missing(groups))
+                self._refuse_if_too_large(sources, missing)
+            self._refuse_if_too_large(sources, self._missing(groups))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class TokenCache:
         missing = (group for group in groups if not Sidecar.if_usable(self._prefix(group, may_hash=may_hash)))
         return [file for group in missing for file in group]
 
-    def _refuse(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
+    def _refuse_if_too_large(self, sources: list[SourceFiles], missing: list[InputFile]) -> None:
         config, ranks = self._encoder.config, RankInfo.from_environment().world_size
         if ranks > 1 and config.format != "sft" and 0 < config.tokenize_limit_gb * 1e9 < text_bytes(missing):
             outputs = [f"prepared/data{number if len(sources) > 1 else ''}" for number in range(len(sources))]

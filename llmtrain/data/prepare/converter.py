@@ -24,7 +24,7 @@ from llmtrain.system.process import usable_cores
 
 # Increase this when the same text and tokenizer start to give other ids, or other chunks.
 VERSION = 3
-_BYTES_PER_WORKER = 1 << 21  # Less than this is tokenised sooner than another process can start.
+_BYTES_PER_WORKER = 1 << 21  # Tokenising less than this is quicker than starting another process.
 
 
 def job_checksum(encoder: ChunkEncoder, inputs: object, version: int = VERSION) -> str:
@@ -94,7 +94,7 @@ class Converter:
             return output.finish()
 
     def _chunks(self, files: Sequence[InputFile | None], begun: int, done: int) -> Iterator[tuple[int, Chunk]]:
-        """Yield (file number, chunk), skipping the first `begun - 1` files and `done` chunks of the next."""
+        """Yield (file number, chunk). To resume, skip the first `begun - 1` files and `done` chunks of the next."""
         encoder, advance = self._encoder, self._advance
         end_token = encoder.tokenizer_record.eod_token if encoder.tokenizer_record else None
         for number, file in enumerate(files):

@@ -44,7 +44,7 @@ class PartialOutput:
         if self.sidecar.documents:
             progress_logger.info(f"Resuming after the {format_count(self.sidecar.documents, 'document')} already done.")
         if self._progress_path.exists():
-            self.save_progress()  # It must not describe more than is now there.
+            self.save_progress()  # The files were just truncated, and the progress file must not claim more.
 
     def _restore(self, progress: dict[str, Any]) -> int:
         """Restore the state in a progress file, and return the length of the log of skipped records."""

@@ -63,11 +63,11 @@ def prepare(
                 )
             return earlier, False
         is_begun = progress_path(prefix).exists()
-        is_rebuild = earlier is not None and _is_earlier_version(earlier, encoder, {name for name, *_ in stamps})
+        is_rebuild = earlier is not None and _is_rebuild_of(earlier, encoder, {name for name, *_ in stamps})
         in_the_way = [path for ending in (".bin", ".idx", ENDING) if (path := with_ending(prefix, ending)).exists()]
         if in_the_way and not (overwrite or is_rebuild or (is_begun and not with_ending(prefix, ENDING).exists())):
             raise InputError(
-                f"{in_the_way[0]} exists, and has other inputs or options. Use another --output, or --overwrite."
+                f"{in_the_way[0]} was made from other inputs or options. Use another --output, or --overwrite."
             )
         if not is_begun:
             check_disk_space(encoder, files, prefix.parent, "choose an --output on a larger disk")
@@ -78,7 +78,7 @@ def prepare(
             raise Failure(f"Cannot write {prefix}.bin: {first_line(error)}. Run the command again to resume.") from None
 
 
-def _is_earlier_version(earlier: Sidecar, encoder: ChunkEncoder, names: set[str]) -> bool:
+def _is_rebuild_of(earlier: Sidecar, encoder: ChunkEncoder, names: set[str]) -> bool:
     old, new = earlier.tokenizer, encoder.tokenizer
     has_same_ids = bool(old and new and old.agrees_with(new) and old.eod_id == new.eod_id)
     return has_same_ids and earlier.options == encoder.options and {source.file for source in earlier.sources} <= names

@@ -115,7 +115,7 @@ def choose_text_field(keys: Iterable[str], chosen: str | None, where: str) -> st
     if found:
         return found[0]
     if not chosen and "input_ids" in keys:
-        raise InputError(f"{where}: this has token ids, and the source began with text. Make them two sources.")
+        raise InputError(f"{where}: this has token ids, but the source began with text. Make them two sources.")
     if is_conversation(dict.fromkeys(keys)):
         raise InputError(f"{where}: this is a fine-tuning example. Use data=sft, or choose with data.text_field=NAME.")
     raise InputError(
@@ -153,7 +153,7 @@ def read_token_ids(record: dict[str, Any], where: str, vocab_size: int) -> tuple
     is_token = given.pop("attention_mask", np.ones(len(ids), bool)) == 1
     masks = [values != _NOT_SCORED if key == "labels" else values == 1 for key, values in given.items()]
     if "labels" in given and (is_token & (given["labels"] != _NOT_SCORED) & (given["labels"] != ids)).any():
-        raise InputError(f"{where}: each of labels must be its id in input_ids, unshifted, or -100. Fix that record.")
+        raise InputError(f"{where}: labels must equal input_ids, unshifted, or be -100. Fix that record.")
     ids = ids[is_token]
     if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
         raise InputError(

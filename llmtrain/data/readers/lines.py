@@ -32,7 +32,7 @@ def check_size(size: int, name: str, number: int, unit: str = "line") -> None:
 
 
 def line_runs(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, bytes]]:
-    """Yield runs of whole lines, each after the number of its first line. The `\\n` between two runs is left out.
+    """Yield (first line's number, run), where a run is a block of whole lines. The `\\n` between runs is left out.
 
     The runs are UTF-8 bytes, since a single emoji makes a `str` take four bytes for every character.
     """

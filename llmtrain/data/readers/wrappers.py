@@ -22,7 +22,7 @@ def wrapped_records(scanner: Scanner, path: Keys) -> Iterator[Entry]:
 
 
 def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> tuple[Keys, Keys] | None:
-    """Return the path to the records and the ignored keys, or None if the first object is a record or not alone."""
+    """Return the path to the records and the ignored keys, or None if the file is not one wrapper object."""
     own: dict[str, Any] = {}
     lists: dict[Keys, Any] = {}
     for keys, is_item, (_, value, _) in _walk(scanner):
@@ -52,7 +52,7 @@ def find_wrapper(name: str, scanner: Scanner, config: DataConfig) -> tuple[Keys,
                 f"Move it into each record, or set data.ignore_fields={key}."
             )
     if config.format == "sft" and is_bad_verdict(found[0][-1]):
-        raise AmbiguousError(f"{name}: the records stand under {found[0][-1]}. To train on them, save the list alone.")
+        raise AmbiguousError(f"{name}: the records are under {found[0][-1]}. To train on them, save the list alone.")
     return found[0], ignored
 
 

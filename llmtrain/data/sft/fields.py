@@ -33,14 +33,14 @@ _METADATA = {
     *("length", "len", "count", "size", "views", "meta", "metadata", "resource"),
 }
 _REMARKS = {"note", "notes", "remark", "remarks", "comment", "comments", "memo"}
-_MAX_METADATA_WORDS = 24  # A `source` that is longer holds the passage that the question is about.
+_MAX_METADATA_WORDS = 24  # A longer `source` is not metadata but the passage that the question is about.
 # Thai, Japanese and Chinese have no spaces, so two of their characters count as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 FIX_IT = "Fix or remove that record."
 
 
 def is_empty(value: Any) -> bool:
-    """Return whether a value counts as absent. Tables give every record every column, so empty values do."""
+    """Return whether a value counts as absent. Empty ones do, since a table gives each record every column."""
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 

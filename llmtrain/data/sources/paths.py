@@ -27,7 +27,7 @@ from llmtrain.storage.files import reporting_read_errors
 _BINARY_ENDINGS = (".bin", ".idx", ".npy")
 _DATA_ENDINGS = (*JSON_ENDINGS, *TEXT_ENDINGS, *TABLE_ENDINGS, *DELIMITED_ENDINGS, *_BINARY_ENDINGS)
 _UNREADABLE_ENDINGS = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".npz", ".xlsx", ".pkl", ".pt", *_BINARY_ENDINGS)
-_NOTES = "describing the data"
+_DOCUMENTATION = "describing the data"
 _SHARD = re.compile(r"(?P<prefix>.*)-(?P<task>\d{5})-of-(?P<tasks>\d{5})\.bin")
 
 
@@ -64,7 +64,7 @@ class SourceFiles:
                 if whole != one.whole:
                     raise InputError(
                         f"{other} and {path} were prepared from different lists of files or with different options, so "
-                        "documents may be missing or doubled. Run every --shard again, with --overwrite."
+                        "documents may be missing or repeated. Run every --shard again, with --overwrite."
                     )
         return {one.tokenizer: path for path, one in self.sidecars if one.tokenizer}
 
@@ -100,12 +100,12 @@ def find_source(
 ) -> SourceFiles:
     """Find the files of a file name, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
 
-    With `trains`, files named like a validation or test split are left out. So are those with an alias in `held_out`.
+    With `trains`, files named like a validation or test split are left out. `held_out` has `aliases` to leave out too.
     """
     config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
     files: list[InputFile]
     if is_dataset(name, data_format):
-        files = leave_out(dataset_files(name, config, split), is_documentation, _NOTES)
+        files = leave_out(dataset_files(name, config, split), is_documentation, _DOCUMENTATION)
     else:
         files = [*_expand(name, data_format, key, trains)]
     if held_out:
@@ -166,10 +166,10 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
     files = list(dict.fromkeys(_without_index(file) for file in found if not _is_sidecar(file)))
     # A glob such as `*/README.md` asks for just such files.
     if path.is_dir() or not (all(map(is_documentation, files)) and re.match("[A-Za-z]", path.name)):
-        files = leave_out(files, is_documentation, _NOTES)
+        files = leave_out(files, is_documentation, _DOCUMENTATION)
     matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *plugins.formats())
     files = leave_out(
-        files, lambda file: file not in matched and ending(file) not in endings, "of a kind that only a glob takes"
+        files, lambda file: file not in matched and ending(file) not in endings, "of unknown type (use a glob)"
     )
     if trains:
         folder = path if path.is_dir() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))

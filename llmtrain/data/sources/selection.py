@@ -16,7 +16,7 @@ from llmtrain.system.console import format_count, logger
 File = TypeVar("File", bound=InputFile)
 
 _PROSE = r"(\.(md|markdown|txt|text|rst|html|pdf))?"
-_NOTES = re.compile(
+_DOCUMENTATION_NAME = re.compile(
     # Words that could also name a corpus count only in capitals.
     rf"(?:(README|LICEN[CS]E|COPYING|CHANGELOG)([-_. ](?!(?i:corpus|data))[-\w ]+(\.\d)?)?|AUTHORS|CHANGES|HISTORY|NEWS"
     rf"|NOTICES?|CREDITS|CONTRIBUTORS|COPYRIGHT|MANIFEST|SECURITY|TERMS|TODO|VERSION|LICENSES)(?i:{_PROSE})"
@@ -46,7 +46,7 @@ def leave_out(files: Sequence[File], is_unwanted: Callable[[File], object], reas
 
 def is_documentation(file: InputFile) -> bool:
     """Return whether a file describes the dataset, as a README, a licence or a list of checksums does."""
-    return bool(_NOTES.fullmatch(uncompressed(file.name)))
+    return bool(_DOCUMENTATION_NAME.fullmatch(uncompressed(file.name)))
 
 
 def find_held_out(files: Sequence[Path], folder: PurePath) -> set[Path]:
@@ -96,7 +96,7 @@ def aliases(file: InputFile) -> set[object]:
 
 
 def without_copies(files: Sequence[File], config: DataConfig) -> list[File]:
-    """Keep one of each group of a file, its compressed copies and the links to it. Prefer an uncompressed one."""
+    """Drop the links and compressed copies that duplicate another file. An uncompressed file is kept in preference."""
     kept: dict[object, File] = {}
     copies = set()
     for file in sorted(files, key=lambda file: uncompressed(file.name) != file.name):
@@ -109,7 +109,7 @@ def without_copies(files: Sequence[File], config: DataConfig) -> list[File]:
                 )
             copies.add(file)
         kept |= dict.fromkeys(names, original or file)
-    return leave_out(files, copies.__contains__, "with the content of another")
+    return leave_out(files, copies.__contains__, "with the same content as another")
 
 
 def _has_same_content(one: InputFile, other: InputFile, config: DataConfig) -> bool:

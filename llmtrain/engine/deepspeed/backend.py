@@ -72,7 +72,7 @@ class DeepSpeedBackend(Backend):
         optimizer = 4 * shard + state_bytes(model.specs.values(), self.config.optimizer) // self.world_size
         activations = activation_bytes(model, self.run_options, layout.micro_batch_size, itemsize)
         if not zero.offload_optimizer:
-            fp32_copy = 4 * shard if stage < 3 and not in_fp32 else 0  # These stages update from such a copy.
+            fp32_copy = 4 * shard if stage < 3 and not in_fp32 else 0  # Stages 1 and 2 step on an fp32 copy.
             gradients = unreduced + accumulated + fp32_copy
             return MemoryEstimate(weights + gathered_weights, gradients, optimizer, activations)
 
@@ -86,7 +86,7 @@ class DeepSpeedBackend(Backend):
         return MemoryEstimate(weights + gathered_weights, gradients, 0, activations, offloaded)
 
     def _buckets(self, largest_gradient: int) -> int:
-        """The bytes of two buckets, and of one message in the reduction's type. A larger gradient is sent whole."""
+        """The bytes of two buckets, plus a copy in the reduction dtype of one bucket or of any larger gradient."""
         itemsize, sent_itemsize = self.run_options.dtype.itemsize, DTYPES[reduction_type(self.config)].itemsize
         bucket = bucket_size(self.config.model)
         converted = sent_itemsize * max(bucket, largest_gradient) if sent_itemsize != itemsize else 0

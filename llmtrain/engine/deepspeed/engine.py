@@ -36,7 +36,7 @@ from llmtrain.system.console import logger
 class Stage0Engine(ReplicatedEngine):
     """DeepSpeed averages the gradients, and the rest is as in `ReplicatedEngine`.
 
-    DeepSpeed's own half-precision optimizer for this stage takes a hidden first step and cannot accumulate in fp32.
+    DeepSpeed's own half-precision optimizer for this stage runs a dummy first step and cannot accumulate in fp32.
     """
 
     def __init__(self, model: LanguageModel, config: Config, layout: BatchLayout, world: World) -> None:

@@ -21,7 +21,7 @@ from llmtrain.optim.muon import Muon, Piece
 from llmtrain.optim.optimizer import initial_state
 
 _TORCH_LINEAR = F.linear
-# Ranks wait in a collective for as long as rank 0 writes. The heartbeat notices a dead peer, and the watchdog a hang.
+# Ranks wait in a collective during a save of any length. The heartbeat notices a dead peer, and the watchdog a hang.
 GROUP_TIMEOUT = timedelta(days=30)
 
 
@@ -48,12 +48,12 @@ def start_deepspeed(world: World, *, verbose: bool) -> Any:
     return deepspeed
 
 
-def _new_group(world: Iterable[int]) -> Any:
+def _new_group(ranks: Iterable[int]) -> Any:
     """Create a group with our timeout. DeepSpeed passes none, so NCCL's default of 10 minutes would apply."""
     from deepspeed.comm.torch import _ensure_gloo_subgroup_split
 
     _ensure_gloo_subgroup_split()
-    return torch.distributed.new_group(list(world), timeout=GROUP_TIMEOUT)
+    return torch.distributed.new_group(list(ranks), timeout=GROUP_TIMEOUT)
 
 
 def _import_muon_without_compiler() -> None:
@@ -92,7 +92,7 @@ def _reset_beta_powers(optimizer: Any, *_: object) -> None:
 
 
 def limit_allreduce(engine: Any, elements: int) -> None:
-    """Limit the size of a message. Stage 0, and stage 1 in bf16, have no setting for it and would use 2 GB."""
+    """Limit the all-reduce bucket size. Stage 0, and stage 1 in bf16, have no setting for it and would use 2 GB."""
     engine.allreduce_gradients = partial(engine.allreduce_gradients, elements)
 
 

@@ -37,7 +37,7 @@ _CONTROLLED_BY = {
     "zero_optimization.offload_param.device": "zero=",
     "zero_optimization.compute_grad_norm": "train.grad_clip",
 }
-# Users may set only these sections. DeepSpeed ignores unknown ones, and its other ones change what is trained.
+# Users may set only these sections. DeepSpeed ignores unknown sections, and the rest alter the training.
 _SECTIONS = (
     *("zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor"),
     *("disable_allgather", "comms_logger", "flops_profiler", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
@@ -52,12 +52,12 @@ _TYPES = {
 
 
 def bucket_size(model: ModelConfig) -> int:
-    """The elements in one message. DeepSpeed's default of 5e8 would allocate gigabytes even for a tiny model."""
+    """The bucket size in elements. DeepSpeed's default of 5e8 would allocate gigabytes even for a tiny model."""
     return min(max(4 * model.hidden_size**2, 1 << 16), 200_000_000)
 
 
 def reduction_type(config: Config) -> str:
-    """The type in which ranks add up gradients. In half precision, the error of the sum grows with their number."""
+    """The dtype of the gradient reduction. In half precision, its error grows with the number of ranks."""
     return _chosen_type(config, _REDUCTION) or "fp32"
 
 
@@ -141,8 +141,8 @@ def _refuse_contradiction(key: str, value: Any, required: dict[str, Any]) -> Non
         )
     if (section := key.partition(".")[0]) not in _SECTIONS:
         raise InputError(
-            f"zero.deepspeed.{key} cannot be passed on.{did_you_mean(section, _SECTIONS)} "
-            f"The sections that can are {', '.join(_SECTIONS)}."
+            f"zero.deepspeed.{key} is not supported.{did_you_mean(section, _SECTIONS)} "
+            f"The supported sections are {', '.join(_SECTIONS)}."
         )
 
 

@@ -19,7 +19,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def rotation(positions: Tensor, head_size: int, theta: float, scale: float = 1.0) -> Rotation:
-    """RoPE's cosines and signed sines, [..., time, 1, head_size]. As buffers, a cast of the model would round them."""
+    """RoPE's cosines and signed sines, [..., time, 1, head_size]. They are not buffers, which a cast would round."""
     exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
     angles = positions.float()[..., None, None] * (1.0 / theta**exponents)
     cos, sin = scale * angles.cos(), scale * angles.sin()
@@ -122,7 +122,7 @@ class Block(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Holds what the published checkpoints keep under `model.`."""
+    """The embedding, blocks and final norm, which are `LlamaModel` in transformers and have the prefix `model.`."""
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ def as_loaded(model: Any, stored: Tensors) -> Tensors:
 
     waiting: dict[str, Tensor] = {}
     for target, names in groups.items():
-        tensors |= _lazily(partial(convert, target), {name: stored[name] for name in names}, waiting)
+        tensors |= _convert_lazily(partial(convert, target), {name: stored[name] for name in names}, waiting)
     return tensors
 
 
@@ -57,7 +57,7 @@ def as_published(model: Any, tensors: Tensors) -> Tensors:
     published: Tensors = {}
     waiting: dict[str, Tensor] = {}
     for group in groups.values():
-        published |= _lazily(partial(loading.revert_weight_conversion, model), group, waiting)
+        published |= _convert_lazily(partial(loading.revert_weight_conversion, model), group, waiting)
     return published
 
 
@@ -66,7 +66,7 @@ def _by_kind(rules: list[Any]) -> tuple[list[Any], list[Any]]:
     return renamings, [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
 
 
-def _lazily(
+def _convert_lazily(
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]], sources: Tensors, waiting: dict[str, Tensor]
 ) -> Tensors:
     """Defer `convert` until a result is read. The other results of the latest conversion are cached in `waiting`."""

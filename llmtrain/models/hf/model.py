@@ -20,7 +20,7 @@ from llmtrain.models.options import RunOptions
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
 
-# Our keys, and their names in transformers' configs. transformers maps most other names to the first.
+# Our size keys, and their names in transformers' configs. A config's `attribute_map` covers most other names.
 _SIZES = {
     "vocab_size": ("vocab_size",),
     "hidden_size": ("hidden_size", "word_embed_proj_dim"),
@@ -109,7 +109,7 @@ class HfModel(LanguageModel):
     def check_run(self, options: RunOptions) -> None:
         super().check_run(options)
         if options.seq_len > (limit := self.position_limit() or options.seq_len):
-            raise InputError(f"data.seq_len={options.seq_len} is past this model's {limit} positions. Lower it.")
+            raise InputError(f"data.seq_len={options.seq_len} exceeds this model's {limit} positions. Lower it.")
         if self._constants and options.dtype != torch.float32:
             raise InputError(
                 f"Half precision would round this architecture's {min(self._constants)}. Set train.precision=fp32."

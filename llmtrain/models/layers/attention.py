@@ -1,4 +1,4 @@
-"""Causal attention in fused kernels. Packed documents are kept apart by their lengths, with no mask."""
+"""Causal attention, fused or (on a CPU) in tiles. Packed documents use variable-length attention, with no mask."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ class Documents:
     """The documents of a batch, with its sequences laid end to end."""
 
     lengths: list[int]
-    edges: Tensor
+    edges: Tensor  # The cumulative lengths, which flash attention calls `cu_seqlens`.
 
     @staticmethod
     def of(segments: Tensor) -> "Documents":
@@ -52,7 +52,7 @@ def uses_tiles(options: RunOptions) -> bool:
 
 
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """Unfused attention, of one tile of queries at a time to the keys up to its end. It keeps the probabilities."""
+    """Unfused attention. Each tile of queries skips the keys after it. The backward pass stores the probabilities."""
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_repeat_kv(q, k, v)))
     positions, tiles = torch.arange(q.shape[2], device=q.device), []
     for start in range(0, len(positions), cpu.ATTENTION_TILE):

@@ -16,7 +16,7 @@ _MIN_CHUNK_TOKENS = 512
 
 class Head(nn.Linear):
     def __init__(self, width: int, vocab_size: int, peak_penalty: float = 0.0) -> None:
-        """In training, `peak_penalty` times each position's largest logit is added to that logit's gradient."""
+        """In training, each position's top logit z gets the extra gradient `peak_penalty * z` (RWKV's L2Wrap)."""
         super().__init__(width, vocab_size, bias=False)
         self.peak_penalty = peak_penalty
         self.kernel_device: torch.device | None = None  # Kernels are chosen for this device, or else for the input's.
@@ -42,7 +42,7 @@ class Head(nn.Linear):
             return _ChunkedLoss.apply(*inputs, targets, weights, self, dtype)
 
 
-def whole_loss(logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0) -> Tensor:
+def unchunked_loss(logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0) -> Tensor:
     """The loss of `Head` from all the logits, for models whose logits are more than one matrix multiplication."""
     logits = logits.float()
     losses = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(weights)

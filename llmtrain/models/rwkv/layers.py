@@ -35,7 +35,7 @@ def _log_decay(w: Tensor) -> Tensor:
 
 
 class Mixing(nn.Module):
-    """A layer that reads blends of each token with the one before, one blend for each letter of `channels`."""
+    """The token shift: it blends each token with the one before, once for each letter of `channels` (r, k, v...)."""
 
     def __init__(self, config: RwkvConfig, channels: str) -> None:
         super().__init__()

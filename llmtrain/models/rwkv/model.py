@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.base import BlockModel, empty_embedding
 from llmtrain.models.layers.attention import visibility
-from llmtrain.models.layers.head import Head, whole_loss
+from llmtrain.models.layers.head import Head, unchunked_loss
 from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
@@ -79,7 +79,7 @@ class Rwkv(BlockModel):
         if not self.config.head_qk:
             return super().loss(tokens, weights, segments)
         penalty = self.config.l2wrap if self.training else 0.0
-        return whole_loss(self._logits_with_copies(tokens[:, :-1], segments), tokens[:, 1:], weights, penalty)
+        return unchunked_loss(self._logits_with_copies(tokens[:, :-1], segments), tokens[:, 1:], weights, penalty)
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         if not self.config.head_qk:
@@ -87,7 +87,7 @@ class Rwkv(BlockModel):
         return self._logits_with_copies(input_ids, cache=cache)[:, -1]
 
     def _logits_with_copies(self, ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        """`head_qk` adds to the logit of each earlier token how well its key matches this token's query."""
+        """`head_qk` is a copy mechanism: it adds the query-key score of each earlier token to that token's logit."""
         hidden = self.hidden_states(ids, segments, cache)
         keys = self.head_k(hidden)
         if cache:

@@ -41,7 +41,7 @@ class Published:
     config: dict[str, Any] | None
     """The `config.json` of a Hugging Face folder; None for a bare `.pth`."""
     fixed_keys: tuple[str, ...] = ()
-    """The token ids in `config` that the architecture cannot do without."""
+    """The token id keys of `config`, such as `pad_token_id`, that an export must not change."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Weights:
         return f"{self.fingerprint(sorted(self.tensors, key=lambda name: self.tensors[name].nbytes)[:4]):x}"
 
     def candidate_bases(self, config: ModelConfig) -> list["Weights"]:
-        """The readings of these weights that a LoRA may have been trained on. Its base's fingerprint selects one.
+        """Return each way of loading these weights that a LoRA may have used. Its base's fingerprint selects one.
 
         Runs of checkpoint format 1 ignored an adapter in the base's folder. If the head and the embedding differed
         although the config tied them, those runs used either one for both.

@@ -51,7 +51,7 @@ def merged(base: Weights, folder: Path) -> Weights:
     kept = build_model(config).specs
     if any(not any(values[name].equal(values[other]) for other in kept) for name in values.keys() - kept.keys()):
         config = config.untied()
-    result = {name: _unless_changed(tensors.get(name), values[name]) for name in build_model(config).specs}
+    result = {name: _reuse_if_equal(tensors.get(name), values[name]) for name in build_model(config).specs}
     adapter = checksum(read_bytes(folder / ADAPTER_CONFIG)) + file_checksum(file)
     return Weights(folder, build_model(config).config, result, stored_name=base.stored_name, unmerged=(base, adapter))
 
@@ -169,7 +169,7 @@ def _probe_logits(model: Any) -> Tensor:
     return model(input_ids=torch.arange(_PROBE_TOKENS)[None], use_cache=False).logits
 
 
-def _unless_changed(original: LazyTensor | None, value: Tensor) -> LazyTensor:
+def _reuse_if_equal(original: LazyTensor | None, value: Tensor) -> LazyTensor:
     if original and original.read().float().equal(value):
         return replace(original, dtype=torch.float32, read=lambda: original.read().float())
     return LazyTensor(tuple(value.shape), value.dtype, value.clone)

@@ -21,13 +21,13 @@ from llmtrain.storage.tensor_files import open_tensors
 
 
 class PublishedFormat:
-    """How one family's weights are published. Plug-ins get this base class, which writes our own names unchanged."""
+    """How one family's weights are published. This base class, which plug-ins get, keeps our tensor names."""
 
     NAME = "safetensors"
     ALIASES: tuple[str, ...] = ("hf",)  # Other values of `--format` that mean `NAME`.
 
     def recognises(self, settings: dict[str, Any]) -> bool:
-        """Whether a `config.json` describes this family. If it can, override `architecture` and `read` too."""
+        """Whether a `config.json` describes this family. To return True, also override `architecture` and `read`."""
         return False
 
     def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
@@ -55,14 +55,14 @@ class PublishedFormat:
         return with_context_length(settings, length)
 
     def padding_offset(self, weights: Weights, name: str, dtype: torch.dtype) -> Tensor:
-        """What to add to the mean row of the tensor `name` to get the row of a token that pads the vocabulary."""
+        """When the vocabulary is padded, each new row of the tensor `name` is the mean row plus this offset."""
         return torch.zeros(())
 
     def warn_on_export(self, config: ModelConfig, format_name: str, base: BaseFiles) -> None:
         """Log any limitation of the folder that is being written."""
 
     def for_peft(self, base: Weights) -> tuple[ModelConfig, Tensors, ModelConfig]:
-        """The architecture and tensors that others' adapters were trained on, and the config of the model to run."""
+        """The architecture and tensors that a peft adapter expects, and the config of the model that peft wraps."""
         return base.config, base.tensors, base.config
 
     def transformers_model(self, model: nn.Module) -> Any:
@@ -86,7 +86,7 @@ def read_published(path: Path, family: str | None = None) -> Weights:
 
 
 def published_architecture(folder: Path, family: str | None = None) -> ModelConfig:
-    """The architecture that a folder's `config.json` describes. Asking for the fallback family skips the others."""
+    """The architecture that a folder's `config.json` describes. With `family="hf"`, no other family is tried."""
     settings = read_json_object(folder / CONFIG)
     try:
         candidates = [] if family == FALLBACK_FAMILY else FAMILIES
@@ -98,14 +98,14 @@ def published_architecture(folder: Path, family: str | None = None) -> ModelConf
 
 
 def to_published(weights: Weights, wanted: str | None) -> Published:
-    """Convert to the format `wanted`, by default the family's own. Tensors read in that format are kept as read."""
+    """Convert to the format `wanted`, by default the family's own. Tensors already in that format pass through."""
     own = format_of(weights.config.family)
     name = own.NAME if wanted is None or wanted in own.ALIASES else wanted
     if name not in (writers := own.writers()):
-        raise InputError(f"--format {wanted} does not suit this model, which can be written as: {', '.join(writers)}.")
+        raise InputError(f"--format {wanted} is not available for this model. Its formats are: {', '.join(writers)}.")
     written, read = writers[name](weights), weights.published
     if not read or read.format != name:
         return written
-    # Only transformers 5 loads other names than the usual ones, with or without their prefix.
+    # Keep the stored names only if they are the usual ones, with or without prefix: only transformers 5 loads others.
     has_usual_names = all(key in read.tensors or key.partition(".")[2] in read.tensors for key in written.tensors)
     return replace(written, tensors=read.tensors) if read.config is None or has_usual_names else written

@@ -48,7 +48,7 @@ def transformers_files(
 
     `chat_templates` replace the tokenizer's own. `model_type` is that of the export's config.json.
     """
-    converted = fast.fast_form(tokenizer)
+    converted = fast.fast_tokenizer_of(tokenizer)
     backend, end = copy.deepcopy(converted.backend), added_tokens_of(converted.backend)[converted.eod_id]["content"]
     templates = tokenizer.chat_templates if chat_templates is None else chat_templates
     original = settings_in(tokenizer.files)
@@ -64,7 +64,7 @@ def transformers_files(
         named.setdefault("bos_token", backend.id_to_token(start_ids[0]))
     unregistered = (token for token in named.values() if backend.token_to_id(token) not in added_tokens_of(backend))
     backend.add_special_tokens([token for token in unregistered if backend.token_to_id(token) is not None])
-    fast.start_texts_with(backend, start_ids)
+    fast.set_start_ids(backend, start_ids)
 
     side = {key: value for key, value in settings_in(theirs.files).items() if key == "padding_side"}
     files = fast.plain_files(backend, tokenizer, named, side)

@@ -15,7 +15,7 @@ from llmtrain.tokenizers.base import Tokenizer
 from llmtrain.tokenizers.byte_level import ByteStrings
 from llmtrain.tokenizers.conversion.from_bytes import longest_match_backend
 from llmtrain.tokenizers.side_files import SIDE_FILES, Files
-from llmtrain.tokenizers.subword import JSON_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of, framing_ids
+from llmtrain.tokenizers.subword import JSON_FILE, JsonTokenizer, SentencePieceTokenizer, added_tokens_of, bos_eos_ids
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
 """The class that runs a `tokenizer.json` unchanged, in transformers 4 and 5. Other classes rebuild parts of it."""
@@ -25,7 +25,7 @@ _REPLACED_SETTINGS = (
 )
 
 
-def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
+def fast_tokenizer_of(tokenizer: Tokenizer) -> JsonTokenizer:
     """Return a `JsonTokenizer` that gives the same ids, with the special, start and end tokens as added tokens.
 
     Each stretch of text between special tokens is encoded as the original encodes it alone.
@@ -41,7 +41,7 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
         backend = deepcopy(tokenizer.backend)
     marks = {tokenizer.eod_id, *tokenizer.start_ids()} - added_tokens_of(backend).keys()
     backend.add_special_tokens([backend.id_to_token(number) for number in sorted(marks)])
-    start_texts_with(backend, tokenizer.start_ids())
+    set_start_ids(backend, tokenizer.start_ids())
     end = added_tokens_of(backend)[tokenizer.eod_id]["content"]
     fast = JsonTokenizer(plain_files(backend, tokenizer, tokenizer.named_tokens), end)
     if isinstance(tokenizer, JsonTokenizer):
@@ -50,15 +50,15 @@ def fast_form(tokenizer: Tokenizer) -> JsonTokenizer:
 
 
 def load_like_transformers(tokenizer: Tokenizer) -> JsonTokenizer:
-    """Return what `AutoTokenizer` builds from the tokenizer's files, or `fast_form` if it cannot load them."""
+    """Return what `AutoTokenizer` builds from the tokenizer's files, or `fast_tokenizer_of` if it cannot load them."""
     if isinstance(tokenizer, ByteStrings) or (loaded := _loaded_from_files(tokenizer)) is None:
-        return fast_form(tokenizer)
+        return fast_tokenizer_of(tokenizer)
     backend, end = loaded.backend_tokenizer, tokenizer.token_strings()[tokenizer.eod_id]
     backend.no_truncation()
     backend.no_padding()
     if backend.token_to_id(end) not in added_tokens_of(backend):
         backend.add_special_tokens([end])
-    start_texts_with(backend, framing_ids(backend)[0] or tokenizer.start_ids())
+    set_start_ids(backend, bos_eos_ids(backend)[0] or tokenizer.start_ids())
     defaults = {"padding_side": loaded.padding_side} if loaded.padding_side != "right" else {}
     result = JsonTokenizer(plain_files(backend, tokenizer, loaded.special_tokens_map, defaults), end)
     if isinstance(tokenizer, JsonTokenizer) and _pipeline(result.backend) == _pipeline(tokenizer.backend):
@@ -105,12 +105,12 @@ def load_quietly(folder: Path, class_name: str = "AutoTokenizer") -> Any:
         logger.setLevel(level)
 
 
-def start_texts_with(backend: Any, start_ids: list[int]) -> None:
+def set_start_ids(backend: Any, start_ids: list[int]) -> None:
     """Make the post-processor put these ids before a text, and none after it."""
     from tokenizers import processors
 
     is_template = isinstance(backend.post_processor, processors.TemplateProcessing)
-    if framing_ids(backend) == (start_ids, []) and not is_template:
+    if bos_eos_ids(backend) == (start_ids, []) and not is_template:
         return
     backend.post_processor = None
     if start_ids:
@@ -138,7 +138,7 @@ def plain_files(
     settings |= named | {
         "tokenizer_class": PLAIN_CLASS,
         "added_tokens_decoder": {str(number): token for number, token in added.items()},
-        "add_bos_token": bool(framing_ids(backend)[0]),
+        "add_bos_token": bool(bos_eos_ids(backend)[0]),
         "add_eos_token": False,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],  # `generate` refuses token_type_ids.

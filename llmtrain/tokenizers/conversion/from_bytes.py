@@ -134,7 +134,7 @@ def _regex(split_pattern: str) -> Any:
 
     if split_pattern not in SPLIT_PATTERNS and re.fullmatch(r"[\w-]+", split_pattern):
         raise InputError(
-            f"data.split_pattern={split_pattern} is no known name.{did_you_mean(split_pattern, SPLIT_PATTERNS)} "
+            f"data.split_pattern={split_pattern} is not a known name.{did_you_mean(split_pattern, SPLIT_PATTERNS)} "
             f"Give a regular expression or one of {', '.join(SPLIT_PATTERNS)}."
         )
 

@@ -57,7 +57,7 @@ class _State:
     reference: float | None = None
     """The best value that `max(probes)` has had. Taking the maximum keeps one lucky probe from setting the standard."""
     reference_lr: float = 0.0
-    """The lowest of `probe_lrs` at that time, or 0 once the schedule has gone well above it."""
+    """The lowest of `probe_lrs` when `reference` was set, or 0 once the schedule has gone well above it."""
     probed_at: int = 0
     """The step of the last good probe."""
     suspected_at: int | None = None
@@ -106,7 +106,7 @@ class DivergenceDetector:
         return self._checked_through > step + self._config.patience
 
     def must_flush(self, step: int) -> bool:
-        """Whether a probe may be due. It must run at that very step, however rarely the run logs."""
+        """Whether to flush now because a probe may be due. It must run at this step, however rarely the run logs."""
         return self._state.bad_steps + len(self._buffered) >= self._config.patience or self.wants_probe(step)
 
     def wants_probe(self, step: int) -> bool:
@@ -128,7 +128,7 @@ class DivergenceDetector:
         return list(zip((step for step, *_ in buffered), values[::2], values[1::2], strict=True))
 
     def check_step(self, step: int, loss: float, grad_norm: float) -> None:
-        """Count the step as good or bad. Raise `Diverged` once too many gradients have not been finite."""
+        """Count the step as good or bad. Raise `Diverged` at a non-finite step once `patience` is used up."""
         state, self._checked_through = self._state, step
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and loss <= self._highest_healthy_loss():

@@ -23,7 +23,7 @@ _SECONDS_FOR_SLOW_WORK = 3600.0
 
 
 class Watchdog:
-    """It counts its own ticks instead of reading the clock, so that a suspended job is not mistaken for a hung one."""
+    """The watchdog counts ticks instead of reading the clock, so that a suspended job is not taken for a hung one."""
 
     def __init__(self, minutes: float, run_dir: Path, rank: int) -> None:
         self._min_timeout, self._run_dir, self._rank = 60 * minutes, run_dir, rank

@@ -104,10 +104,10 @@ def _has_room_for_snapshot(config: Config, model: LanguageModel, layout: BatchLa
     return 2 * snapshot <= free * cluster.ranks_per_node
 
 
-def confirmed_on_all_ranks(config: Config, as_typed: Config, world: World) -> Config:
-    """Collective. Turn off what some rank cannot do, and fill in what the launch has decided."""
+def confirmed_on_all_ranks(config: Config, unresolved_config: Config, world: World) -> Config:
+    """Collective. Compile only if all ranks can, take rank 0's job id and save mode, and record the local ranks."""
     compile = config.train.compile and _can_compile(world)
-    job_id, background = world.run_on_rank0(lambda: (as_typed.run.job_id, config.checkpoint.background))
+    job_id, background = world.run_on_rank0(lambda: (unresolved_config.run.job_id, config.checkpoint.background))
     return replace(
         config,
         run=replace(config.run, job_id=job_id, devices=world.info.local_size),

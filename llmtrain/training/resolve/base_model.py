@@ -24,7 +24,7 @@ _INITIALISATION_KEYS = ("model.init_std", "model.embedding_init")
 
 
 def names_of(init_from: str | None) -> list[str]:
-    """`model.init_from` as it was typed, and as an absolute path."""
+    """`model.init_from` as the user gave it, and as an absolute path."""
     return [init_from, str(absolute(init_from))] if init_from else []
 
 
@@ -124,8 +124,8 @@ def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, overridden_
     adopted = existing.with_training_keys(wanted)
     theirs, given = (flatten({"model": to_plain(model)}) for model in (adopted, wanted))
     for key, value in given.items():
-        is_typed = any(key == typed or key.startswith(f"{typed}.") for typed in overridden_keys if typed != "model")
-        if not is_typed or _is_unset(key, value):
+        is_overridden = any(key == one or key.startswith(f"{one}.") for one in overridden_keys if one != "model")
+        if not is_overridden or _is_unset(key, value):
             continue
         if key in _INITIALISATION_KEYS:
             raise InputError(f"{key} applies to random weights, not to those of model.init_from. Leave it out.")

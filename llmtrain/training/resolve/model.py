@@ -39,7 +39,7 @@ _LARGEST_VOCABULARY_FOR_BYTES = 1024
 @dataclass(frozen=True)
 class ModelSpec:
     model: LanguageModel
-    """It is on the meta device until an engine allocates it."""
+    """The model stays on the meta device until an engine allocates it."""
     tokenizer: Tokenizer | None
     adapters: Adapters | None
     flops_per_token: float
@@ -93,17 +93,17 @@ class ModelResolver:
 
     def _text_format(self, tokenizer: Tokenizer | None) -> DataConfig:
         config, base, saved = self.job.config, None, None
-        family = config.model
+        model = config.model
         if self.saved:
-            family, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
+            model, saved = read_architecture(self.saved.checkpoint), self.saved.state.config
         elif self.base:
-            family, base = (
+            model, base = (
                 self.base.weights.config,
                 self.base.defaults or InferenceDefaults.for_external_model(tokenizer),
             )
             if config.data.tokenizer and tokenizer and self._differs_in_template(tokenizer):
                 base = replace(base, template="auto")
-        return resolve_text_format(config.data, tokenizer, family_named(family.family), base, saved)
+        return resolve_text_format(config.data, tokenizer, family_named(model.family), base, saved)
 
     def _differs_in_template(self, tokenizer: Tokenizer) -> bool:
         own = None

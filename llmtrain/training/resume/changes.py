@@ -106,7 +106,7 @@ def order_after(
     phase = order.phases[-1]
     change = _describe_data_change(phase.shares, shares)
     may_change = config.checkpoint.new_data or (newest and not _describe_data_change(newest.phases[-1].shares, shares))
-    if not may_change and (reason := reason_for_other_tokens(saved, config, shares)):
+    if not may_change and (reason := explain_changed_tokens(saved, config, shares)):
         raise InputError(
             f"This run cannot resume as it is. {reason} Add checkpoint.new_data=true to continue from step "
             f"{saved.step} on the corrected tokens, start a new run.dir with model.init_from={config.run.dir}, or "
@@ -120,8 +120,8 @@ def order_after(
     return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
 
 
-def reason_for_other_tokens(saved: TrainState, config: Config, shares: list[Share]) -> str | None:
-    """If a run of an earlier release now gets other tokens from the same `data.path`, explain why."""
+def explain_changed_tokens(saved: TrainState, config: Config, shares: list[Share]) -> str | None:
+    """If a run of an earlier release now gets different tokens from the same `data.path`, explain why."""
     is_same_path = saved.config["data"]["path"] == config.data.path
     has_same_tokens = [share.fingerprint for share in saved.phases[-1].shares] == [one.fingerprint for one in shares]
     if saved.format_version > 1 or has_same_tokens or not is_same_path:
@@ -159,7 +159,7 @@ def _refuse_to_hide_a_divergence(saved: TrainState, folder: Path, config: Config
 
 
 def _refuse_new_data_from_step_0(earlier: list[Phase], config: Config, shares: list[Share]) -> None:
-    """Redoing a run's steps on other data would replace it with a model that never saw the old."""
+    """Redoing a run's steps on other data would replace its model with one that never saw the first data."""
     if any(_describe_data_change(phase.shares, shares) for phase in earlier):
         raise InputError(
             f"The run has changed its data, so it needs optimizer state to resume, and {config.run.dir} has none. "

@@ -39,13 +39,13 @@ class History:
     _candidates: list[Checkpoint]
     """Newest first."""
     obsolete_steps: set[int] = field(default_factory=set)
-    """The checkpoints to move aside once the run really starts."""
+    """The steps whose checkpoints are moved aside once the run really starts."""
     origin: dict[str, str] | None = None
-    """The checkpoint that `checkpoint.resume=PATH` names, if this job is the first to start from it."""
+    """The checkpoint that `checkpoint.resume=PATH` names, if this job starts from it rather than from a later one."""
     newest: CheckpointInfo | None = None
     """The newest intact checkpoint, with or without optimizer state."""
     run_id: str = ""
-    """It stays the same across all resumes in one `run.dir`."""
+    """The run's id, which stays the same across all resumes in one `run.dir`."""
     run_state: RunState = field(default_factory=RunState)
     is_run_state_damaged: bool = False
 
@@ -169,7 +169,7 @@ class History:
             return
         if self.newest and not self._is_in_run_dir(named):
             raise InputError(
-                f"checkpoint.resume={path} would start run.dir={run_dir}, which already holds another run. "
+                f"checkpoint.resume={path} would fork into run.dir={run_dir}, which already holds another run. "
                 "Choose a new run.name or run.dir, or set checkpoint.resume=auto to resume that one."
             )
         own = self._world.run_on_rank0(lambda: checkpoints_in(run_dir)[0]) if self.newest else []

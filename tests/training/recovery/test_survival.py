@@ -233,9 +233,8 @@ def test_watchdog_allows_for_a_slow_first_step_and_save_and_ends_a_hang_with_eac
 
 def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
     monkeypatch.setattr(summary, "shared_memory_bytes", lambda: 64 << 20)
-    setup = SimpleNamespace(layout=SimpleNamespace(padding=0))
     for local_size in (1, 2):
-        summary._warn_of_waste(setup, World(RankInfo(0, 2, 0, local_size), torch.device("cpu")))
+        summary._warn_of_waste(SimpleNamespace(padding=0), World(RankInfo(0, 2, 0, local_size), torch.device("cpu")))
         assert ("--shm-size" in capsys.readouterr().err) == (local_size == 2)
 
 

@@ -9,7 +9,7 @@ AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 
 
 class Axis(NamedTuple):
-    """This rank's place along one or more axes."""
+    """This rank's index and the group size along one or more axes."""
 
     rank: int
     size: int
@@ -44,7 +44,7 @@ class Mesh:
         return self.axis("shard", "context")
 
     def axis(self, *names: str) -> Axis:
-        """This rank's place along the named axes, flattened into one."""
+        """This rank's index and the group size along the named axes, flattened into one."""
         rank, size, outer = 0, 1, self.rank
         for name in reversed(AXES):
             outer, coordinate = divmod(outer, getattr(self, name))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
-from llmtrain.models.layers.head import Head, whole_loss
+from llmtrain.models.layers.head import Head, unchunked_loss
 from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
@@ -83,7 +83,7 @@ class Rwkv(BlockModel):
         if not self.config.head_qk:
             return self.head(self.ln_out(x), tokens[:, 1:], weights)
         logits = self._logits_with_copies(self.ln_out(x), tokens[:, :-1], segments)
-        return whole_loss(logits, tokens[:, 1:], weights, self.config.l2wrap if self.training else 0.0)
+        return unchunked_loss(logits, tokens[:, 1:], weights, self.config.l2wrap if self.training else 0.0)
 
     def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
         if not self.config.head_qk:
@@ -92,7 +92,7 @@ class Rwkv(BlockModel):
         return logits[:, -1] if cache else logits
 
     def _logits_with_copies(self, hidden: Tensor, ids: Tensor, segments: Tensor | None, cache: Any = None) -> Tensor:
-        """`head_qk` adds to the logit of each earlier token how well its key matches this token's query."""
+        """`head_qk` is a copy mechanism: it adds the query-key score of each earlier token to that token's logit."""
         keys = self.head_k(hidden)
         if cache:
             seen = cache[0]["head_qk"]

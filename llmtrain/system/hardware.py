@@ -54,10 +54,9 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Peak FLOP/s: the published figure for a known GPU in half precision, or else that of a timed matmul."""
     if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
-        if known := next(
-            (flops for part, flops in _HALF_PRECISION_FLOPS.items() if re.search(rf"\b{part}\b", name)), None
-        ):
-            return known
+        for model, flops in _HALF_PRECISION_FLOPS.items():
+            if re.search(rf"\b{model}\b", name):
+                return flops
     size = 4096 if device.type == "cuda" else 768
     ones = torch.ones(size, size, dtype=dtype if is_native_dtype(dtype, device) else torch.float32, device=device)
     uses_onednn = device.type == "cpu" and ones.dtype == torch.float32 and cpu.prefers_onednn()

@@ -118,6 +118,13 @@ def test_fp16_overflow_repeats_the_step_instead_of_dropping_its_batch():
     assert curve("run", "loss_scale")[0] < 2**16
     assert curve("run", "grad_norm") == pytest.approx(curve("reference", "grad_norm"), rel=0.05)
 
+    train("resumed", *settings, "train.precision=fp16", "train.stop_at=5")
+    train("resumed", *settings, "train.precision=fp16")
+    assert curve("resumed", "loss_scale") == curve("run", "loss_scale")
+    # Starting again from the default scale can end at the same one, but not with the same count of good steps.
+    states = [json.loads(next(Path(run).glob("*_10/*.data.json")).read_text()) for run in ("resumed", "run")]
+    assert states[0]["loss_scale"] == states[1]["loss_scale"]
+
 
 @pytest.fixture
 def poison(monkeypatch):

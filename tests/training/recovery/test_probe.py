@@ -11,7 +11,7 @@ from llmtrain.data.sources import embedded
 from llmtrain.errors import Failure, InputError
 from llmtrain.monitor.events import read_events
 from llmtrain.training.loop import Trainer
-from tests.helpers import train
+from tests.helpers import optimizer_steps, train
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,13 @@ def test_a_divergence_in_the_last_steps_is_rolled_back(monkeypatch):
     plant_a_huge_update(monkeypatch, at=74)
     assert train("run", *SHORT).loss < 3.5
     assert len(read_events(Path("run"), "rollback")) == 1
+
+
+def test_a_checkpoint_saved_just_after_a_bad_update_does_not_displace_the_good_one(monkeypatch):
+    """The training loss is still healthy at that save, so only the probe can tell."""
+    plant_a_huge_update(monkeypatch, at=43)
+    train("run", *SHORT, "checkpoint.keep_optimizer=1", "train.stop_at=43")
+    assert optimizer_steps("run") == [40, 43]
 
 
 def test_a_change_of_settings_does_not_make_a_diverged_model_the_measure_of_health(monkeypatch):

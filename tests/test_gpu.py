@@ -118,6 +118,18 @@ def test_muon_with_saves_in_the_background_gives_the_cpus_curve_and_resumes_bit_
     assert curve("whole") == pytest.approx(curve("cpu"), abs=TOLERANCES["bf16"])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("axis", ["shard", "tensor", "context", "pipeline"])
+def test_each_parallel_axis_gives_the_cpus_curve_on_two_gpus(on_cpu, axis, compiled):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    layout = ["run.devices=2", f"parallel.{axis}=2", f"train.compile={compiled}", "checkpoint.shard_gb=0"]
+    for more in (["train.stop_at=4"], []):
+        result = run_cli(*TINY, *SETTINGS, *layout, *more, "run.dir=run")
+        assert result.returncode == 0, result.stderr
+    assert_same_curve("run", on_cpu, TOLERANCES["bf16"])
+
+
 def test_packed_documents_run_in_the_flash_kernel(capsys):
     settings = [*SETTINGS, "data=sft", "data.seq_len=100"]
     train("fp32", *settings, "train.precision=fp32")

@@ -101,7 +101,8 @@ def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: Wo
 
 def load_optimizer(checkpoint: Checkpoint, state: NamedState, world: World) -> None:
     """Collective. Each file is read by one rank."""
-    records = checkpoint.optimizer_files
+    # In the order of the ranks that wrote them, whatever the order of the manifest's keys.
+    records = dict(sorted(checkpoint.optimizer_files.items(), key=lambda item: (len(item[0].name), item[0].name)))
     assigned = world.assign({path: record.size for path, record in records.items()})
     with checkpoint.being_read(of_optimizer=True):
         opened = {path: open_tensors(path) for path in assigned[world.rank]}

@@ -143,15 +143,15 @@ def test_disk_that_fills_at_any_point_of_a_save_loses_nothing(monkeypatch):
 def test_a_manifest_that_cannot_be_read_or_is_of_a_later_format_is_not_damage():
     marker = next(train("run", "train.stop_at=2").checkpoint.glob("*.success"))
     content = json.loads(marker.read_text())
-    marker.write_text(json.dumps({"format_version": 3, "sha512": "of another kind"}))
-    with pytest.raises(llmtrain.InputError, match="has checkpoint format 3.*Upgrade"):
+    marker.write_text(json.dumps({"format_version": 99, "sha512": "of another kind"}))
+    with pytest.raises(llmtrain.InputError, match="has checkpoint format 99.*Upgrade"):
         train("run")
     marker.unlink()
     marker.mkdir()
     with pytest.raises(llmtrain.InputError, match="Cannot read"):
         train("run")
     marker.rmdir()
-    marker.write_text(json.dumps(content | {"format_version": 3}))
+    marker.write_text(json.dumps(content | {"format_version": 99}))
     with pytest.raises(layout.DamagedError):
         layout.Checkpoint.read(marker.parent)
 

@@ -70,9 +70,7 @@ def train_and_count_received_bytes(runs):
 
 
 def bytes_by_rank(run):
-    files = list(Path(run).glob("*.opt")) + [
-        path for path in Path(run).glob("job_*/**/*") if path.is_file()
-    ]
+    files = list(Path(run).glob("*.opt")) + [path for path in Path(run).glob("job_*/**/*") if path.is_file()]
     writer_of = {path: int(path.name.partition(".rank-")[2].partition(".")[0] or 0) for path in files}
     return [sum(path.stat().st_size for path in files if writer_of[path] == rank) for rank in range(4)]
 

@@ -10,12 +10,18 @@ from safetensors.torch import load_file
 from llmtrain import InputError, load_model, open_binidx
 from llmtrain.cli import main
 from llmtrain.config import plugins
-from tests.helpers import ROOT, assert_identical_runs, assert_same_curve, curve, final_weights, train
+from tests.helpers import ROOT, assert_identical_runs, assert_same_curve, curve, final_weights, on_ranks, train
 
 
 def forget_plugins():
     plugins.families.cache_clear()
     plugins.formats.cache_clear()
+
+
+def train_with_plugins(settings):
+    sys.path.insert(0, "site")
+    forget_plugins()
+    train("sharded", *settings)
 
 
 @pytest.mark.slow
@@ -33,6 +39,8 @@ def test_a_users_package_adds_a_family_and_a_format(tmp_path, capsys):
         train("parts", *settings, "train.stop_at=4")
         train("parts", *settings)
         train("zero", *settings, "zero=stage3", "train.gradient_checkpointing=true")
+        on_ranks(2, train_with_plugins, [*settings, "parallel.shard=2"])
+        assert_same_curve("sharded", "whole")
         assert_identical_runs("parts", "whole")
         assert_same_curve("zero", "whole")
         assert curve("whole")[-1] < curve("whole")[0] - 1

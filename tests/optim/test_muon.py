@@ -12,6 +12,7 @@ from llmtrain.data.batches import Batches
 from llmtrain.distributed.sharding import Sharding
 from llmtrain.distributed.world import init_world
 from llmtrain.optim import muon
+from llmtrain.optim.optimizer import split_group
 from tests.helpers import (
     FAMILIES,
     assert_same_curve,
@@ -150,3 +151,11 @@ def test_the_ranks_share_its_work_evenly_and_give_the_one_process_curve():
         assert sum(map(sum, turns)) == serial, "each matrix is orthogonalised once"
         assert sum(map(max, turns)) <= 1.05 * serial / 4, f"{layout}: a turn takes as long as its slowest rank"
         assert_same_curve(run, "one")
+
+
+def test_zeros_groups_give_every_rank_a_matrix_of_similar_cost():
+    shapes = dict(enumerate([(8, 8), (32, 8)] * 4))
+    groups = split_group({"params": list(shapes), "orthogonal": True}, shapes, world_size=4, max_elements=1)
+    assert [[shapes[member] for member in group["params"]] for group in groups] == [[(32, 8)] * 4, [(8, 8)] * 4]
+    groups = split_group({"params": list(shapes), "orthogonal": False}, shapes, world_size=4, max_elements=300)
+    assert [group["params"] for group in groups] == [[0, 1], [2, 3], [4, 5], [6, 7]]

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from llmtrain.checkpoint.state import WEIGHT
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import Batch, BatchLayout
 from llmtrain.distributed.mesh import Mesh
-from llmtrain.distributed.sharding import LocalShard, Piece, Sharding
+from llmtrain.distributed.sharding import Box, LocalShard, Piece, Sharding
 from llmtrain.distributed.world import World
 from llmtrain.engine.memory import MemoryEstimate, library_bytes
 from llmtrain.models.base import LanguageModel
@@ -28,6 +29,26 @@ class Traffic:
     bytes: int
     precision: str = "fp32"
     remark: str = ""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What one rank sends in a step for one purpose, within a group of `ranks` ranks that are `stride` apart."""
+
+    purpose: str
+    bytes: float
+    messages: int
+    """How many messages it sends one after another."""
+    ranks: int
+    stride: int = 1
+    route: Literal["ring", "direct", "host"] = "ring"
+    overlaps: bool = False
+    """Whether the rank can compute in the meantime."""
+
+    @staticmethod
+    def ring(purpose: str, size: float, count: int, ranks: int, stride: int = 1, overlaps: bool = False) -> "Transfer":
+        """`count` all-gathers or reduce-scatters, of `size` bytes in all. An all-reduce is one of each."""
+        return Transfer(purpose, size * (ranks - 1) / ranks, count * (ranks - 1), ranks, stride, overlaps=overlaps)
 
 
 @dataclass(frozen=True)
@@ -81,6 +102,31 @@ class Backend(ABC):
     def gradient_traffic(self, model: LanguageModel, layout: BatchLayout) -> Traffic:
         trained = sum(spec.size for spec in model.specs.values() if spec.trains)
         return Traffic(4 * trained if self.world_size > 1 else 0)
+
+    def transfers(self, model: LanguageModel, layout: BatchLayout) -> list[Transfer]:
+        """All that the busiest rank sends in a step."""
+        return [Transfer.ring("gradients", 2 * self.gradient_traffic(model, layout).bytes, 2, self.world_size)]
+
+    def busiest_share(self, model: LanguageModel) -> float:
+        """The largest part of the model's layers that one rank runs."""
+        return 1.0
+
+    def pipeline_bubble(self, layout: BatchLayout) -> float:
+        """The part of a step in which a rank waits for other stages."""
+        return 0.0
+
+    def ranks_to_simulate(self, model: LanguageModel) -> list[int]:
+        """One of these needs the most memory. Raise `InputError` if the engine does not run on fake tensors."""
+        return [0]
+
+    def steady_state(self, model: LanguageModel, layout: BatchLayout, rank: int) -> tuple[BatchLayout, int]:
+        """The shortest step that reaches the real one's peak, and the bytes kept for the micro-batches it omits."""
+        return replace(layout, accumulation_steps=min(layout.accumulation_steps, 2)), 0
+
+    def boxes_by_rank(self, model: LanguageModel) -> Iterator[dict[str, list[Box]]]:
+        """The parts of the parameters that each rank holds. Simulated ranks cannot ask each other."""
+        whole = {name: [Box.whole(spec.shape)] for name, spec in model.specs.items()}
+        return (whole for _ in range(self.world_size))
 
     @abstractmethod
     def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> "Engine":

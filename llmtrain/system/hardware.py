@@ -1,6 +1,7 @@
 """What this machine's devices can do, and how much memory they have."""
 
 import platform
+import re
 import resource
 import timeit
 from collections.abc import Iterator
@@ -15,8 +16,31 @@ import torch
 from llmtrain.system import cpu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Peak dense FLOP/s. The first key that occurs in the GPU's name applies.
-_HALF_PRECISION_FLOPS = {"H100 PCIe": 756e12, "NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A type of GPU, by its maker's figures."""
+
+    pattern: str
+    """Matches the name that the driver gives it."""
+    flops: float
+    """Peak dense FLOP/s in half precision."""
+    memory_gb: int
+    link: float
+    """Bytes per second, in one direction, to the other GPUs of its node."""
+
+
+# The first whose pattern matches applies.
+GPUS = {
+    "h100-pcie": Gpu("H100 PCIe", 756e12, 80, 64e9),
+    "h100-nvl": Gpu("H100 NVL", 835e12, 94, 64e9),
+    "h200-nvl": Gpu("H200 NVL", 835e12, 141, 64e9),
+    "h100": Gpu("H100", 989e12, 80, 450e9),
+    "h200": Gpu("H200", 989e12, 141, 450e9),
+    "a100-40gb": Gpu("A100.*40GB", 312e12, 40, 300e9),
+    "a100": Gpu("A100", 312e12, 80, 300e9),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,12 @@ def device_name(device: torch.device) -> str:
     return "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
 
 
+def gpu_type(device: torch.device) -> str | None:
+    """The device's key in `GPUS`, if it has one."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((key for key, gpu in GPUS.items() if re.search(gpu.pattern, name)), None)
+
+
 def processor_name() -> str:
     with suppress(OSError, IndexError):
         model = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip(":\t ")
@@ -51,10 +81,8 @@ def processor_name() -> str:
 @cache
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Peak FLOP/s: the published figure for a known GPU in half precision, or else that of a timed matmul."""
-    if device.type == "cuda" and dtype != torch.float32:
-        name = torch.cuda.get_device_name(device)
-        if known := next((flops for part, flops in _HALF_PRECISION_FLOPS.items() if part in name), None):
-            return known
+    if dtype != torch.float32 and (known := gpu_type(device)):
+        return GPUS[known].flops
     size = 4096 if device.type == "cuda" else 768
     ones = torch.ones(size, size, dtype=dtype if is_native_dtype(dtype, device) else torch.float32, device=device)
     uses_onednn = device.type == "cpu" and ones.dtype == torch.float32 and cpu.prefers_onednn()

@@ -3,11 +3,12 @@
 from llmtrain.data.batches import BatchLayout
 from llmtrain.distributed.mesh import Mesh
 from llmtrain.distributed.world import World
-from llmtrain.engine.base import Backend, Engine, Traffic
+from llmtrain.engine.base import Backend, Engine, Traffic, Transfer
 from llmtrain.engine.deepspeed.engine import Stage0Engine, ZeroEngine
 from llmtrain.engine.deepspeed.settings import accumulates_in_fp32, bucket_size, check_settings, reduction_type
 from llmtrain.engine.memory import MIB, MemoryEstimate, activation_bytes
 from llmtrain.engine.replicated import replicated_memory
+from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 from llmtrain.optim.optimizer import state_bytes
 from llmtrain.system.hardware import DTYPES
@@ -51,6 +52,30 @@ class DeepSpeedBackend(Backend):
         cheaper = f"zero.deepspeed.communication_data_type={compute}"
         return Traffic(size, precision, f"That is twice the traffic of {cheaper}, whose sum is less exact.")
 
+    def transfers(self, model: LanguageModel, layout: BatchLayout) -> list[Transfer]:
+        if not self.stage:
+            return super().transfers(model, layout)
+        zero, ranks, itemsize = self.config.zero, self.world_size, self.run_options.dtype.itemsize
+        steps, blocks = layout.accumulation_steps, model.config.num_layers
+        trained = sum(spec.size for spec in model.specs.values() if spec.trains)
+        reduced, reductions = self.gradient_traffic(model, layout).bytes, blocks * (steps if self.stage > 1 else 1)
+        found = [Transfer.ring("gradients", reduced, reductions, ranks, overlaps=self.stage > 1)]
+        gathered = 2 * steps * itemsize * sum(spec.size for spec in model.specs.values())
+        if self.stage == 3:
+            found.append(Transfer.ring("weights", gathered, 2 * steps * blocks, ranks, overlaps=True))
+        else:
+            found.append(Transfer.ring("weights", itemsize * trained, 1, ranks))
+        if zero.offload_optimizer:  # The gradients of each micro-batch go to the host, whose update reads 16 bytes.
+            moved = (steps * itemsize + 16) * trained + gathered * zero.offload_parameters
+            found.append(Transfer("offloading", moved / ranks, 0, 1, route="host"))
+        return found
+
+    def ranks_to_simulate(self, model: LanguageModel) -> list[int]:
+        raise InputError(
+            f"--simulate cannot run {self.description}, because DeepSpeed does not work on fake tensors. Leave it out "
+            f"for an estimate, or add zero=none parallel.shard={self.world_size}, which shards as stage 3 does."
+        )
+
     def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
         if not self.stage:
             return replicated_memory(self, model, layout).with_overhead(model, self.device)
@@ -73,6 +98,8 @@ class DeepSpeedBackend(Backend):
         activations = activation_bytes(model, self.run_options, layout.micro_batch_size, itemsize)
         if not zero.offload_optimizer:
             fp32_copy = 4 * shard if stage < 3 and not in_fp32 else 0  # These stages update from such a copy.
+            if stage == 3 and self.config.optimizer.name == "muon":  # It steps an eighth of the parameters at a time.
+                fp32_copy = 4 * max(shard // 8, min(max(trained), shard))
             gradients = unreduced + accumulated + fp32_copy
             return MemoryEstimate(weights + gathered_weights, gradients, optimizer, activations)
 

@@ -1,18 +1,22 @@
 """What a layout on the mesh needs in memory and in network traffic."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from llmtrain.data.batches import BatchLayout
 from llmtrain.distributed.mesh import Mesh
+from llmtrain.distributed.sharding import Box
 from llmtrain.distributed.world import World
-from llmtrain.engine.base import Backend, Engine, Traffic
-from llmtrain.engine.memory import MemoryEstimate, activation_bytes
+from llmtrain.engine.base import Backend, Engine, Traffic, Transfer
+from llmtrain.engine.memory import MemoryEstimate
 from llmtrain.engine.mesh.engine import MeshEngine
+from llmtrain.engine.mesh.holdings import Elements, Holdings, count_elements, heaviest_holdings
 from llmtrain.engine.mesh.layouts import check_layout
+from llmtrain.engine.mesh.memory import RankMemory
+from llmtrain.engine.mesh.transfers import step_transfers
 from llmtrain.engine.mesh.partition import Partition
 from llmtrain.models.base import LanguageModel
-from llmtrain.optim.optimizer import state_slots
 
 _MICRO_BATCHES_PER_STAGE = 4  # With this many, the pipeline's bubble is at most a fifth of the step.
 
@@ -56,19 +60,61 @@ class MeshBackend(Backend):
     def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> Engine:
         return MeshEngine(self.partition(model, world.rank), self.config, layout, world)
 
+    def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
+        needs = [self._memory(held, model, layout).estimate() for held in self._holdings(model)]
+        return max(needs, key=lambda need: need.total_on(self.device)).with_overhead(model, self.device)
+
     def gradient_traffic(self, model: LanguageModel, layout: BatchLayout) -> Traffic:
-        partition, mesh = self.partition(model, 0), self.mesh()
-        trained = sum(math.prod(partition.sliced_shape(name)) for name in partition.names if model.specs[name].trains)
+        mesh = self.mesh()
+        trained = max(self._elements(held).trained for held in self._holdings(model))
         reduce_scatters = 0 if mesh.fsdp.size == 1 else 1 if mesh.pipeline > 1 else layout.accumulation_steps
         return Traffic(4 * trained * reduce_scatters + (4 * trained // mesh.fsdp.size if mesh.replicate > 1 else 0))
 
-    def estimate_memory(self, model: LanguageModel, layout: BatchLayout) -> MemoryEstimate:
-        partition, mesh, options = self.partition(model, 0), self.mesh(), self.run_options
-        shards = {name: math.prod(partition.shard(name).shape) for name in partition.names}
-        trained = {name: size for name, size in shards.items() if model.specs[name].trains}
-        state = sum(4 * size * len(state_slots(model.specs[n], self.config.optimizer)) for n, size in trained.items())
-        activations = activation_bytes(model, options, layout.micro_batch_size, options.dtype.itemsize)
-        step = MemoryEstimate(
-            4 * sum(shards.values()), 4 * sum(trained.values()), state, activations // (mesh.tensor * mesh.context)
-        )
-        return step.with_overhead(model, self.device)
+    def transfers(self, model: LanguageModel, layout: BatchLayout) -> list[Transfer]:
+        held = max(self._holdings(model), key=lambda held: held.block_count)
+        return step_transfers(model.config, self.mesh(), self.run_options, layout, held, self._elements(held))
+
+    def busiest_share(self, model: LanguageModel) -> float:
+        if self.config.parallel.pipeline == 1:
+            return 1.0
+        head, layers = model.config.vocab_size / (12 * model.config.hidden_size), model.config.num_layers  # In blocks.
+        return max(held.block_count + head * held.has_head for held in self._holdings(model)) / (layers + head)
+
+    def pipeline_bubble(self, layout: BatchLayout) -> float:
+        waits = self.config.parallel.pipeline - 1
+        return waits / (waits + self.config.parallel.virtual_stages * layout.accumulation_steps)
+
+    def ranks_to_simulate(self, model: LanguageModel) -> list[int]:
+        per_stage = self.world_size // self.config.parallel.pipeline
+        return [held.stage * per_stage for held in self._holdings(model)]
+
+    def steady_state(self, model: LanguageModel, layout: BatchLayout, rank: int) -> tuple[BatchLayout, int]:
+        """A pipeline peaks once it is full and every stage has its gradients."""
+        parallel, stage = self.config.parallel, self.mesh(rank).axis("pipeline").rank
+        if parallel.pipeline == 1:
+            return super().steady_state(model, layout, rank)
+        enough = parallel.pipeline + (parallel.pipeline if parallel.virtual_stages > 1 else 1)
+        short = replace(layout, accumulation_steps=min(layout.accumulation_steps, enough))
+        held = next(held for held in self._holdings(model) if held.stage == stage)
+        omitted = layout.accumulation_steps - short.accumulation_steps
+        return short, omitted * self._memory(held, model, layout).buffers_per_micro_batch
+
+    def boxes_by_rank(self, model: LanguageModel) -> Iterator[dict[str, list[Box]]]:
+        kinds = {name: (spec.shape, model.tensor_parallel_dim(name)) for name, spec in model.specs.items()}
+        examples = {kind: name for name, kind in kinds.items()}
+        per_stage = self.world_size // self.config.parallel.pipeline
+        for rank in range(self.world_size):
+            partition = self.partition(model, rank)
+            if rank % per_stage == 0:
+                names = partition.names
+            boxes = {kind: partition.shard(name) for kind, name in examples.items()}
+            yield {name: [box] for name in names if (box := boxes[kinds[name]]).top < box.bottom}
+
+    def _holdings(self, model: LanguageModel) -> list[Holdings]:
+        return heaviest_holdings(model, self.config.parallel.pipeline, self.config.parallel.virtual_stages)
+
+    def _elements(self, held: Holdings) -> Elements:
+        return count_elements(held.everything, self.config.parallel.tensor, self.mesh().fsdp.size)
+
+    def _memory(self, held: Holdings, model: LanguageModel, layout: BatchLayout) -> RankMemory:
+        return RankMemory(model, held, self.config, self.run_options, layout)

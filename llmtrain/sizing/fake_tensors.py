@@ -77,6 +77,6 @@ def counting_fake_tensors() -> Iterator[MemoryCounter]:
         resize(storage, size)
         counter.resized(storage)
 
-    with patch.object(torch.UntypedStorage, "resize_", counted_resize), FakeTensorMode(allow_non_fake_inputs=True):
-        with counter:
-            yield counter
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    with patch.object(torch.UntypedStorage, "resize_", counted_resize), fake, counter:
+        yield counter

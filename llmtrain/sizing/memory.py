@@ -1,4 +1,4 @@
-"""Whether a run fits in memory, and which settings would make it fit. The estimates come from the backends."""
+"""Whether a run fits in memory. The estimates come from the backends."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -8,14 +8,13 @@ import torch
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import BatchLayout
 from llmtrain.distributed.world import World
-from llmtrain.engine import Alternative, alternatives, select_backend
+from llmtrain.engine import select_backend
 from llmtrain.engine.base import Backend
 from llmtrain.errors import InputError
+from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.system.console import format_bytes
-from llmtrain.system.hardware import Memory, gpu_memory, host_memory
-
-_CHECKPOINTING = "train.gradient_checkpointing=true"
+from llmtrain.models.lora import add_adapters
+from llmtrain.system.hardware import Memory, gpu_memory, gpu_type, host_memory
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,17 @@ class Cluster:
     """The memory of one device. On a CPU it is the same as `host`."""
     host: Memory
     """One rank's share of its node's memory."""
+    gpu_type: str | None = None
+    """A key of `hardware.GPUS`, if the type is known."""
+    network_gbps: float | None = None
+    """The network bandwidth of one node, if it is known."""
 
     @staticmethod
     def like_this_node(device: torch.device, size: int, ranks_per_node: int) -> "Cluster":
         whole = host_memory()
         host = Memory(whole.total // ranks_per_node, whole.available // ranks_per_node)
-        return Cluster(device, size, ranks_per_node, gpu_memory(device) if device.type == "cuda" else host, host)
+        memory = gpu_memory(device) if device.type == "cuda" else host
+        return Cluster(device, size, ranks_per_node, memory, host, gpu_type(device))
 
     @staticmethod
     def of(world: World) -> "Cluster":
@@ -51,6 +55,14 @@ def _smallest(memories: tuple[Memory, ...]) -> Memory:
     return Memory(min(memory.total for memory in memories), min(memory.available for memory in memories))
 
 
+def new_model(config: Config) -> LanguageModel:
+    """The run's model on the meta device, as it is before an engine splits it."""
+    model = build_model(config.model)
+    if config.lora.rank:
+        add_adapters(model, config.lora)
+    return model
+
+
 def fits(model: LanguageModel, config: Config, layout: BatchLayout, cluster: Cluster) -> bool:
     need = cluster.backend(config).estimate_memory(model, layout)
     return need.total_on(cluster.device) <= cluster.memory.available and need.offloaded <= cluster.host.available
@@ -64,54 +76,14 @@ def largest_micro_batch(model: LanguageModel, config: Config, cluster: Cluster) 
     return layout(largest).micro_batch_size if largest else 0
 
 
-def cheapest_overrides(model: LanguageModel, config: Config, cluster: Cluster) -> list[str] | None:
-    """The cheapest settings that fit. Sharding is tried first, then gradient checkpointing, and offloading last."""
-    candidates: list[tuple[Alternative, list[str]]] = [(other, []) for other in alternatives(config)]
-    candidates += [(other, [_CHECKPOINTING]) for other in alternatives(_with_checkpointing(config))]
-    for other, checkpointing in sorted(candidates, key=lambda candidate: candidate[0].offloads):
-        if size := largest_micro_batch(model, other.config, cluster):
-            return [f"{other.group}={other.option}", f"train.micro_batch_size={size}", *checkpointing]
-    return None
+def with_checkpointing(config: Config, every: bool | int = True) -> Config:
+    return replace(config, train=replace(config.train, gradient_checkpointing=every))
 
 
-def _with_checkpointing(config: Config) -> Config:
-    return replace(config, train=replace(config.train, gradient_checkpointing=True))
-
-
-def advice(model: LanguageModel, config: Config, cluster: Cluster) -> str:
-    """Say what makes the run fit on these devices, or else how many devices it takes."""
-    if overrides := cheapest_overrides(model, config, cluster):
-        return f"It should fit with: {' '.join(overrides)}"
-    sharded = [other for other in alternatives(_with_checkpointing(config)) if not other.offloads][-1]
-    for size in (cluster.size << doublings for doublings in range(1, 12)):
-        if largest_micro_batch(model, sharded.config, replace(cluster, size=size)):
-            return (
-                f"Use a smaller model or data.seq_len, or {size} devices with this much memory each, with "
-                f"{sharded.group}={sharded.option} {_CHECKPOINTING}."
-            )
-    return "Use a smaller model or data.seq_len, or larger devices."
-
-
-def advice_after_oom(model: LanguageModel, config: Config, layout: BatchLayout, cluster: Cluster) -> str:
-    """The estimate was too low, so advise as if there were clearly less memory than it asked for."""
-    estimate = cluster.backend(config).estimate_memory(model, layout).total_on(cluster.device)
-    less = replace(cluster.memory, available=min(cluster.memory.available, int(0.85 * estimate)))
-    return advice(model, config, replace(cluster, memory=less))
-
-
-def refuse_if_too_large(model: LanguageModel, config: Config, layout: BatchLayout, cluster: Cluster) -> None:
-    need, device = cluster.backend(config).estimate_memory(model, layout), cluster.device
-    parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in vars(need).items() if size)
-    for needed, available, where in (
-        (need.total_on(device), cluster.memory.available, "GPU memory" if device.type == "cuda" else "memory"),
-        (need.offloaded, cluster.host.available, "host memory"),
-    ):
-        if needed > available:
-            parameters = sum(spec.size for spec in model.specs.values())
-            each = f" on each of {cluster.size} ranks" if cluster.size > 1 else ""
-            raise InputError(
-                f"{parameters:,} parameters need about {format_bytes(needed)} of {where}{each} "
-                f"({parts}), and {format_bytes(available)} is available.\n"
-                f"{advice(model, config, cluster)}\n"
-                "To try the recipe here, add +debug=tiny. To start regardless, set train.memory_check=false."
-            )
+def checkpointing_choices(model: LanguageModel, config: Config, cluster: Cluster) -> list[bool | int]:
+    """Off, every second block and every block, unless the architecture has no gradient checkpointing."""
+    try:
+        model.check_run(cluster.backend(with_checkpointing(config)).run_options)
+    except InputError:
+        return [False]
+    return [False, 2, True]

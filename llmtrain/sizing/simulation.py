@@ -20,10 +20,9 @@ from llmtrain.distributed.world import World
 from llmtrain.engine.base import Backend
 from llmtrain.engine.mesh.groups import process_groups
 from llmtrain.errors import InputError, first_line
-from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
-from llmtrain.models.lora import add_adapters
 from llmtrain.sizing.fake_tensors import counting_fake_tensors
+from llmtrain.sizing.memory import new_model
 from llmtrain.sizing.stand_ins import standing_in_for
 from llmtrain.system.rank_info import RankInfo
 
@@ -77,7 +76,7 @@ def simulate_rank(backend: Backend, layout: BatchLayout, rank: int) -> Simulated
 
 
 def _run_step(backend: Backend, layout: BatchLayout, rank: int) -> SimulatedRank:
-    config, model, untouched = backend.config, _new_model(backend), _new_model(backend)
+    config, model, untouched = backend.config, new_model(backend.config), new_model(backend.config)
     short, omitted_bytes = backend.steady_state(untouched, layout, rank)
     place = RankInfo(rank, backend.world_size)
     world = _SimulatedWorld(place, torch.device("cpu"), boxes_by_rank=partial(backend.boxes_by_rank, untouched))
@@ -100,13 +99,6 @@ def _run_step(backend: Backend, layout: BatchLayout, rank: int) -> SimulatedRank
     return SimulatedRank(rank, short.accumulation_steps, counter.peak + omitted_bytes)
 
 
-def _new_model(backend: Backend) -> LanguageModel:
-    model = build_model(backend.config.model)
-    if backend.config.lora.rank:
-        add_adapters(model, backend.config.lora)
-    return model
-
-
 def _isolate() -> None:
     """Leave this machine's GPUs alone, and keep torch's remarks about fake tensors from the user."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -117,5 +109,5 @@ def _isolate() -> None:
 def _cannot_simulate(backend: Backend, reason: str) -> InputError:
     return InputError(
         f"model.family={backend.config.model.family} could not be simulated ({reason}). Fake tensors have no values, "
-        "so code that depends on values, such as the routing to experts, cannot run. Leave out --simulate for an estimate."
+        "so code that depends on values cannot run. Leave out --simulate for an estimate."
     )

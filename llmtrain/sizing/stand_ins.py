@@ -97,8 +97,11 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """A GPU's kernel does dropout without keeping the scores, but in fp32 it has no grouped-query attention."""
     if q.dtype == torch.float32 and (group := q.shape[-3] // k.shape[-3]) > 1:
         k, v = k.repeat_interleave(group, -3), v.repeat_interleave(group, -3)
-    return _attention(q, k, v, **options | {"dropout_p": 0.0})
+    options["dropout_p"] = 0.0
+    return _attention(q, k, v, **options)
 
 
 def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: attention.Documents) -> Tensor:
-    return attention.attend(*(x[None] for x in (q, *attention._repeat_kv(q, k, v))), dropout)[0]
+    """A GPU attends to all documents in one call, with the key and value heads repeated."""
+    k, v = attention._repeat_kv(q, k, v)
+    return attention.attend(q[None], k[None], v[None], dropout)[0]

@@ -1,6 +1,6 @@
 """`llmtrain plan`: a run's size, length and memory, on these devices or described ones. Nothing is allocated."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
+from llmtrain.data.batches import BatchLayout
 from llmtrain.data.corpus import CorpusFiles
 from llmtrain.data.order import Order, Phase
 from llmtrain.engine import Alternative, alternatives
@@ -18,8 +19,11 @@ from llmtrain.models.weights.base_files import CONFIG
 from llmtrain.models.weights.merging import ADAPTER_CONFIG
 from llmtrain.models.weights.published import published_architecture
 from llmtrain.sizing import memory
+from llmtrain.sizing.advice import Advisor
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
+from llmtrain.sizing.ranking import Candidate, fastest_layouts
+from llmtrain.sizing.speed import CostModel, StepCost
 from llmtrain.storage import hub
 from llmtrain.system.console import logger
 from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer
@@ -28,7 +32,7 @@ from llmtrain.training.resolve.model import ModelResolver
 from llmtrain.training.timeline import Timeline
 
 
-def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
+def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any]:
     """Return the figures that `plan --json` prints."""
     config, model, timeline = _resolve_without_data(job, cluster.device)
     cluster.backend(config).check_model(model)
@@ -43,6 +47,20 @@ def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
     snapshot = size.snapshot_bytes(cluster.size, 1) if config.checkpoint.background else 0
     saves_mid_run = 0 < config.checkpoint.every < timeline.steps or config.checkpoint.milestones
     snapshot_on_device = snapshot if cluster.device.type == "cpu" and saves_mid_run else 0
+    peak, fits = (
+        libraries + need.total_on(cluster.device) + snapshot_on_device,
+        memory.fits(model, config, layout, cluster),
+    )
+    estimate, simulation = {"peak_bytes_per_device": peak, "fits": fits}, None
+    if simulate:
+        simulation = _simulate(model, config, layout, cluster)
+        used = simulation["tensor_bytes"] + need.overhead
+        peak, fits = libraries + used + snapshot_on_device, used <= cluster.memory.available
+
+    # Whether the run is compiled depends on its engine, so layouts are compared with the key as it was given.
+    undecided = replace(config, train=replace(config.train, compile=job.config.train.compile))
+    advisor, costs = Advisor(model, undecided, cluster, job.overridden_keys), CostModel.of(model, config, cluster)
+    layouts = fastest_layouts(model, undecided, cluster)
     return {
         "parameters": sum(spec.size for spec in specs),
         "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
@@ -66,13 +84,53 @@ def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
         "traffic_remark": traffic.remark,
         "bytes_per_device": vars(need) | {"libraries": libraries},
         "background_save_bytes": snapshot,
-        "peak_bytes_per_device": libraries + need.total_on(cluster.device) + snapshot_on_device,
+        "peak_bytes_per_device": peak,
         "available_bytes_per_device": cluster.memory.available + libraries,
-        "fits": memory.fits(model, config, layout, cluster),
+        "fits": fits,
+        "estimate": estimate,
+        "simulation": simulation,
         "stages": [_describe(other, model, cluster, libraries) for other in alternatives(config)],
-        "suggestion": memory.cheapest_overrides(model, config, cluster),
-        "advice": memory.advice(model, config, cluster),
+        "suggestion": advisor.cheapest_overrides,
+        "advice": advisor.advice(),
+        "speed": _speed(costs.of_step(cluster.backend(undecided), layout), layout, cluster.size, cluster, timeline),
+        "layouts": [_ranked(candidate, advisor, timeline, libraries) for candidate in layouts],
+        "assumptions": costs.assumptions(),
     }
+
+
+def _simulate(model: LanguageModel, config: Config, layout: BatchLayout, cluster: Cluster) -> dict[str, Any]:
+    from llmtrain.sizing.simulation import simulate
+
+    ranks = simulate(cluster.backend(config), model, layout)
+    return {"tensor_bytes": max(rank.tensor_bytes for rank in ranks), "ranks": [asdict(rank) for rank in ranks]}
+
+
+def _speed(cost: StepCost, layout: BatchLayout, devices: int, cluster: Cluster, timeline: Timeline) -> dict[str, Any]:
+    hours = cost.seconds * timeline.steps / 3600
+    working = devices * min(layout.global_batch_size, layout.data_parallel_size) // layout.data_parallel_size
+    return {
+        "step_seconds": cost.seconds,
+        "days": hours / 24,
+        "gpu_hours": hours * devices,
+        "mfu": cost.mfu,
+        "sent_bytes_per_step": sum(cost.sent_bytes.values()),
+        "sent_bytes_by_purpose": cost.sent_bytes,
+        "pipeline_bubble": cost.bubble,
+        "idle_devices": cluster.size - working,
+        "padding_sequences": layout.padding,
+    }
+
+
+def _ranked(candidate: Candidate, advisor: Advisor, timeline: Timeline, libraries: int) -> dict[str, Any]:
+    backend, layout, cluster = candidate.backend, candidate.layout, advisor.cluster
+    return {
+        "overrides": advisor.overrides_for(candidate),
+        "description": backend.description,
+        "devices": backend.world_size,
+        "micro_batch_size": layout.micro_batch_size,
+        "gradient_checkpointing": backend.config.train.gradient_checkpointing,
+        "peak_bytes_per_device": libraries + backend.estimate_memory(advisor.model, layout).total_on(cluster.device),
+    } | _speed(candidate.cost, layout, backend.world_size, cluster, timeline)
 
 
 def _describe(other: Alternative, model: LanguageModel, cluster: Cluster, libraries: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class DeepSpeedBackend(Backend):
 
     @property
     def description(self) -> str:
-        return f"ZeRO stage {self.stage}"
+        return f"ZeRO stage {self.stage}{', offloaded' * self.config.zero.offload_optimizer}"
 
     @property
     def shards_weights(self) -> bool:

@@ -14,8 +14,8 @@ from llmtrain.engine.mesh.engine import MeshEngine
 from llmtrain.engine.mesh.holdings import Elements, Holdings, count_elements, heaviest_holdings
 from llmtrain.engine.mesh.layouts import check_layout
 from llmtrain.engine.mesh.memory import RankMemory
-from llmtrain.engine.mesh.transfers import step_transfers
 from llmtrain.engine.mesh.partition import Partition
+from llmtrain.engine.mesh.transfers import step_transfers
 from llmtrain.models.base import LanguageModel
 
 _MICRO_BATCHES_PER_STAGE = 4  # With this many, the pipeline's bubble is at most a fifth of the step.

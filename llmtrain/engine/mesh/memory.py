@@ -71,6 +71,8 @@ class RankMemory:
         gathered = itemsize * (root.total + 2 * block.total)
         before_backward = gathered if self._fsdp > 1 else itemsize * self._all.total
         yield _Moment(before_backward, earlier, stored + self._loss())
+        if self._fsdp > 1:  # While the last block is unpacked, its message and the one before it are both alive.
+            yield _Moment(gathered + itemsize * block.total, earlier, stored)
 
         # The head's gradient waits for the root's turn, and a block's fp32 gradient is reduced during the next block.
         in_flight = itemsize * (self._head.trained + block.trained) + self._reducing(block.trained)
@@ -117,7 +119,7 @@ class RankMemory:
 
     def _in_backward(self) -> int:
         """The gradients of a block's activations, and with checkpointing the recomputed activations."""
-        return self._block_activations // 3 + self._block_activations * (self._options.checkpoint_every == 1)
+        return self._block_activations // 2 + self._block_activations * (self._options.checkpoint_every == 1)
 
     def _loss(self) -> int:
         """The logits, the head's fp32 gradient and a chunk's share of it, and the gathered input with its gradient."""

@@ -16,7 +16,7 @@ from llmtrain.errors import Failure, first_line
 from llmtrain.result import TrainResult
 from llmtrain.run_dir import files as run_files
 from llmtrain.run_dir.lock import FolderLock
-from llmtrain.sizing.memory import advice_after_oom
+from llmtrain.sizing.advice import Advisor
 from llmtrain.training import summary
 from llmtrain.training.build import build_trainer, initial_train_state
 from llmtrain.training.recovery.divergence import Diverged
@@ -68,5 +68,5 @@ def _attempt(
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise
         cause = ". ".join(first_line(error).rpartition("Allocator: ")[2].split(". ")[:2])
-        advice = advice_after_oom(run.spec.model, run.config, run.layout, run.cluster)
+        advice = Advisor(run.spec.model, run.config, run.cluster, job.overridden_keys).advice_after_oom(run.layout)
         raise Failure(f"The run is out of memory ({cause}). {advice}") from None

@@ -17,6 +17,7 @@ from llmtrain.errors import InputError
 from llmtrain.monitor.trackers import check_trackers
 from llmtrain.run_dir.state import RunState
 from llmtrain.sizing import disk, memory
+from llmtrain.sizing.advice import Advisor
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModelLocator, names_of
 from llmtrain.training.resolve.model import ModelResolver, ModelSpec
@@ -91,7 +92,7 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
     with world.fail_together():
         cluster.backend(config).check_model(spec.model)
     layout = auto.batch_layout(spec.model, config, cluster)
-    check_memory = partial(memory.refuse_if_too_large, spec.model, config, layout, cluster)
+    check_memory = partial(Advisor(spec.model, config, cluster, job.overridden_keys).refuse_if_too_large, layout)
     with world.fail_together():
         cluster.backend(config).check_settings(layout)
         if config.train.memory_check and not saved:

@@ -1,6 +1,7 @@
 # @package _global_
 # Shrinks any recipe so that it runs in seconds on a CPU.
 # It keeps the model family, ZeRO stage, precision, LoRA, optimizer and scheduler.
+# It drops the recipe's parallel layout, which needs a cluster. Keys that you add, such as parallel.shard=2, still apply.
 model:
   init_from: null
   vocab_size: 0
@@ -19,6 +20,12 @@ data:
 train:
   steps: 10
   global_batch_size: 8
+parallel:
+  shard: 1
+  tensor: 1
+  context: 1
+  pipeline: 1
+  virtual_stages: 1
 eval:
   max_tokens: 1024
 log:

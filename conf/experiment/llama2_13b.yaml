@@ -1,0 +1,32 @@
+# @package _global_
+# LLaMA2-13B as published: 2T tokens in batches of 4M tokens. Add data.path, and data.tokenizer if the data is text.
+# The layout is for 64 GPUs of 80 GB, eight to a node. For another cluster, ask `llmtrain plan`.
+defaults:
+  - override /model: llama2_13b
+  - override /optimizer: adamw
+  - override /scheduler: cosine
+  - override /zero: none
+
+parallel:
+  shard: 8  # Each node holds one replica.
+data:
+  seq_len: 4096
+train:
+  tokens: 2_000_000_000_000
+  global_batch_size: 1024
+  micro_batch_size: 1
+  precision: bf16
+  grad_clip: 1.0
+optimizer:
+  lr: 3.0e-4
+  betas: [0.9, 0.95]
+  eps: 1.0e-5
+  weight_decay: 0.1
+scheduler:
+  warmup_steps: 2000
+  min_lr: 3.0e-5
+eval:
+  every: 1000
+  max_tokens: 4_194_304
+checkpoint:
+  every: 10_000

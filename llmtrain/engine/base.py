@@ -43,7 +43,7 @@ class Transfer:
     stride: int = 1
     route: Literal["ring", "direct", "host"] = "ring"
     overlaps: bool = False
-    """Whether the rank can compute in the meantime."""
+    """Whether it is spread over the whole step, with computation to hide behind."""
 
     @staticmethod
     def ring(purpose: str, size: float, count: int, ranks: int, stride: int = 1, overlaps: bool = False) -> "Transfer":
@@ -105,7 +105,8 @@ class Backend(ABC):
 
     def transfers(self, model: LanguageModel, layout: BatchLayout) -> list[Transfer]:
         """All that the busiest rank sends in a step."""
-        return [Transfer.ring("gradients", 2 * self.gradient_traffic(model, layout).bytes, 2, self.world_size)]
+        size, overlaps = 2 * self.gradient_traffic(model, layout).bytes, layout.accumulation_steps == 1
+        return [Transfer.ring("gradients", size, 2, self.world_size, overlaps=overlaps)]
 
     def busiest_share(self, model: LanguageModel) -> float:
         """The largest part of the model's layers that one rank runs."""

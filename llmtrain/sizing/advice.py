@@ -17,7 +17,7 @@ from llmtrain.sizing.memory import (
     new_model,
     with_checkpointing,
 )
-from llmtrain.sizing.ranking import Candidate, fastest_layouts
+from llmtrain.sizing.ranking import Candidate, device_counts, fastest_layouts
 from llmtrain.system.console import format_bytes
 
 
@@ -84,6 +84,11 @@ class Advisor:
             return self.overrides_for(ranked[0])
         return fitting or self._first_that_fits(sorted(others, key=lambda other: other.offloads))
 
+    def ranking(self) -> list[Candidate]:
+        """The fastest layouts that fit, including those that leave some devices idle."""
+        sizes = device_counts(self.config, self.cluster)
+        return fastest_layouts(self.model, self.config, self.cluster, sizes) if len(sizes) > 1 else self._fastest
+
     def overrides_for(self, candidate: Candidate) -> list[str]:
         chosen, devices = replace(candidate.alternative, config=candidate.backend.config), candidate.backend.world_size
         is_part_of_a_node = devices < self.cluster.ranks_per_node
@@ -93,7 +98,7 @@ class Advisor:
 
     @cached_property
     def _fastest(self) -> list[Candidate]:
-        return fastest_layouts(self.model, self.config, self.cluster, on_all_devices=True)
+        return fastest_layouts(self.model, self.config, self.cluster, [self.cluster.size])
 
     @cached_property
     def _leanest_config(self) -> Config:

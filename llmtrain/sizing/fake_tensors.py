@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-
-_aten = torch.ops.aten
 
 
 class MemoryCounter(TorchDispatchMode):
@@ -32,10 +29,7 @@ class MemoryCounter(TorchDispatchMode):
             return args[0]
         if _only_writes_values(func):
             return args[0] if func._schema.returns else None
-        if func is _aten.split.Tensor and not isinstance(args[0], FakeTensor) and args[0].is_meta:
-            with no_dispatch():  # FSDP cuts each parameter into a piece per rank. Making them all fake takes minutes.
-                return func(*args, **kwargs or {})
-        if func is _aten.mm.dtype:  # The fake operator insists on a GPU.
+        if func is torch.ops.aten.mm.dtype:  # The fake operator insists on a GPU.
             result = args[0].new_empty(len(args[0]), args[1].shape[1], dtype=args[2])
         else:
             result = func(*args, **kwargs or {})
@@ -61,7 +55,7 @@ class MemoryCounter(TorchDispatchMode):
 
 @cache
 def _only_writes_values(func: Any) -> bool:
-    """Such an operator allocates nothing, so it is skipped. Some take far longer to fake than all others together."""
+    """Such an operator allocates nothing, so it is skipped, which saves time."""
     name = func.overloadpacket.__name__
     if func.namespace == "fsdp":
         return name in ("chunk_cat", "split_with_sizes_copy")

@@ -27,14 +27,11 @@ class Candidate:
     cost: StepCost
 
 
-def fastest_layouts(
-    model: LanguageModel, config: Config, cluster: Cluster, *, on_all_devices: bool = False
-) -> list[Candidate]:
+def fastest_layouts(model: LanguageModel, config: Config, cluster: Cluster, sizes: list[int]) -> list[Candidate]:
     """Each backend and plain sharding if they fit, and the fastest layouts with model parallelism.
 
-    They leave some memory free, unless none can.
+    Each uses one of `sizes` as its number of devices. They leave some memory free, unless none can.
     """
-    sizes = [cluster.size] if on_all_devices else _device_counts(config, cluster)
     layouts = [
         (one, size) for size in sizes for one in (*alternatives(config), *mesh_alternatives(config, model, size))
     ]
@@ -61,7 +58,7 @@ def _kind(alternative: Alternative) -> _Kind:
     return _Kind(alternative.option, parallel.devices > 1, (parallel.tensor, parallel.context, parallel.pipeline))
 
 
-def _device_counts(config: Config, cluster: Cluster) -> list[int]:
+def device_counts(config: Config, cluster: Cluster) -> list[int]:
     """All devices, and fewer whole nodes where that gives a rounder number or one device for each sequence."""
     size = cluster.size
     counts = {size - size % (1 << power) for power in range(size.bit_length())}

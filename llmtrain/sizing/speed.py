@@ -77,7 +77,8 @@ class CostModel:
             f"{_HOST_BANDWIDTH / 1e9:g} GB/s.",
             f"A message takes {_LATENCY_IN_NODE * 1e6:g} microseconds in a node, and {_LATENCY_BETWEEN_NODES * 1e6:g} "
             "between nodes.",
-            f"Computation hides {_OVERLAP:.0%} of the sharding traffic of each micro-batch, and no other traffic.",
+            f"Computation hides {_OVERLAP:.0%} of the weights and gradients sent for every micro-batch, "
+            "and no other traffic.",
             "The optimizer's update on the device, validation, saves and failures take no time.",
         ]
 

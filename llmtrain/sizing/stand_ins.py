@@ -1,4 +1,4 @@
-"""Replacements, during a simulation, for the few functions that need real values or a real GPU.
+"""Replacements, during a simulation, for the few functions that need real values or a real GPU, or are slow.
 
 Fake tensors are on the CPU, since autograd refuses a device that the machine lacks. Each replacement keeps in memory
 what the original would.
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.pipelining import PipelineStage
 
 from llmtrain.engine import replicated
@@ -32,6 +33,7 @@ def standing_in_for(device: torch.device) -> Iterator[None]:
         (dist, "batch_isend_irecv", lambda operations: [_Message(operations)]),
         # The stages vote on whether they all know their shapes, and ours do.
         (PipelineStage, "_warmup_backward_result", lambda *_, **__: np.ones(1)),
+        (_fsdp_param, "_chunk_with_empty", _shards),
         (cpu, "release_freed_memory", lambda: None),
     ]
     if device.type == "cuda":
@@ -51,6 +53,14 @@ def standing_in_for(device: torch.device) -> Iterator[None]:
 def _one_document_per_sequence(segments: Tensor) -> attention.Documents:
     """Fused attention needs the same memory wherever the documents end."""
     return attention.Documents([segments.shape[1]] * len(segments), segments.new_empty(len(segments) + 1))
+
+
+def _shards(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+    """FSDP cuts each parameter for every rank, which takes minutes on fake tensors. Equal shards can be one tensor."""
+    size = -(-tensor.shape[dim] // num_chunks)
+    full, rest = divmod(tensor.shape[dim], size)
+    shards = [tensor.narrow(dim, 0, size)] * full + [tensor.narrow(dim, 0, rest)] * bool(rest)
+    return shards + [tensor.new_empty(0)] * (num_chunks - len(shards))
 
 
 class _Replica(nn.Module):

@@ -22,7 +22,7 @@ from llmtrain.sizing import memory
 from llmtrain.sizing.advice import Advisor
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
-from llmtrain.sizing.ranking import Candidate, fastest_layouts
+from llmtrain.sizing.ranking import Candidate
 from llmtrain.sizing.speed import CostModel, StepCost
 from llmtrain.storage import hub
 from llmtrain.system.console import logger
@@ -60,7 +60,6 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
     # Whether the run is compiled depends on its engine, so layouts are compared with the key as it was given.
     undecided = replace(config, train=replace(config.train, compile=job.config.train.compile))
     advisor, costs = Advisor(model, undecided, cluster, job.overridden_keys), CostModel.of(model, config, cluster)
-    layouts = fastest_layouts(model, undecided, cluster)
     return {
         "parameters": sum(spec.size for spec in specs),
         "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
@@ -93,7 +92,7 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
         "suggestion": advisor.cheapest_overrides,
         "advice": advisor.advice(),
         "speed": _speed(costs.of_step(cluster.backend(undecided), layout), layout, cluster.size, cluster, timeline),
-        "layouts": [_ranked(candidate, advisor, timeline, libraries) for candidate in layouts],
+        "layouts": [_ranked(candidate, advisor, timeline, libraries) for candidate in advisor.ranking()],
         "assumptions": costs.assumptions(),
     }
 

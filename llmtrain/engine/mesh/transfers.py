@@ -20,7 +20,7 @@ def step_transfers(
     found = [
         Transfer.ring("weights", gathers * itemsize * elements.total, gathers * blocks, fsdp, tensor, overlaps),
         Transfer.ring("gradients", reductions * 4 * elements.trained, reductions * blocks, fsdp, tensor, overlaps),
-        Transfer.ring("gradients", 2 * 4 * elements.trained / fsdp, 2, mesh.replicate, fsdp * tensor),
+        Transfer.ring("gradients", 2 * 4 * elements.trained / fsdp, 2, mesh.replicate, fsdp * tensor, steps == 1),
     ]
 
     residual = layout.micro_batch_size * options.seq_len * model.hidden_size * itemsize / (tensor * context)

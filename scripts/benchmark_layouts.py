@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/benchmark_layouts.py [--only memory | --only speed]
 
-Every run is the real command. On a CPU, memory is the peak resident memory of the largest rank, including the libraries.
+Every run is the real command. On a CPU, memory is the peak resident memory of the largest rank, with the libraries.
 On a GPU, it is the peak that torch reserved on rank 0, and the machine needs four GPUs.
 """
 

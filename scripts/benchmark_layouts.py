@@ -47,25 +47,27 @@ def print_memory() -> None:
         print(f"| `parallel.{axis}` | {alone >> 20:,} | {' | '.join(cells)} |", flush=True)
 
 
-def print_speed(rounds: int) -> None:
+def print_speed(shapes: list[str], precision: str, rounds: int) -> None:
     """The layouts take turns, because a shared CPU's speed drifts."""
     print("| Shape | Precision | `zero=stage3`, tokens/s | `parallel.shard=2` | Speedup |\n|---|---|--:|--:|--:|")
-    for name, shape in SPEED_SHAPES.items():
-        for precision in ("fp32", "bf16"):
-            settings = f"{shape} train.precision={precision} train.global_batch_size=8 train.steps=8 run.devices=2"
-            speeds: dict[str, list[float]] = {"zero=stage3": [], "parallel.shard=2": []}
-            for layout in [*speeds] * rounds:
-                speeds[layout] += [line["tokens_per_s"] for line in run(f"{settings} {layout}")[0][WARMUP_STEPS:]]
-            zero, fsdp = map(statistics.median, speeds.values())
-            print(f"| {name} | {precision} | {zero:,.0f} | {fsdp:,.0f} | {fsdp / zero:.2f} |", flush=True)
+    common = f"train.precision={precision} train.global_batch_size=8 train.steps=8 run.devices=2"
+    for shape in shapes:
+        speeds: dict[str, list[float]] = {"zero=stage3": [], "parallel.shard=2": []}
+        for layout in [*speeds] * rounds:
+            lines, _ = run(f"{SPEED_SHAPES[shape]} {common} {layout}")
+            speeds[layout] += [line["tokens_per_s"] for line in lines[WARMUP_STEPS:]]
+        zero, fsdp = map(statistics.median, speeds.values())
+        print(f"| {shape} | {precision} | {zero:,.0f} | {fsdp:,.0f} | {fsdp / zero:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["memory", "speed"], help="measure only this")
+    parser.add_argument("--shapes", nargs="+", choices=SPEED_SHAPES, default=[*SPEED_SHAPES], help="the shapes to time")
+    parser.add_argument("--precision", default="fp32", help="the precision of the timed runs")
     parser.add_argument("--rounds", type=int, default=2, help="how many runs of each layout are timed")
     options = parser.parse_args()
     if options.only != "speed":
         print_memory()
     if options.only != "memory":
-        print_speed(options.rounds)
+        print_speed(options.shapes, options.precision, options.rounds)

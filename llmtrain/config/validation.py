@@ -92,7 +92,7 @@ def check_combination(config: Config) -> None:
         layout = " ".join(parallel.overrides())
         raise InputError(
             f"{layout} cannot be combined with ZeRO stage {zero.stage}. Try zero=none {layout}. "
-            "There, parallel.shard does the job of ZeRO stage 3."
+            "With zero=none, parallel.shard does the job of ZeRO stage 3."
         )
     for first, last in config.train.skip_batches:
         if first > last:

@@ -73,7 +73,7 @@ class BatchLayout:
 
     def __str__(self) -> str:
         ranks, steps = (
-            format_count(self.data_parallel_size, "rank"),
+            format_count(self.data_parallel_size, "data-parallel rank"),
             format_count(self.accumulation_steps, "accumulation step"),
         )
         return f"{ranks} x {steps} x micro-batch {self.micro_batch_size}"

@@ -2,6 +2,7 @@
 
 import atexit
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from llmtrain.errors import Failure, failure_from_status, first_line
 from llmtrain.system import cpu
 from llmtrain.system.process import require_open_files
 from llmtrain.system.rank_info import RankInfo
+
+_PEERS_PER_ROUND = 32
 
 Item = TypeVar("Item")
 
@@ -90,10 +93,14 @@ class World:
     def exchange(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None:
         """Send tensors to other ranks and receive into others. Each pair of ranks must list them in the same order."""
         buffers = [(rank, target.contiguous()) for rank, target in receives]
-        operations = [dist.P2POp(dist.isend, tensor, rank) for rank, tensor in sends]
-        operations += [dist.P2POp(dist.irecv, buffer, rank) for rank, buffer in buffers]
-        for work in dist.batch_isend_irecv(operations) if operations else []:
-            work.wait()
+        # NCCL may hang on a batch with hundreds of peers. With XOR, both ranks of a pair get the same round.
+        rounds: dict[int, list[dist.P2POp]] = defaultdict(list)
+        for operation, tensors in ((dist.isend, sends), (dist.irecv, buffers)):
+            for peer, tensor in tensors:
+                rounds[(self.rank ^ peer) // _PEERS_PER_ROUND].append(dist.P2POp(operation, tensor, peer))
+        for number in sorted(rounds):
+            for work in dist.batch_isend_irecv(rounds[number]):
+                work.wait()
         for (_, target), (_, buffer) in zip(receives, buffers, strict=True):
             if buffer is not target:
                 target.copy_(buffer)

@@ -131,7 +131,7 @@ class Backend(ABC):
 
     @abstractmethod
     def build_engine(self, model: LanguageModel, layout: BatchLayout, world: World) -> "Engine":
-        """Materialise the meta-device model and return its engine. The weights are undefined until `Engine.write`."""
+        """Materialise the meta-device model and return its engine. The weights are undefined until they are loaded."""
 
 
 class LossModule(nn.Module):

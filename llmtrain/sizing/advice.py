@@ -30,6 +30,16 @@ class Advisor:
     cluster: Cluster
     typed_keys: Container[str]
 
+    def refuse_unsuitable_layout(self) -> None:
+        """The backend suggests the nearest layout that works, but it knows nothing about memory."""
+        try:
+            self.cluster.backend(self.config).check_model(self.model)
+        except InputError as error:
+            advice = "No layout fits in the memory of these devices. To try the recipe here, add +debug=tiny."
+            if self._fastest:
+                advice = f"The fastest layout that fits in memory: {' '.join(self.overrides_for(self._fastest[0]))}"
+            raise InputError(f"{error}\n{advice}") from None
+
     def refuse_if_too_large(self, layout: BatchLayout) -> None:
         cluster = self.cluster
         need, device = cluster.backend(self.config).estimate_memory(self.model, layout), cluster.device

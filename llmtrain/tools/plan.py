@@ -35,7 +35,7 @@ from llmtrain.training.timeline import Timeline
 def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any]:
     """Return the figures that `plan --json` prints."""
     config, model, timeline = _resolve_without_data(job, cluster.device)
-    cluster.backend(config).check_model(model)
+    Advisor(model, config, cluster, job.overridden_keys).refuse_unsuitable_layout()
     layout = auto.batch_layout(model, config, cluster)
     config = auto.with_execution_settings(config, model, layout, cluster, timeline.total_tokens, saved=None)
     backend = cluster.backend(config)
@@ -78,6 +78,7 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
         "micro_batch_size": layout.micro_batch_size,
         "passes": layout.accumulation_steps,
         "layout": str(layout),
+        "description": backend.description,
         "reduction_type": traffic.precision,
         "reduced_bytes_per_step": traffic.bytes,
         "traffic_remark": traffic.remark,

@@ -77,6 +77,7 @@ def _training_rows(run: ResolvedRun) -> Rows:
     config, timeline, device, backend = run.config, run.timeline, run.cluster.device, run.cluster.backend(run.config)
     warmup = format_count(timeline.schedule.warmup, "warm-up step")
     mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
+    ranks = format_count(backend.world_size, "rank")
     memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
     return [
         (
@@ -85,7 +86,7 @@ def _training_rows(run: ResolvedRun) -> Rows:
         ),
         ("Batch", f"{config.train.global_batch_size} sequences of {config.data.seq_len} tokens: {run.layout}"),
         ("Optimizer", f"{config.optimizer.name}, peak lr {config.optimizer.lr:g}, {config.scheduler.name}, {warmup}"),
-        ("Device", f"{device_name(device)}, {mode}, about {memory} per rank"),
+        ("Device", f"{ranks} on {device_name(device)}, {mode}, about {memory} per rank"),
         ("Saves", "in the background" if config.checkpoint.background else "while training waits"),
     ]
 

@@ -64,6 +64,7 @@ def train_and_count_received_bytes(runs):
         return lambda: None
 
     CheckpointWriter.begin = counting_begin
+    llmtrain.distributed.world._PEERS_PER_ROUND = 2  # So that four ranks need several rounds, as hundreds do.
     for run, overrides in runs.items():
         llmtrain.train([*TINY, *SETTINGS, *overrides, f"run.dir={run}"])
     Path(f"received-{init_world().rank}.json").write_text(json.dumps(received))

@@ -91,7 +91,8 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
             f"{format_count(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}",
         ),
         ("Checkpoint", f"model {disk['model']}, optimizer {disk['optimizer']}; up to {disk['most_on_disk']} are kept"),
-        ("Layout", f"{devices} in {plan['precision']}: {plan['layout']}"),
+        ("Layout", f"{devices} in {plan['precision']}, {plan['description']}"),
+        ("Batch", plan["layout"]),
     ]
     fit = f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"
     if simulation := plan["simulation"]:
@@ -106,16 +107,17 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
     if size := plan["reduced_bytes_per_step"]:
         traffic = f"each rank reduces {format_bytes(size)} of gradients per step, in {plan['reduction_type']}"
         rows.append(("Traffic", f"{traffic}. {plan['traffic_remark']}"))
-    stages = [("Setting", "Memory at micro-batch 1", "Largest micro-batch")]
+    stages = [("Without parallel.*, at your checkpointing", "Memory at micro-batch 1", "Largest micro-batch")]
     for stage in plan["stages"]:
         largest = str(stage["largest_micro_batch_size"] or "none fits")
         stages.append((stage["override"], format_bytes(stage["peak_bytes_at_one_row"]), largest))
     advice = f"Cheapest that fits: {' '.join(plan['suggestion'])}" if plan["suggestion"] else plan["advice"]
+    advice = "" if plan["fits"] else f"{advice}\n"
     left_out = (
         "Left out: other processes, communication libraries' own buffers, and "
         f"{format_bytes(plan['background_save_bytes'])} of host memory that rank 0 takes for saves in the background."
     )
-    return "\n\n".join([table(rows), table(stages), f"{advice}\n{left_out}", *_ranking_as_text(plan)])
+    return "\n\n".join([table(rows), table(stages), advice + left_out, *_ranking_as_text(plan)])
 
 
 def _ranking_as_text(plan: dict[str, Any]) -> list[str]:
@@ -128,7 +130,7 @@ def _ranking_as_text(plan: dict[str, Any]) -> list[str]:
         [
             layout["description"].replace("parallel.", ""),
             str(layout["micro_batch_size"]),
-            str(layout["gradient_checkpointing"]).lower(),
+            _checkpointing(layout["gradient_checkpointing"]),
             format_bytes(layout["peak_bytes_per_device"]),
             f"{_rounded(layout['step_seconds'])} s",
             format_bytes(layout["sent_bytes_per_step"]),
@@ -142,6 +144,10 @@ def _ranking_as_text(plan: dict[str, Any]) -> list[str]:
     used = layouts[0]["devices"]
     fewer = f", on {used} of the {plan['devices']} devices (--devices {used})" if used < plan["devices"] else ""
     return [table(rows), f"Fastest{fewer}: {' '.join(layouts[0]['overrides'])}", assumptions]
+
+
+def _checkpointing(every: bool | int) -> str:
+    return {0: "none", 1: "every block"}.get(every, f"1 block in {every}")
 
 
 def _hours(plan: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from llmtrain import launch
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.compose import Job
+from llmtrain.config.schema import Config, ParallelConfig
 from llmtrain.config.validation import migrate_config, parse_config
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.monitor.events import Event, effective_starts, in_working_directory, read_events, run_folder
+from llmtrain.system.console import logger
 
 
 def main(arguments: list[str]) -> int:
@@ -36,12 +39,21 @@ def main(arguments: list[str]) -> int:
         _use_starting_points(config, original, start if number == 0 else None)
         if next_stage and any(event["step"] >= next_stage[0]["step"] for event in read_events(output, "save")):
             continue  # An earlier call got past this stage.
-        job = Job(parse_config(config), [], arguments=["repeat", *arguments], repeats=start)
+        job = Job(_on_its_devices(parse_config(config)), [], arguments=["repeat", *arguments], repeats=start)
         with in_working_directory(start):
             result = launch.run(job, owns_process=True)
         if result.interrupted or not (result.finished or result.step == job.config.train.stop_at):
             return Interrupted.status if result.interrupted else 0
     return 0
+
+
+def _on_its_devices(config: Config) -> Config:
+    """Replace a layout that `--devices` does not suit. Sharding suits any number, and gives the same curve."""
+    devices = int(config.run.devices)
+    if devices % config.parallel.devices == 0:
+        return config
+    logger.info(f"--devices {devices} does not suit the run's layout, so the repeat uses parallel.shard={devices}.")
+    return replace(config, parallel=ParallelConfig(shard=devices))
 
 
 def _use_starting_points(config: dict[str, Any], original: Path, first_start: Event | None) -> None:

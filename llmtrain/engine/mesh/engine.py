@@ -78,9 +78,10 @@ class MeshEngine(Engine):
         inside = set(root.modules())
         blocks = [block for block in self._model.sharding_units() if block in inside]
         units: list[Any] = [*blocks, root]
+        stay_gathered = [root, *self._model.repeated_blocks()[-1:]]  # The backward pass begins with these.
         for unit in units:
-            is_needed_next = unit in units[-2:]  # The backward pass begins with these.
-            options: dict[str, Any] = {"mp_policy": precision, "reshard_after_forward": reshards and not is_needed_next}
+            frees_weights = reshards and unit not in stay_gathered
+            options: dict[str, Any] = {"mp_policy": precision, "reshard_after_forward": frees_weights}
             fully_shard(unit, mesh=self._groups.fsdp, **options)
             unit.set_gradient_divide_factor(1.0)  # Sum the gradients, since the loss is already divided by the tokens.
             unit.set_force_sum_reduction_for_comms(True)

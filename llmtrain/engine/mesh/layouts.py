@@ -10,6 +10,8 @@ from llmtrain.config.schema import ParallelConfig
 from llmtrain.errors import InputError
 from llmtrain.models.base import LanguageModel
 
+_DEVICES_IN_A_NODE = 8
+
 
 def problem_with(parallel: ParallelConfig, model: LanguageModel) -> str | None:
     """Why the model cannot be split in this way, if it cannot."""
@@ -49,7 +51,8 @@ def check_layout(parallel: ParallelConfig, model: LanguageModel, devices: int) -
     problem, other_remedy = problem_with(parallel, model), ""
     if problem is None and devices % parallel.devices:
         problem = f"{' '.join(parallel.overrides())} needs a multiple of {parallel.devices} devices, not {devices}"
-        other_remedy = f", or use {parallel.devices} devices (on one node, run.devices={parallel.devices})"
+        on_one_node = f" (on one node, run.devices={parallel.devices})" * (parallel.devices <= _DEVICES_IN_A_NODE)
+        other_remedy = f", or use {parallel.devices} devices{on_one_node}"
     if problem is None:
         return
 

@@ -89,10 +89,11 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
         config, spec, open_corpus = resolver.resolve(files, resolver.tokenizer(files), world.device)
 
     cluster = memory.Cluster.of(world)
+    advisor = Advisor(spec.model, config, cluster, job.overridden_keys)
     with world.fail_together():
-        cluster.backend(config).check_model(spec.model)
+        advisor.refuse_unsuitable_layout()
     layout = auto.batch_layout(spec.model, config, cluster)
-    check_memory = partial(Advisor(spec.model, config, cluster, job.overridden_keys).refuse_if_too_large, layout)
+    check_memory = partial(advisor.refuse_if_too_large, layout)
     with world.fail_together():
         cluster.backend(config).check_settings(layout)
         if config.train.memory_check and not saved:

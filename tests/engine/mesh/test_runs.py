@@ -118,6 +118,24 @@ def test_a_layout_that_cannot_work_exits_2_and_suggests_one_that_does(devices, o
     assert main([*command, *re.search(r"Try ((?:[\w.]+=\w+ ?)+)", message)[1].split()]) == 0
 
 
+@pytest.mark.slow
+def test_a_recipe_on_another_cluster_is_told_what_fits_there(capsys):
+    command = ["plan", "+experiment=llama2_70b", "data.path=corpus", "--gpu-type=h100"]
+    assert main([*command, "--devices=1"]) == 2
+    assert "add +debug=tiny" in capsys.readouterr().err
+    assert main([*command, "--devices=64"]) == 2
+    overrides = capsys.readouterr().err.partition("fits in memory: ")[2].split()
+    assert main([*command, "--devices=64", *overrides]) == 0
+    assert "it fits" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_repeat_on_fewer_devices_than_the_layout_needs():
+    train_on_ranks(2, [("run", ["train.steps=3", "parallel.tensor=2"])])
+    assert main(["repeat", "run", "--devices=1"]) == 0
+    assert_same_curve("run-repeat", "run")
+
+
 def test_training_refuses_such_a_layout_before_it_writes_anything(tmp_path):
     with pytest.raises(InputError, match="parallel.shard=2 needs a multiple of 2 devices"):
         train("run", "parallel.shard=2")

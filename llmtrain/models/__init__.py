@@ -1,4 +1,4 @@
-"""The model code: `decoder/` (LLaMA, TeleChat), `rwkv/`, `hf/`, the shared `layers/`, LoRA and `weights/` on disk.
+"""The model code: the LLaMA-like `decoder/`, `rwkv/`, `hf/`, the shared `layers/`, LoRA and `weights/` on disk.
 
 Start with `LanguageModel` in `base.py`, then read `decoder/model.py`. Families are listed in config/families/.
 """

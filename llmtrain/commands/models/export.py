@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> int:
     parser.add_model_arguments()
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="the new folder; for RWKV, the new .pth")
-    add("--format", metavar="F", help="llama: TeleChat as a LLaMA, without remote code; adapter: a peft LoRA")
+    add("--format", metavar="F", help="llama: a decoder as a LLaMA, without remote code; adapter: a peft LoRA")
     add("--shard-gb", type=real, default=5.0, metavar="N", help="the maximum shard size in GB; 5 by default")
     options = parser.parse_args(arguments)
 

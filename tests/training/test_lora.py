@@ -61,7 +61,7 @@ def test_adapters_train_resume_with_dropout_and_leave_the_base_alone(bases, fami
     assert all(".lora_" in name for name in stored)
     assert all(value.any() for value in stored.values())
     for name, value in final_weights(bases[family].parent).items():
-        assert torch.equal(engines[0].read(name, "weight"), value)
+        assert torch.equal(engines[0].sharding.shards[name].master, value)
     trained = next(module for module in engines[0]._module.modules() if isinstance(module, LanguageModel))
     torch.testing.assert_close(llmtrain.load_model("whole")(IDS), trained.eval()(IDS), rtol=0, atol=1e-4)
 

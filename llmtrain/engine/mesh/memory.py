@@ -64,8 +64,8 @@ class RankMemory:
         return kept * getattr(self._model, "state_size", 1) * self._residual
 
     def _without_pipeline(self) -> Iterator[_Moment]:
-        itemsize, block, root = self._itemsize, self._block, self._root
-        stored, shards = self._stored(self._held.plans[0].blocks), self._gradient_shards
+        itemsize, block, root, blocks = self._itemsize, self._block, self._root, self._held.plans[0].blocks
+        stored, shards = self._stored(blocks), self._gradient_shards
         earlier = shards if self._steps > 1 else 0
         # The root stays gathered, and so do the running block and the one that is being fetched.
         gathered = itemsize * (root.total + 2 * block.total)
@@ -75,8 +75,10 @@ class RankMemory:
             yield _Moment(gathered + itemsize * block.total, earlier, stored)
 
         # The head's gradient waits for the root's turn, and a block's fp32 gradient is reduced during the next block.
-        in_flight = itemsize * (self._head.trained + block.trained) + self._reducing(block.trained)
-        yield _Moment(before_backward, earlier + in_flight, stored + self._in_backward())
+        unreduced = itemsize * (self._head.trained + block.trained)
+        in_flight, after_last_block = unreduced + self._reducing(block.trained), self._stored(blocks[:-1])
+        yield _Moment(before_backward, earlier + unreduced, stored + self._in_backward())
+        yield _Moment(before_backward, earlier + in_flight, after_last_block + self._in_backward())
         yield _Moment(gathered, shards + in_flight, self._block_activations)
         yield _Moment(0, shards + itemsize * root.trained + self._reducing(root.trained), 0)
 

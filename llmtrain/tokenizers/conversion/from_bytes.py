@@ -12,6 +12,7 @@ from llmtrain.errors import InputError, did_you_mean, first_line
 # The library writes each byte as a printable character: itself if it is one, else the next from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if not (33 <= byte <= 126 or (byte >= 161 and byte != 173))]
 _SPELLING = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF = {code: byte for byte, code in _SPELLING.items()}
 _RANK_LINE = re.compile(rb"((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==))\s+(\d+)")
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -32,8 +33,21 @@ SPLIT_PATTERNS = {
 }
 
 
-def _printable(token: bytes) -> str:
+def printable(token: bytes) -> str:
     return token.decode("latin-1").translate(_SPELLING)
+
+
+def from_printable(token: str) -> bytes:
+    """Invert `printable`. Like the library's decoder, take a token with other characters as plain text."""
+    try:
+        return token.translate(_BYTE_OF).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode()
+
+
+def is_byte_level(backend: Any) -> bool:
+    parts = (backend.normalizer, backend.pre_tokenizer)
+    return any(b'"type":"ByteLevel"' in part.__getstate__() for part in parts if part is not None)
 
 
 def literal(text: str) -> str:
@@ -60,7 +74,7 @@ def longest_match_backend(tokens: list[bytes], end: str) -> Any:
     """Build a longest-match tokenizer from a greedy pattern, as the library has no such model. `end` names b''."""
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    texts = list(map(_printable, tokens))
+    texts = list(map(printable, tokens))
     backend = Tokenizer(models.WordLevel({token or end: number for number, token in enumerate(texts)}, unk_token=end))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     longest = pre_tokenizers.Split(Regex(longest_of(filter(None, texts))), "isolated")
@@ -119,12 +133,12 @@ def _read_ranks(content: bytes, path: Path) -> dict[str, int]:
             continue
         if not (match := _RANK_LINE.fullmatch(line.strip())):
             raise InputError(f"{path}, line {number}: expected a token in base64 and its rank. Fix the line.")
-        token, rank = _printable(base64.b64decode(match[1])), int(match[2])
+        token, rank = printable(base64.b64decode(match[1])), int(match[2])
         if token in ranks or rank in taken:
             raise InputError(f"{path}, line {number} repeats an earlier token or rank. Fix the line.")
         ranks[token] = rank
         taken.add(rank)
-    if missing := [byte for byte in range(256) if _printable(bytes([byte])) not in ranks]:
+    if missing := [byte for byte in range(256) if printable(bytes([byte])) not in ranks]:
         raise InputError(f"{path} has no token for byte {missing[0]}. A tiktoken vocabulary has all 256.")
     return ranks
 

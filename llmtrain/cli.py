@@ -18,6 +18,7 @@ from llmtrain.system.rank_info import RankInfo
 COMMANDS = {
     **dict.fromkeys(("train", "check", "plan", "trace", "inspect", "report", "repeat"), "runs"),
     "prepare": "data",
+    "tokenizer": "data",
     **dict.fromkeys(("eval", "generate", "export"), "models"),
 }
 

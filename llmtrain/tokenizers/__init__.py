@@ -1,6 +1,7 @@
 """Finds, loads and stores tokenizers of every kind. Start with `load_tokenizer` below and the interface in `base.py`.
 
 `byte_level.py` and `subword.py` implement that interface, and `conversion/` converts tokenizers for transformers.
+`training.py` trains and extends tokenizers, and `extension.py` recognises an extension.
 """
 
 import json

@@ -22,6 +22,7 @@ With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
   prepare     tokenise a corpus ahead of training
+  tokenizer   train a tokenizer, or add tokens to one
   plan        print a run's size and memory, and what fits
   check       test a run: a few steps, a save and a resume
   inspect     verify a run's checkpoints

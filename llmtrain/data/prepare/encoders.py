@@ -55,6 +55,22 @@ class ChunkEncoder(ABC):
         return Encoded(ids, lengths, notes)
 
 
+def read_texts(chunk: Chunk, config: DataConfig, notes: Notes) -> list[str]:
+    seen: set[tuple[str, ...]] = set()
+
+    def read(record: Any, where: str) -> str | None:
+        text, key = text_of(record, config.text_field, where)
+        if not text and ending(Path(chunk.name)) in DELIMITED_ENDINGS:  # Such as a row of totals.
+            notes.ignore(["rows with no text"], where)
+            return None
+        if key and len(record) > 1 and (fields := tuple(record)) not in seen:
+            seen.add(fields)
+            notes.ignore((name for name in fields if name != key), where)
+        return notes.fix_surrogates(text, where)
+
+    return list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
+
+
 class TextEncoder(ChunkEncoder):
     tokenizer: Tokenizer
 
@@ -64,19 +80,7 @@ class TextEncoder(ChunkEncoder):
 
     def __call__(self, chunk: Chunk) -> Encoded:
         config, notes = self.config, Notes()
-        seen: set[tuple[str, ...]] = set()
-
-        def read(record: Any, where: str) -> str | None:
-            text, key = text_of(record, config.text_field, where)
-            if not text and ending(Path(chunk.name)) in DELIMITED_ENDINGS:  # Such as a row of totals.
-                notes.ignore(["rows with no text"], where)
-                return None
-            if key and len(record) > 1 and (fields := tuple(record)) not in seen:
-                seen.add(fields)
-                notes.ignore((name for name in fields if name != key), where)
-            return notes.fix_surrogates(text, where)
-
-        texts = list(notes.read_each(chunk.records(), read, skip_bad=config.skip_bad))
+        texts = read_texts(chunk, config, notes)
         documents = self.tokenizer.encode_documents(texts, special_tokens=config.special_tokens)
         end = as_array([self.tokenizer.eod_id])
         parts = [part for ids in documents for part in (ids, end)]

@@ -100,7 +100,7 @@ def holds_ranks(content: bytes) -> bool:
 
 
 def ranks_backend(content: bytes, path: Path, split_pattern: str | None, end: str | None) -> Any:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from tokenizers import models
 
     ranks = _read_ranks(content, path)
     if not (split_pattern and end):
@@ -118,7 +118,13 @@ def ranks_backend(content: bytes, path: Path, split_pattern: str | None, end: st
         if max(ranks.values()) > len(ranks) or end in ranks:
             raise InputError(f"{path} has no token of rank {free[0]}. Lines may be missing: copy it again.")
         ranks[end] = free[0]  # p50k_base leaves one rank free for it.
-    backend = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    return byte_level_backend(models.BPE(ranks, merges, ignore_merges=True), split_pattern)
+
+
+def byte_level_backend(model: Any, split_pattern: str) -> Any:
+    from tokenizers import Tokenizer, decoders, pre_tokenizers
+
+    backend = Tokenizer(model)
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(_regex(split_pattern), "isolated"), as_bytes])
     backend.decoder = decoders.ByteLevel()

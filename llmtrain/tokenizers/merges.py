@@ -126,13 +126,16 @@ class _Learner:
         for text in self._texts:
             text = normalizer.normalize_str(text) if normalizer else text
             counts.update("".join(word for word, _ in pre_tokenizer.pre_tokenize_str(text)) if pre_tokenizer else text)
-        return Counter({char: frequency for char, frequency in counts.items() if char not in self._old})
+        # A newline, say, is one token already if the model falls back to bytes.
+        known = {chr(byte) for byte in range(128) if f"<0x{byte:02X}>" in self._old}
+        return Counter({char: count for char, count in counts.items() if not (char in self._old or char in known)})
 
     def _words(self) -> Iterator[str]:
         """Yield the texts as symbols, with a space wherever no merge may join two tokens."""
         halves = {_FIRST_SYMBOL + number: self._halves[char] for char, number in self._missing_ids.items()}
         for start in range(0, len(self._texts), _BATCH):
-            ids, word_ids = [], []
+            ids: list[int] = []
+            word_ids: list[int] = []
             for encoding in self._backend.encode_batch(self._texts[start : start + _BATCH], add_special_tokens=False):
                 ids += [*encoding.ids, 0]  # A word of one token keeps the texts apart, and has no pair to count.
                 word_ids += [*encoding.word_ids, -1 - len(word_ids)]

@@ -148,6 +148,12 @@ def test_an_extension_keeps_the_base_and_reaches_every_new_token(capsys, kind):
     assert_extends(base, new, [*TEXTS, *random_texts(100)])
 
 
+def test_a_character_is_added_only_if_that_saves_tokens():
+    base = load_tokenizer(*base_of_kind("bpe-like-llama"))
+    new = train_tokenizer(as_bpe(base, "base"), ["龘\n" * 9], base.vocab_size + 5)
+    assert new.token_strings()[base.vocab_size :] == ["龘"]
+
+
 def test_a_merge_that_gives_an_old_token_is_replaced_by_another():
     saved = json.loads(untrained_tokenizer(None).backend.to_str())
     letters = "abcdefghijklmnopqrstuvwxyz"
@@ -175,6 +181,7 @@ def test_published_tokenizers_learn_chinese_and_keep_their_english(capsys, name)
     run(capsys, base.vocab_size + 3000, "--extend", source, corpus=write_corpus(poems))
     new = load_tokenizer("new")
     assert count_tokens(new, poems) < count_tokens(base, poems) * (0.5 if name == "smollm2" else 0.9)
+    assert new.encode_batch(english) == base.encode_batch(english)
     verify_ids(load_exported(Path("new")), new, adds_start=bool(base.start_ids()))
     assert_extends(base, new, [*english, *poems[:100], *random_texts(100)])
 

@@ -20,6 +20,7 @@ data:
 train:
   steps: 10
   global_batch_size: 8
+  batch_ramp: []
 parallel:
   shard: 1
   tensor: 1

@@ -73,8 +73,8 @@ class TrainState:
     """Whether this model's loss on the fixed probe batch has spiked, which a noisy training loss can hide."""
     run_state: dict[str, Any] = field(default_factory=dict)
     """A copy of `run_state.json`."""
-    warmup_steps: int | None = None
-    """The length of the warm-up in steps, even if it was given as a ratio."""
+    warmup_steps: float | None = None
+    """The length of the warm-up in steps, even if it was given in tokens or as a ratio."""
     first_save: int = 0
     """The step of the run's first checkpoint."""
     format_version: int = FORMAT_VERSION

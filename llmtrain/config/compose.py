@@ -150,7 +150,8 @@ def _shortened(config: Config, overridden_keys: list[str]) -> Config:
     steps = None if has_own_length else min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
     batch_size = min(train.global_batch_size, _TRIAL_BATCH_SIZE)
     shortened = unless_overridden("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size)
-    train = replace(train, **shortened)
+    train = replace(train, **shortened, **unless_overridden("train", batch_ramp=[]))
+    scheduler = replace(scheduler, **unless_overridden("scheduler", warmup_tokens=None, decay_tokens=0))
 
     # A warm-up or decay sized for the whole recipe would keep the learning rate near 0, or never let it fall.
     warmup_is_too_long = (scheduler.warmup_steps or 0) >= min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)

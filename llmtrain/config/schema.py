@@ -17,6 +17,7 @@ from llmtrain.config.values import (
     OneOrMany,
     Positive,
     PositiveReal,
+    RampEnd,
     Ratio,
     Real,
     Text,
@@ -69,6 +70,8 @@ class TrainConfig:
     """Ranges of batches to skip, as `[[first,last]]`; batch n is the one that step n reads when none is skipped."""
     global_batch_size: Announced[Positive] = 16
     """Sequences per optimizer step, over all devices."""
+    batch_ramp: Announced[list[tuple[Positive, RampEnd]]] = field(default_factory=list)
+    """Smaller batches to start with, as `[[size,until],...]`; `until` is in tokens, or is a fraction of the run."""
     micro_batch_size: Free[Positive | None] = None
     """The maximum number of sequences per forward pass on one rank; by default a size that fits the device."""
     precision: Free[Literal["auto", Precision]] = "auto"
@@ -85,6 +88,10 @@ class TrainConfig:
     """Use only deterministic kernels, which a bit-for-bit resume on CUDA needs."""
     memory_check: Free[bool] = True
     """Refuse a run whose estimated memory does not fit."""
+
+    @property
+    def ramp_is_in_fractions(self) -> bool:
+        return any(until <= 1 for _, until in self.batch_ramp)
 
 
 @dataclass
@@ -117,12 +124,16 @@ class OptimizerConfig:
 class SchedulerConfig:
     name: Announced[ScheduleName] = "cosine"
     """The shape of the schedule; set by `scheduler=`."""
+    warmup_tokens: Announced[Count | None] = None
+    """Tokens of linear warm-up. Unless 0, it overrides `warmup_steps` and `warmup_ratio`."""
     warmup_steps: Announced[Count | None] = None
-    """Steps of linear warm-up. Unless 0, it overrides `warmup_ratio`. With neither set, 5% of the run warms up."""
+    """Steps of linear warm-up. Unless 0, it overrides `warmup_ratio`. With none set, 5% of the run warms up."""
     warmup_ratio: Announced[Ratio | None] = None
     """The length of the warm-up as a fraction of the run."""
     warmup_start_lr: Announced[Real] = 0.0
     """The learning rate at the first step of the warm-up."""
+    decay_tokens: Announced[Count] = 0
+    """`decay_steps` in tokens. Unless 0, it overrides `decay_steps` and `decay_ratio`."""
     decay_steps: Announced[Count] = 0
     """The step at which the decay ends (`wsd`: the length of the decay). Unless 0, it overrides `decay_ratio`."""
     decay_ratio: Announced[Ratio] = 1.0
@@ -133,6 +144,11 @@ class SchedulerConfig:
     """The exponent of `polynomial`."""
     cycles: Announced[Positive] = 1
     """The number of cycles in `cosine_with_restarts`."""
+
+    @property
+    def warmup_lengths(self) -> dict[str, float | None]:
+        """The keys that set the length of the warm-up. The first that is neither unset nor 0 applies."""
+        return {key: getattr(self, key) for key in ("warmup_tokens", "warmup_steps", "warmup_ratio")}
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import asdict, fields
 from datetime import date
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -13,7 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from llmtrain.config.data import DataConfig, listed
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import Config, TrainConfig
 from llmtrain.errors import InputError, did_you_mean
 
 Section = TypeVar("Section")
@@ -54,9 +55,11 @@ def parse_config(tree: dict[str, Any]) -> Config:
 
 
 def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
-    """Add the keys that a config stored in format 1 lacks, with the values that describe what that run did."""
+    """Add the keys that an earlier release's config lacks, with the values that describe what that run did."""
     data = stored["data"]
     missing = {"start_token": data["template"] == "llama2", "template_date": None, "seed": stored["run"]["seed"]}
+    stored = stored | {"train": {"batch_ramp": []} | stored["train"]}
+    stored = stored | {"scheduler": {"warmup_tokens": None, "decay_tokens": 0} | stored["scheduler"]}
     return stored | {"data": missing | data, "eval": {"seq_len": data["seq_len"]} | stored["eval"]}
 
 
@@ -97,6 +100,23 @@ def check_combination(config: Config) -> None:
     for first, last in config.train.skip_batches:
         if first > last:
             raise InputError(f"train.skip_batches has [{first},{last}], which ends before it starts. Swap the two.")
+    _check_ramp(config.train)
+
+
+def _check_ramp(train: TrainConfig) -> None:
+    ends = [until for _, until in train.batch_ramp]
+    if (largest := max((size for size, _ in train.batch_ramp), default=0)) > train.global_batch_size:
+        raise InputError(
+            f"train.batch_ramp has a batch of {largest}, but it leads up to train.global_batch_size="
+            f"{train.global_batch_size}. Write each stage as [size,until], or raise train.global_batch_size."
+        )
+    if train.ramp_is_in_fractions and max(ends) > 1:
+        raise InputError("train.batch_ramp mixes fractions of the run with numbers of tokens. Use one of the two.")
+    if any(later <= earlier for earlier, later in pairwise(ends)):
+        raise InputError(
+            "Each stage of train.batch_ramp must end after the one before it. In [size,until], `until` counts from "
+            "the start of the run."
+        )
 
 
 def check_data(data: DataConfig) -> None:

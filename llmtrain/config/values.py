@@ -32,6 +32,7 @@ PositiveReal = Annotated[float, Field(gt=0), _NUMBER]
 Real = Annotated[float, Field(ge=0), _NUMBER]
 Ratio = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+RampEnd = Annotated[float, Field(gt=0, le=1e18), _NUMBER]
 Text = Annotated[str, Field(min_length=1)]
 
 FIELD_NAMES = {

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,12 +64,22 @@ class BatchLayout:
     data_parallel_size: int
     accumulation_steps: int
     micro_batch_size: int
+    min_steps: int = 1
+    step_multiple: int = 1
+    """A pipeline's schedule needs at least `min_steps` accumulation steps, and a multiple of this many."""
 
     @staticmethod
     def of(global_batch_size: int, data_parallel_size: int, max_micro_batch_size: int) -> "BatchLayout":
         per_rank = -(-global_batch_size // data_parallel_size)
         steps = -(-per_rank // max_micro_batch_size)
         return BatchLayout(global_batch_size, data_parallel_size, steps, micro_batch_size=-(-per_rank // steps))
+
+    def with_batch_size(self, global_batch_size: int) -> "BatchLayout":
+        """The layout of another batch size, with micro-batches of the same shape."""
+        steps = max(-(-global_batch_size // (self.data_parallel_size * self.micro_batch_size)), self.min_steps)
+        return replace(
+            self, global_batch_size=global_batch_size, accumulation_steps=steps + -steps % self.step_multiple
+        )
 
     def __str__(self) -> str:
         ranks, steps = (
@@ -147,9 +157,10 @@ class Batches:
         return self._prefetched[step]
 
     def _read_step(self, step: int) -> list[Batch]:
-        positions = range(self._axis.rank, self._layout.global_batch_size, self._axis.size)
+        layout = self._layout.with_batch_size(self._order.batch_size(step))
+        positions = range(self._axis.rank, layout.global_batch_size, self._axis.size)
         mine = (self._order.sample(step, position) for position in positions)
-        return list(self._collate([(self._corpus.training[source], number) for source, number in mine], self._layout))
+        return list(self._collate([(self._corpus.training[source], number) for source, number in mine], layout))
 
     def _split(self, chosen: SampleList) -> Iterator[Batch]:
         """Yield this rank's micro-batches of a list of samples that every rank has."""

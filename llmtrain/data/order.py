@@ -4,7 +4,7 @@ An exact resume depends on these results never changing; tests/data/test_order.p
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -16,6 +16,8 @@ _ROUNDS = 8
 
 Span = tuple[int, int]
 """The first and the last number of a range of consecutive batches."""
+Ramp = tuple[tuple[int, int], ...]
+"""Consecutive stages, each a batch size and a number of batches."""
 
 
 def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
@@ -53,15 +55,25 @@ class Share:
 
 @dataclass(frozen=True)
 class Phase:
-    """A range of steps with the same batch size and the same blend of sources."""
+    """A range of steps with one blend of sources, and after its ramp one batch size."""
 
     first_step: int
     batch_size: int
     shares: tuple[Share, ...]
+    ramp: Ramp = ()
+    """Skipped batches count towards it, so that a batch holds the same samples whatever else is skipped."""
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "Phase":
-        return Phase(plain["first_step"], plain["batch_size"], tuple(Share(**share) for share in plain["shares"]))
+        shares = tuple(Share(**share) for share in plain["shares"])
+        return Phase(plain["first_step"], plain["batch_size"], shares, tuple(map(tuple, plain.get("ramp", ()))))
+
+    def samples_in(self, batches: int) -> int:
+        """Return how many samples the phase's first `batches` batches hold."""
+        samples = 0
+        for size, count in self.ramp:
+            samples, batches = samples + size * min(count, batches), max(batches - count, 0)
+        return samples + self.batch_size * batches
 
 
 class _Blend:
@@ -116,11 +128,27 @@ class Order:
     def skipping(self, spans: Sequence[Span]) -> "Order":
         return Order(self.seed, self.phases, [*self.skipped, *spans])
 
+    def with_ramp(self, ramp: Ramp) -> "Order":
+        """Return this order with a ramp at the start of its last phase."""
+        return Order(self.seed, [*self.phases[:-1], replace(self.phases[-1], ramp=ramp)], self.skipped)
+
+    def ramp_after(self, step: int) -> Ramp:
+        """Return what is left of the last phase's ramp after `step`."""
+        done, rest = self._batches_in(len(self.phases) - 1, step), []
+        for size, count in self.phases[-1].ramp:
+            if count > done:
+                rest.append((size, count - done))
+            done = max(done - count, 0)
+        return tuple(rest)
+
+    def batch_size(self, step: int) -> int:
+        return self.samples_through(step) - self.samples_through(step - 1)
+
     def sample(self, step: int, position: int) -> tuple[int, int]:
         """Return the source (an index into the phase's shares) and the sample at one position of a step's batch."""
         number = bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1
         phase = self.phases[number]
-        source, before = self._blends[number].locate(self._consumed_in(number, step) - phase.batch_size + position)
+        source, before = self._blends[number].locate(phase.samples_in(self._batches_in(number, step) - 1) + position)
         share = phase.shares[source]
         epoch, index = divmod(share.offset + before, share.samples)
         return source, shuffled(index, share.samples, self.seed, epoch)
@@ -133,15 +161,17 @@ class Order:
         """Return how many samples have been consumed by the end of `step`, for each source of any phase."""
         consumed: dict[tuple[str, int, int], int] = {}
         for number, phase in enumerate(self.phases):
-            counts = self._blends[number].counts(self._consumed_in(number, step))
+            counts = self._blends[number].counts(phase.samples_in(self._batches_in(number, step)))
             for share, count in zip(phase.shares, counts, strict=True):
                 consumed[share.identity] = share.offset + count
         return consumed
 
     def steps_for_samples(self, samples: int) -> int:
         """Return the first step by whose end the run has trained on that many samples."""
-        before = self.phases[-1].first_step - 1
-        return before + max(-(-(samples - self.samples_through(before)) // self.phases[-1].batch_size), 0)
+        phase = self.phases[-1]
+        in_ramp = range(phase.first_step - 1, phase.first_step - 1 + sum(count for _, count in phase.ramp))
+        step = in_ramp.start + bisect_left(in_ramp, samples, key=self.samples_through)
+        return step + max(-(-(samples - self.samples_through(step)) // phase.batch_size), 0)
 
     def samples_for_epochs(self, epochs: float) -> int:
         """Return how many samples the whole run has trained on after `epochs` epochs of the current sources."""
@@ -157,12 +187,15 @@ class Order:
         return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
 
     def _samples_in(self, number: int, step: int) -> int:
-        phase = self.phases[number]
-        last = min(step, self.phases[number + 1].first_step - 1) if number + 1 < len(self.phases) else step
-        return max(last - phase.first_step + 1, 0) * phase.batch_size
+        """Count the samples that phase `number` has trained on through `step`."""
+        phase, batches = self.phases[number], self._batches_in(number, step)
+        before = self.batch_of(phase.first_step - 1)
+        spans = [(first - before, last - before) for first, last in self.skipped if 0 < first - before <= batches]
+        skipped = sum(phase.samples_in(last) - phase.samples_in(first - 1) for first, last in spans)
+        return phase.samples_in(batches) - skipped
 
-    def _consumed_in(self, number: int, step: int) -> int:
-        """Count the samples that phase `number` has consumed through `step`, including those of skipped batches."""
-        phase = self.phases[number]
-        before, steps = phase.first_step - 1, self._samples_in(number, step) // phase.batch_size
-        return (self.batch_of(before + steps) - self.batch_of(before)) * phase.batch_size
+    def _batches_in(self, number: int, step: int) -> int:
+        """Count the batches that phase `number` has consumed through `step`, including skipped ones."""
+        before = self.phases[number].first_step - 1
+        last = min(step, self.phases[number + 1].first_step - 1) if number + 1 < len(self.phases) else step
+        return self.batch_of(max(last, before)) - self.batch_of(before)

@@ -15,6 +15,7 @@ from llmtrain.distributed.mesh import Mesh
 from llmtrain.distributed.sharding import Box, LocalShard, Piece, Sharding
 from llmtrain.distributed.world import World
 from llmtrain.engine.memory import MemoryEstimate, library_bytes
+from llmtrain.engine.ramp import layout_for_ramp
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.options import RunOptions
 from llmtrain.optim import optimizer
@@ -79,6 +80,11 @@ class Backend(ABC):
         return Mesh(replicate=self.world_size, rank=rank)
 
     def batch_layout(self, max_micro_batch_size: int) -> BatchLayout:
+        """The layout of the full batch. The stages of a ramp differ from it only in their accumulation steps."""
+        layout = self._even_layout(max_micro_batch_size)
+        return layout_for_ramp(self.config, layout, max_micro_batch_size) if self.config.train.batch_ramp else layout
+
+    def _even_layout(self, max_micro_batch_size: int) -> BatchLayout:
         return BatchLayout.of(self.config.train.global_batch_size, self.mesh().data_parallel.size, max_micro_batch_size)
 
     def preferred_micro_batch_size(self, tokens_per_rank: int) -> int:

@@ -14,23 +14,25 @@ _BAR = "step {n_fmt}/{total_fmt} {bar}| {desc}"
 
 
 class Progress:
-    def __init__(self, steps_done: int, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps_done: int, steps: int, total_tokens: int) -> None:
+        self._steps, self._total_tokens = steps, total_tokens
         self._bar = tqdm(
             total=steps, initial=steps_done, bar_format=_BAR, file=sys.stdout, disable=None, dynamic_ncols=True
         )
-        self._first_logged: tuple[int, float] | None = None
+        self._first_logged: tuple[float, float] | None = None
         self._last_printed_at = -math.inf
 
     def write(self, line: dict[str, float]) -> None:
         if "loss" not in line:
             return
-        now, step = time.monotonic(), int(line["step"])
+        now, step, tokens = time.monotonic(), int(line["step"]), line["tokens"]
         status = f"loss {line['loss']:.4f}, {line['tokens_per_s']:,.0f} tokens/s"
         if self._first_logged is None:  # The estimate leaves out the first step, which may include compilation.
-            self._first_logged = step, now
+            self._first_logged = tokens, now
         else:
-            seconds_left = (now - self._first_logged[1]) / (step - self._first_logged[0]) * (self._steps - step)
+            seconds_left = (
+                (now - self._first_logged[1]) / (tokens - self._first_logged[0]) * (self._total_tokens - tokens)
+            )
             status += f", {timedelta(seconds=round(min(seconds_left, 1e13)))} left"
         if not self._bar.disable:
             self._bar.set_description_str(status, refresh=False)

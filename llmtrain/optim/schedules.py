@@ -26,15 +26,17 @@ _DECAYS: dict[str, Callable[[float, SchedulerConfig], float]] = {
 
 
 class Schedule:
-    def __init__(self, config: SchedulerConfig, peak: float, steps: int, warmup: int | None = None) -> None:
-        """`warmup` overrides the length that `config` gives."""
+    def __init__(
+        self, config: SchedulerConfig, peak: float, steps: int, warmup: float | None = None, step_tokens: int = 1
+    ) -> None:
+        """`warmup` overrides the length that `config` gives. Lengths in tokens become steps of `step_tokens`."""
         self._config, self.peak, self.steps = config, peak, steps
-        is_unset = config.warmup_steps is None and config.warmup_ratio is None
+        is_unset = all(length is None for length in config.warmup_lengths.values())
         ratio = _DEFAULT_WARMUP_RATIO if is_unset else config.warmup_ratio or 0.0
-        configured = 0 if config.name == "constant" else config.warmup_steps or _steps_for_ratio(ratio, steps)
-        self.warmup = configured if warmup is None else warmup
+        configured = (config.warmup_tokens or 0) / step_tokens or config.warmup_steps or _steps_for_ratio(ratio, steps)
+        self.warmup = warmup if warmup is not None else 0 if config.name == "constant" else configured
 
-        decay = config.decay_steps or _steps_for_ratio(config.decay_ratio, steps)
+        decay = config.decay_tokens / step_tokens or config.decay_steps or _steps_for_ratio(config.decay_ratio, steps)
         self._decays = config.name not in ("constant", "constant_with_warmup")
         self.decay_start, self._decay_end = self.warmup, decay or steps
         if config.name == "wsd":
@@ -43,8 +45,9 @@ class Schedule:
             raise InputError(f"scheduler.min_lr={config.min_lr} is above optimizer.lr={peak}. Lower scheduler.min_lr.")
         if self._decays and self._decay_end < min(self.warmup, steps):
             raise InputError(
-                f"The decay ends at step {self._decay_end}, inside the warm-up of {self.warmup} steps. "
-                "scheduler.decay_steps and scheduler.decay_ratio count from the start of the run: raise them."
+                f"The decay ends at step {self._decay_end:.10g}, inside the warm-up of {self.warmup:.10g} steps. "
+                "scheduler.decay_tokens, scheduler.decay_steps and scheduler.decay_ratio count from the start of the "
+                "run: raise them."
             )
 
     def __call__(self, step: float) -> float:

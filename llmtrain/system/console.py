@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tqdm import tqdm
@@ -43,6 +43,11 @@ def format_bytes(count: float) -> str:
 def format_count(count: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def format_stages(stages: Iterable[tuple[int, int]]) -> str:
+    """Describe a ramp, given each batch size and its number of steps."""
+    return ", then ".join(f"batch {size} for {format_count(steps, 'step')}" for size, steps in stages)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from llmtrain.checkpoint.layout import Checkpoint, folder_name
 from llmtrain.config.compose import Job
-from llmtrain.config.schema import CheckpointConfig, LogConfig, WandbConfig
+from llmtrain.config.schema import CheckpointConfig, LogConfig, TrainConfig, WandbConfig
 from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, InputError, Interrupted
 from llmtrain.monitor.events import read_events, read_lines
@@ -75,7 +75,7 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
         scratch_config = replace(
             job.config,
             run=replace(job.config.run, dir=str(folder)),
-            train=replace(job.config.train, stop_at=last, max_minutes=None),
+            train=replace(_with_short_ramp(job.config.train, run), stop_at=last, max_minutes=None),
             eval=replace(config.eval, every=last if config.eval.every else 0),
             checkpoint=replace(saving, background=config.checkpoint.background, shard_gb=config.checkpoint.shard_gb),
             log=LogConfig(tensorboard=config.log.tensorboard),
@@ -124,6 +124,16 @@ def check(job: Job, world: World, signals: StopSignals) -> TrainResult:
         table.detail = f"the checkpoints take up to {format_bytes(most)} of {format_bytes(room)}"
     logger.info("\n".join(["", *table.rows]))
     return unbroken
+
+
+def _with_short_ramp(train: TrainConfig, run: ResolvedRun) -> TrainConfig:
+    """Reach the full batch after one step, since that needs the most memory. A very short run keeps its ramp."""
+    timeline, done = run.timeline, run.start.step
+    samples_left = timeline.order.samples_through(timeline.steps) - timeline.order.samples_through(done)
+    if not timeline.order.ramp_after(done) or samples_left < _STEPS * train.global_batch_size:
+        return train
+    first_stage = timeline.order.batch_size(done + 1), float(timeline.tokens_through(done + 1))
+    return replace(train, batch_ramp=[first_stage], micro_batch_size=run.layout.micro_batch_size)
 
 
 def _require(holds: bool, problem: str, world: World) -> None:

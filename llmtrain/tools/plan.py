@@ -10,8 +10,8 @@ from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import BatchLayout
 from llmtrain.data.corpus import CorpusFiles
-from llmtrain.data.order import Order, Phase
 from llmtrain.engine import Alternative, alternatives
+from llmtrain.engine.base import Backend
 from llmtrain.errors import InputError
 from llmtrain.inference.locating import base_of_adapter
 from llmtrain.models.base import LanguageModel
@@ -23,10 +23,11 @@ from llmtrain.sizing.advice import Advisor
 from llmtrain.sizing.disk import CheckpointSize
 from llmtrain.sizing.memory import Cluster
 from llmtrain.sizing.ranking import Candidate
-from llmtrain.sizing.speed import CostModel, StepCost
+from llmtrain.sizing.speed import CostModel
 from llmtrain.storage import hub
 from llmtrain.system.console import logger
 from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer
+from llmtrain.training.ramp import first_order
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.model import ModelResolver
 from llmtrain.training.timeline import Timeline
@@ -78,6 +79,7 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
         "micro_batch_size": layout.micro_batch_size,
         "passes": layout.accumulation_steps,
         "layout": str(layout),
+        "batch_stages": [{"batch_size": size, "steps": steps} for size, steps in timeline.stages],
         "description": backend.description,
         "reduction_type": traffic.precision,
         "reduced_bytes_per_step": traffic.bytes,
@@ -92,8 +94,8 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
         "stages": [_describe(other, model, cluster, libraries) for other in alternatives(config)],
         "suggestion": advisor.cheapest_overrides,
         "advice": advisor.advice(),
-        "speed": _speed(costs.of_step(cluster.backend(undecided), layout), layout, cluster.size, cluster, timeline),
-        "layouts": [_ranked(candidate, advisor, timeline, libraries) for candidate in advisor.ranking()],
+        "speed": _speed(costs, cluster.backend(undecided), layout, timeline),
+        "layouts": [_ranked(candidate, advisor, costs, timeline, libraries) for candidate in advisor.ranking()],
         "assumptions": costs.assumptions(),
     }
 
@@ -105,8 +107,11 @@ def _simulate(model: LanguageModel, config: Config, layout: BatchLayout, cluster
     return {"tensor_bytes": max(rank.tensor_bytes for rank in ranks), "ranks": [asdict(rank) for rank in ranks]}
 
 
-def _speed(cost: StepCost, layout: BatchLayout, devices: int, cluster: Cluster, timeline: Timeline) -> dict[str, Any]:
-    hours = cost.seconds * timeline.steps / 3600
+def _speed(costs: CostModel, backend: Backend, layout: BatchLayout, timeline: Timeline) -> dict[str, Any]:
+    """The figures of a step are those of the full batch. The run's time includes its ramp."""
+    cost, devices, cluster = costs.of_step(backend, layout), backend.world_size, costs.cluster
+    stages = [(costs.of_step(backend, layout.with_batch_size(size)), steps) for size, steps in timeline.stages]
+    hours = sum(stage.seconds * steps for stage, steps in stages) / 3600
     working = devices * min(layout.global_batch_size, layout.data_parallel_size) // layout.data_parallel_size
     return {
         "step_seconds": cost.seconds,
@@ -121,7 +126,9 @@ def _speed(cost: StepCost, layout: BatchLayout, devices: int, cluster: Cluster, 
     }
 
 
-def _ranked(candidate: Candidate, advisor: Advisor, timeline: Timeline, libraries: int) -> dict[str, Any]:
+def _ranked(
+    candidate: Candidate, advisor: Advisor, costs: CostModel, timeline: Timeline, libraries: int
+) -> dict[str, Any]:
     backend, layout, cluster = candidate.backend, candidate.layout, advisor.cluster
     return {
         "overrides": advisor.overrides_for(candidate),
@@ -130,7 +137,7 @@ def _ranked(candidate: Candidate, advisor: Advisor, timeline: Timeline, librarie
         "micro_batch_size": layout.micro_batch_size,
         "gradient_checkpointing": backend.config.train.gradient_checkpointing,
         "peak_bytes_per_device": libraries + backend.estimate_memory(advisor.model, layout).total_on(cluster.device),
-    } | _speed(candidate.cost, layout, backend.world_size, cluster, timeline)
+    } | _speed(costs, backend, layout, timeline)
 
 
 def _describe(other: Alternative, model: LanguageModel, cluster: Cluster, libraries: int) -> dict[str, Any]:
@@ -157,8 +164,8 @@ def _resolve_without_data(job: Job, device: torch.device) -> tuple[Config, Langu
         files = CorpusFiles([], [])
     config, spec, open_corpus = resolver.resolve(files, resolver.tokenizer(files) if needs_tokenizer else None, device)
     shares = tuple(open_corpus().shares) if config.train.epochs else ()
-    timeline = Timeline.of(config, Order(config.run.seed, [Phase(1, config.train.global_batch_size, shares)]))
-    timeline.check_warmup()
+    timeline = Timeline.of(config, first_order(config, shares))
+    timeline.check_lengths()
     return config, spec.model, timeline
 
 

@@ -65,7 +65,7 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
             raise InputError(problem)
 
         collator, samples = Collator(config.data.seq_len, _UNLIMITED_VOCAB, config.data.needs_segments), []
-        for row in range(phase.batch_size):
+        for row in range(order.batch_size(step)):
             source, number = order.sample(step, row)
             dataset = corpus.training[source]
             batch = collator.batch([(dataset, number)], rows=1)

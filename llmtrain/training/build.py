@@ -180,7 +180,8 @@ def _prepare_run_dir(job: Job, run: ResolvedRun, world: World) -> None:
 
 def _build_monitor(run: ResolvedRun, metrics: MetricsFile, stack: ExitStack) -> Monitor:
     config, cluster, steps_done = run.config, run.cluster, run.start.step
-    sinks: list[Sink] = [metrics, stack.enter_context(closing(Progress(steps_done, run.timeline.steps)))]
+    progress = Progress(steps_done, run.timeline.steps, run.timeline.total_tokens)
+    sinks: list[Sink] = [metrics, stack.enter_context(closing(progress))]
     if config.wandb.mode != "disabled":
         sinks.append(stack.enter_context(closing(Wandb(config, run.start.history.run_id))))
     if config.log.tensorboard:

@@ -10,7 +10,7 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.order import Phase
 from llmtrain.distributed.world import World
 from llmtrain.result import TrainResult
-from llmtrain.system.console import format_bytes, format_count, logger
+from llmtrain.system.console import format_bytes, format_count, format_stages, logger
 from llmtrain.system.hardware import device_name
 from llmtrain.system.process import shared_memory_bytes
 from llmtrain.training.resolve.model import ModelSpec
@@ -35,7 +35,7 @@ def announce(job: Job, run: ResolvedRun, world: World) -> None:
     _announce_order(run.start, run.timeline, config)
     if config.checkpoint.resume == "never" and not job.is_check:
         logger.info("checkpoint.resume=never starts afresh every time. Leave it out to resume after an interruption.")
-    if scheduler.name == "constant" and (scheduler.warmup_steps or scheduler.warmup_ratio):
+    if scheduler.name == "constant" and any(scheduler.warmup_lengths.values()):
         logger.warning("scheduler=constant ignores the warm-up settings. Use scheduler=constant_with_warmup.")
     _warn_of_waste(run.layout, world)
 
@@ -75,7 +75,10 @@ def _data_rows(corpus: Corpus, timeline: Timeline, config: Config) -> Rows:
 
 def _training_rows(run: ResolvedRun) -> Rows:
     config, timeline, device, backend = run.config, run.timeline, run.cluster.device, run.cluster.backend(run.config)
-    warmup = format_count(timeline.schedule.warmup, "warm-up step")
+    warmup, stages = format_count(round(timeline.schedule.warmup), "warm-up step"), timeline.stages
+    if config.scheduler.warmup_tokens or config.train.batch_ramp:
+        step_tokens = timeline.order.phases[0].batch_size * config.data.seq_len
+        warmup = format_count(round(timeline.schedule.warmup * step_tokens), "warm-up token")
     mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
     ranks = format_count(backend.world_size, "rank")
     memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
@@ -85,6 +88,7 @@ def _training_rows(run: ResolvedRun) -> Rows:
             f"{format_count(timeline.steps, 'step')}, {timeline.total_tokens:,} tokens, set by {timeline.limit}",
         ),
         ("Batch", f"{config.train.global_batch_size} sequences of {config.data.seq_len} tokens: {run.layout}"),
+        *([("Ramp", format_stages(stages))] if len(stages) > 1 else []),
         ("Optimizer", f"{config.optimizer.name}, peak lr {config.optimizer.lr:g}, {config.scheduler.name}, {warmup}"),
         ("Device", f"{ranks} on {device_name(device)}, {mode}, about {memory} per rank"),
         ("Saves", "in the background" if config.checkpoint.background else "while training waits"),

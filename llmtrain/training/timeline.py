@@ -1,6 +1,7 @@
 """How long the run is, and what happens at which step."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,12 +24,12 @@ class Timeline:
     limit: str
     """The key that sets the run's length."""
     samples: int | None
-    """The length in samples, if it was given in tokens or epochs. The schedule then follows samples, not steps."""
-    finished_warmup: int | None = None
+    """The length in samples, if the schedule follows samples and not steps."""
+    finished_warmup: float | None = None
     """The length of a warm-up that has ended, which must not grow when the run is extended."""
 
     @staticmethod
-    def of(config: Config, order: Order, finished_warmup: int | None = None) -> "Timeline":
+    def of(config: Config, order: Order, finished_warmup: float | None = None) -> "Timeline":
         train, samples = config.train, {}
         if train.tokens:
             samples["train.tokens"] = -(-train.tokens // config.data.seq_len)
@@ -38,7 +39,12 @@ class Timeline:
         limits |= {key: order.steps_for_samples(count) for key, count in samples.items()}
         limits = limits or {"the default length": DEFAULT_STEPS}
         limit = min(limits, key=lambda key: limits[key])
-        return Timeline(config, order, limits[limit], limit, samples.get(limit), finished_warmup)
+        length, scheduler = samples.get(limit), config.scheduler
+        if scheduler.warmup_tokens or scheduler.decay_tokens or any(phase.ramp for phase in order.phases):
+            # Skips are left out, or a rollback would change the learning rate of the steps that it repeats.
+            unskipped = Order(order.seed, order.phases)
+            length = min(samples.get(key) or unskipped.samples_through(steps) for key, steps in limits.items())
+        return Timeline(config, order, limits[limit], limit, length, finished_warmup)
 
     @staticmethod
     def saved_in(state: TrainState) -> "Timeline":
@@ -47,9 +53,11 @@ class Timeline:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """If the length is in samples, one scheduler step is one batch of the run's initial batch size."""
-        steps = -(-self.samples // self.order.phases[0].batch_size) if self.samples else self.steps
-        return Schedule(self.config.scheduler, self.config.optimizer.lr or 0.0, steps, self.finished_warmup)
+        """If the length is in samples, one scheduler step is one batch of the run's first `global_batch_size`."""
+        config, batch_size = self.config, self.order.phases[0].batch_size
+        steps = -(-self.samples // batch_size) if self.samples else self.steps
+        step_tokens = batch_size * config.data.seq_len
+        return Schedule(config.scheduler, config.optimizer.lr or 0.0, steps, self.finished_warmup, step_tokens)
 
     def scheduler_steps_through(self, step: int) -> float:
         return self.order.samples_through(step) / self.order.phases[0].batch_size if self.samples else step
@@ -61,12 +69,21 @@ class Timeline:
         """The learning rate as a fraction of the peak; 0 before step 1."""
         return self.learning_rate(step) / self.schedule.peak if step and self.schedule.peak else 0.0
 
-    def check_warmup(self) -> None:
+    def check_lengths(self) -> None:
+        """Refuse a warm-up or a batch-size ramp that the run would never get out of."""
+        run = f"the run, which has {self.steps} steps and {self.total_tokens:,} tokens ({self.limit})"
+        remedy = "or lengthen the run. To try the first steps of a long run, use train.stop_at."
         if self.schedule.warmup > self.schedule.steps:
+            tokens = self.config.scheduler.warmup_tokens
+            warmup = f"warmup_tokens={tokens}" if tokens else f"warmup_steps={self.schedule.warmup}"
             raise InputError(
-                f"scheduler.warmup_steps={self.schedule.warmup} is longer than the run, which has "
-                f"{self.schedule.steps} steps ({self.limit}), so the learning rate would never reach optimizer.lr. "
-                "Lower it, or lengthen the run. To try the first steps of a long run, use train.stop_at."
+                f"scheduler.{warmup} is longer than {run}, so the learning rate would never reach optimizer.lr. "
+                f"Lower it, {remedy}"
+            )
+        if self.order.batch_size(self.steps) < self.order.phases[-1].batch_size:
+            raise InputError(
+                f"train.batch_ramp outlasts {run}, so the batch would never reach train.global_batch_size. "
+                f"Shorten it, {remedy}"
             )
 
     @cached_property
@@ -75,12 +92,26 @@ class Timeline:
         steps = set(self.config.checkpoint.milestones)
         if self.config.scheduler.name == "wsd":
             start, first_batch = self.schedule.decay_start, self.order.phases[0].batch_size
-            steps.add(self.order.steps_for_samples(start * first_batch) if self.samples else start)
+            samples = math.ceil(round(start * first_batch, 6))
+            steps.add(self.order.steps_for_samples(samples) if self.samples else int(start))
         return steps
 
     @property
     def total_tokens(self) -> int:
         return self.tokens_through(self.steps)
+
+    @property
+    def stages(self) -> list[tuple[int, int]]:
+        """The batch sizes of the last phase, each with its number of steps."""
+        phase, stages = self.order.phases[-1], []
+        step = phase.first_step - 1
+        batch = self.order.batch_of(step)
+        for size, count in phase.ramp:
+            batch += count
+            last = min(bisect_right(range(batch + 1), batch, key=self.order.batch_of) - 1, self.steps)
+            stages.append((size, last - step))
+            step = last
+        return [(size, steps) for size, steps in [*stages, (phase.batch_size, self.steps - step)] if steps]
 
     def tokens_through(self, step: int) -> int:
         return self.order.samples_through(step) * self.config.data.seq_len
@@ -119,10 +150,10 @@ def has_decayed_too_early(saved: TrainState, config: Config) -> bool:
     return is_longer and earlier.scheduler_steps_through(saved.step - 1) > earlier.schedule.decay_start
 
 
-def finished_warmup(saved: TrainState, config: Config) -> int | None:
+def finished_warmup(saved: TrainState, config: Config) -> float | None:
     """The length of WSD's warm-up, if it has ended. If it grew with an extended run, the learning rate would drop."""
     before, now = saved.config["scheduler"], config.scheduler
-    is_same = (before["warmup_steps"], before["warmup_ratio"]) == (now.warmup_steps, now.warmup_ratio)
+    is_same = all(before[key] == length for key, length in now.warmup_lengths.items())
     if not (is_same and before["name"] == now.name == "wsd"):
         return None
     earlier = Timeline.saved_in(saved)

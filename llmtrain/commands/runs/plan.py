@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llmtrain.commands.arguments import Parser, job_from_options, positive, real
 from llmtrain.config.schema import Config
 from llmtrain.errors import InputError
-from llmtrain.system.console import format_bytes, format_count, table
+from llmtrain.system.console import format_bytes, format_count, format_stages, table
 
 if TYPE_CHECKING:
     from llmtrain.sizing.memory import Cluster
@@ -94,6 +94,8 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
         ("Layout", f"{devices} in {plan['precision']}, {plan['description']}"),
         ("Batch", plan["layout"]),
     ]
+    if len(ramp := plan["batch_stages"]) > 1:
+        rows.append(("Ramp", format_stages((stage["batch_size"], stage["steps"]) for stage in ramp)))
     fit = f"{peak} of {room} on each: {'it fits' if plan['fits'] else 'it does not fit'}"
     if simulation := plan["simulation"]:
         ranks = ", ".join(f"{format_bytes(one['tensor_bytes'])} on rank {one['rank']}" for one in simulation["ranks"])

@@ -113,6 +113,7 @@ def _run_micro_batches(engine: Any, batches: Sequence[Batch], factor: Tensor) ->
     for number, batch in enumerate(batches):
         if number:
             engine.step()  # This only counts a micro-batch. The `step` after the last one is the update.
+        engine.set_gradient_accumulation_boundary(number == len(batches) - 1)  # A ramp changes their number.
         loss = engine(*batch)
         engine.backward(loss * factor, scale_wrt_gas=False)
         total += loss.detach()

@@ -37,12 +37,12 @@ class MeshBackend(Backend):
     def partition(self, model: LanguageModel, rank: int) -> Partition:
         return Partition(model, self.mesh(rank), self.config.parallel.virtual_stages)
 
-    def batch_layout(self, max_micro_batch_size: int) -> BatchLayout:
+    def _even_layout(self, max_micro_batch_size: int) -> BatchLayout:
         """1F1B needs a micro-batch for each stage, and the interleaved schedule a multiple of that."""
-        parallel, layout = self.config.parallel, super().batch_layout(max_micro_batch_size)
-        steps = max(layout.accumulation_steps, parallel.pipeline)
-        if parallel.virtual_stages > 1:
-            steps += -steps % parallel.pipeline
+        parallel, layout = self.config.parallel, super()._even_layout(max_micro_batch_size)
+        multiple = parallel.pipeline if parallel.virtual_stages > 1 else 1
+        layout = replace(layout, min_steps=parallel.pipeline, step_multiple=multiple)
+        steps = layout.with_batch_size(layout.global_batch_size).accumulation_steps
         size = math.ceil(layout.global_batch_size / (layout.data_parallel_size * steps))
         return replace(layout, accumulation_steps=steps, micro_batch_size=size)
 

@@ -106,6 +106,7 @@ class MeshEngine(Engine):
     def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
         factor = loss_scale / total_weight
         if self._pipelines:
+            self._pipelines = self._pipelines[0].resized(len(batches)), self._pipelines[1]
             return self._counted_once(self._pipelines[0].run(batches, factor))
         root, total = self._roots[0], torch.zeros_like(total_weight)
         for number, batch in enumerate(batches, start=1):

@@ -1,6 +1,7 @@
 """Pipeline parallelism, on the 1F1B and interleaved 1F1B schedules of `torch.distributed.pipelining`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ class Pipeline:
 
         self.micro_batches, self._micro_batch_size = micro_batches, len(state[0])
         self._has_first_stage, self._trains = stages[0].plan.is_first, trains
+        self._rebuild = partial(Pipeline, stages, group, device, state, trains=trains)
         # With these shapes given, torch does not run an extra forward pass to find them.
         tokens, loss = torch.empty(1, dtype=torch.int64, device="meta"), torch.empty(1, device="meta")
         wrapped = [
@@ -70,6 +72,10 @@ class Pipeline:
             self._schedule = Schedule1F1B(wrapped[0], micro_batches, **options)
         else:
             self._schedule = ScheduleInterleaved1F1B([*wrapped], micro_batches, **options)
+
+    def resized(self, micro_batches: int) -> "Pipeline":
+        """A schedule has a fixed length, so each stage of a batch-size ramp gets a new one."""
+        return self if micro_batches == self.micro_batches else self._rebuild(micro_batches)
 
     def run(self, batches: Sequence[Batch], factor: Tensor | None = None) -> Tensor:
         """Return the loss sum on the last stage, and 0 on the others. The gradient is that of `factor` times it."""

@@ -12,6 +12,7 @@ from llmtrain.config.values import OnResume, resume_rules
 from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
 from llmtrain.storage import hub
+from llmtrain.training import ramp
 from llmtrain.training.resume.history import CheckpointInfo, History
 from llmtrain.training.timeline import Timeline, finished_warmup
 
@@ -88,20 +89,20 @@ def timeline_after(resumed: CheckpointInfo | None, history: History, config: Con
     order = _with_skips(order, saved.step if saved else 0, config, history.run_state.rollbacks)
     timeline = Timeline.of(config, order, finished_warmup(saved, config) if saved else None)
     if not saved or announcements(saved, config):  # A run that has started unchanged must be able to finish.
-        timeline.check_warmup()
+        timeline.check_lengths()
     return timeline
 
 
 def order_after(
     saved: TrainState | None, config: Config, shares: list[Share], newest: TrainState | None = None
 ) -> Order:
-    """Return the saved order of samples, with a new phase if the batch size or the data has changed.
+    """Return the saved order of samples, with a new phase if the batch size, its ramp or the data has changed.
 
     `newest` is the run's latest checkpoint. Data that it was trained on does not count as new.
     """
     batch_size = config.train.global_batch_size
     if saved is None:
-        return Order(config.order_seed, [Phase(1, batch_size, tuple(shares))])
+        return ramp.first_order(config, shares)
     order = Order(config.order_seed, saved.phases, saved.skipped)
     phase = order.phases[-1]
     change = _describe_data_change(phase.shares, shares)
@@ -117,7 +118,10 @@ def order_after(
             f"A resume cannot change {change}. Set it back, or add checkpoint.new_data=true to resume from step "
             f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
         )
-    return order.continued(saved.step, batch_size, shares) if change or batch_size != phase.batch_size else order
+    continued = order.continued(saved.step, batch_size, shares)
+    stages = ramp.ramp_after(saved, config, continued)
+    is_same = not change and (batch_size, stages) == (phase.batch_size, order.ramp_after(saved.step))
+    return order if is_same else continued.with_ramp(stages)
 
 
 def explain_changed_tokens(saved: TrainState, config: Config, shares: list[Share]) -> str | None:

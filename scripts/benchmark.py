@@ -128,7 +128,7 @@ class TrainerProcess:
 
     def run_steps(self, steps: int) -> list[float]:
         """Run `steps` more steps and return their tokens per second, leaving out the step that was suspended."""
-        seen = len(self._lines())
+        seen = len(self._lines()) + 1  # llmtrain logs a step late, so that is either of the next two lines.
         self._process.send_signal(signal.SIGCONT)
         while len(self._lines()) <= seen + steps:
             if self._process.poll() is not None:

@@ -1,6 +1,7 @@
 """The CUDA path, against the CPU's results. Run with `scripts/test --gpu -n 0`."""
 
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import llmtrain
 from llmtrain.config.compose import Composer
 from llmtrain.errors import Failure
 from llmtrain.training.loop import Trainer
-from tests.helpers import FAMILIES, TINY, assert_identical_runs, assert_same_curve, curve, run_cli, train
+from tests.helpers import FAMILIES, TINY, assert_identical_runs, assert_same_curve, curve, on_ranks, run_cli, train
 
 pytestmark = pytest.mark.gpu
 
@@ -57,21 +58,33 @@ def test_compiled_run_never_recompiles_and_resumes_bit_for_bit(on_cpu, extra):
     assert_same_curve("whole", on_cpu, 2e-2)
 
 
-def test_forward_backward_and_update_never_wait_for_the_device(monkeypatch):
-    """Logging is outside `train_step`, and does wait."""
-    real, checked = Trainer.train_step, []
+@pytest.mark.parametrize(
+    "extra", ["", "data.mask_documents=true", "optimizer=muon", "model=rwkv7_tiny", "train.compile=true"]
+)
+def test_a_steady_step_never_waits_for_the_device(extra):
+    train_without_waits([*(SETTINGS if "rwkv" not in extra else []), *extra.split()])
+
+
+@pytest.mark.parametrize("axis", ["shard", "tensor", "context", "pipeline"])
+def test_a_steady_step_on_the_mesh_never_waits_for_the_device(axis):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    on_ranks(2, train_without_waits, [*SETTINGS, f"parallel.{axis}=2", "data.mask_documents=true"])
+
+
+def train_without_waits(settings):
+    """From the start of step 3 to the start of step 9, with the logging and the checks between the steps."""
+    real = Trainer.train_step
 
     def strict_step(run, step):
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
+        torch.cuda.set_sync_debug_mode("error" if 3 <= step < 9 else "default")
+        return real(run, step)
+
+    with patch.object(Trainer, "train_step", strict_step), warnings.catch_warnings(action="ignore"):
         try:
-            checked.append(step)
-            return real(run, step)
+            assert train("run", *settings, "eval.every=0").finished
         finally:
             torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Trainer, "train_step", strict_step)
-    assert train("run", *SETTINGS).step == len(checked)
 
 
 def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():

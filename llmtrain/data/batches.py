@@ -17,6 +17,7 @@ from llmtrain.data.samples import Samples
 from llmtrain.distributed.mesh import Axis
 from llmtrain.errors import InputError
 from llmtrain.system.console import format_count
+from llmtrain.system.transfers import upload
 
 _STEPS_AHEAD = 2
 
@@ -32,7 +33,9 @@ class Batch(NamedTuple):
     """[batch, seq_len]: each input's document id, or None unless attention is masked between documents."""
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch._make(None if tensor is None else tensor.to(device, non_blocking=True) for tensor in self)
+        """The segments stay readable through `on_host`, so that attention finds the documents without a wait."""
+        tokens, weights = (tensor.to(device, non_blocking=True) for tensor in (self.tokens, self.weights))
+        return Batch(tokens, weights, None if self.segments is None else upload(self.segments, device))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Sends each step's metrics to the sinks. Only rank 0 has any sinks."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from llmtrain.system.console import logger
+from llmtrain.system.hardware import peak_memory
+from llmtrain.system.transfers import Download, Moment
 
 
 class Sink(Protocol):
@@ -15,35 +18,38 @@ class Sink(Protocol):
 
 @dataclass(frozen=True)
 class StepMetrics:
-    loss: float
+    """What the host knows once it has queued a step. The device's part, with the loss, arrives later."""
+
+    step: int
+    from_device: Download
     lr: float
-    grad_norm: float
     tokens: int
     loss_scale: float | None
-    memory_bytes: int
     data_wait_s: float
     save_s: float
 
 
 class Monitor:
-    def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float) -> None:
+    def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float, device: torch.device) -> None:
         """`peak_tokens_per_s` is the throughput at the devices' peak FLOPS, which is an MFU of 1."""
-        self._sinks, self._peak = sinks, peak_tokens_per_s
-        self._last_logged = self._latest = tokens_done, time.perf_counter()
-        self._tokens_per_s = 0.0
+        self._sinks, self._peak, self._device = sinks, peak_tokens_per_s, device
+        self._logged_tokens, self._logged_at = tokens_done, Moment(device)
+        self._data_wait_s = self._save_s = 0.0
 
-    def mark_tokens_done(self, tokens: int) -> None:
-        """Note that `tokens` are done in total. The steps recorded next all report the throughput up to this moment."""
-        now = time.perf_counter()
-        logged_tokens, logged_at = self._last_logged
-        self._latest = tokens, now
-        self._tokens_per_s = (tokens - logged_tokens) / (now - logged_at)
-
-    def record_step(self, step: int, metrics: StepMetrics) -> None:
-        self._last_logged = self._latest
-        values = {key: value for key, value in vars(metrics).items() if value is not None}
-        speed = {"tokens_per_s": self._tokens_per_s, "mfu": self._tokens_per_s / self._peak}
-        self._write({"step": step} | values | speed)
+    def record_step(self, metrics: StepMetrics, values: Mapping[str, float], *, is_logged: bool) -> None:
+        """Call this for every step, since a line also covers the time of the steps since the previous line."""
+        self._data_wait_s += metrics.data_wait_s
+        self._save_s += metrics.save_s
+        if not (is_logged and self._sinks):
+            return
+        finished_at = metrics.from_device.arrival
+        tokens_per_s = (metrics.tokens - self._logged_tokens) / finished_at.seconds_since(self._logged_at)
+        line = {"step": metrics.step, **values, "lr": metrics.lr, "tokens": metrics.tokens}
+        line |= {} if metrics.loss_scale is None else {"loss_scale": metrics.loss_scale}
+        line |= {"memory_bytes": peak_memory(self._device), "data_wait_s": self._data_wait_s, "save_s": self._save_s}
+        self._write(line | {"tokens_per_s": tokens_per_s, "mfu": tokens_per_s / self._peak})
+        self._logged_tokens, self._logged_at = metrics.tokens, finished_at
+        self._data_wait_s = self._save_s = 0.0
 
     def record_validation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
         self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": value for name, value in by_source.items()})

@@ -50,8 +50,9 @@ def standing_in_for(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _one_document_per_sequence(segments: Tensor) -> attention.Documents:
+def _one_document_per_sequence(segments: Tensor, pad: Any = None) -> attention.Documents:
     """Fused attention needs the same memory wherever the documents end."""
+    segments = pad(segments, -1) if pad else segments
     return attention.Documents([segments.shape[1]] * len(segments), segments.new_empty(len(segments) + 1))
 
 

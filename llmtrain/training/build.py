@@ -82,7 +82,7 @@ def build_trainer(
             loss_scale=LossScale.for_precision(config.train.precision, start.state.loss_scale if start.state else None),
             batches=batches,
             timeline=run.timeline,
-            monitor=_build_monitor(run, metrics, stack) if metrics else Monitor([], 0, math.inf),
+            monitor=_build_monitor(run, metrics, world, stack) if metrics else Monitor([], 0, math.inf, world.device),
             checkpoints=stack.enter_context(checkpoints),
             detector=detector,
             probe=Probe(batches.probe(PROBE_SAMPLES), engine, world),
@@ -178,7 +178,7 @@ def _prepare_run_dir(job: Job, run: ResolvedRun, world: World) -> None:
     log_event(run_dir, "start", start.step, **details)
 
 
-def _build_monitor(run: ResolvedRun, metrics: MetricsFile, stack: ExitStack) -> Monitor:
+def _build_monitor(run: ResolvedRun, metrics: MetricsFile, world: World, stack: ExitStack) -> Monitor:
     config, cluster, steps_done = run.config, run.cluster, run.start.step
     progress = Progress(steps_done, run.timeline.steps, run.timeline.total_tokens)
     sinks: list[Sink] = [metrics, stack.enter_context(closing(progress))]
@@ -188,7 +188,7 @@ def _build_monitor(run: ResolvedRun, metrics: MetricsFile, stack: ExitStack) -> 
         sinks.append(stack.enter_context(closing(TensorBoard(Path(config.run.dir), steps_done))))
     flops = cluster.size * peak_flops(DTYPES[config.train.precision], cluster.device)
     peak_tokens_per_s = flops / run.spec.flops_per_token
-    return Monitor(sinks, run.timeline.tokens_through(steps_done), peak_tokens_per_s)
+    return Monitor(sinks, run.timeline.tokens_through(steps_done), peak_tokens_per_s, world.device)
 
 
 def _static_files(run: ResolvedRun, world: World) -> dict[str, bytes]:

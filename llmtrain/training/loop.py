@@ -1,9 +1,14 @@
-"""The train loop. It is the same for every model family, data format and engine."""
+"""The train loop. It is the same for every model family, data format and engine.
+
+The host reads a step's loss only after it has queued the next step, so that the device never runs out of work. It
+catches up before anything that depends on the current step: a probe, a rollback, a validation, a save or a stop.
+"""
 
 import itertools
 import math
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections import deque
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -15,11 +20,12 @@ from llmtrain.data.batches import Batches
 from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
+from llmtrain.errors import Failure
 from llmtrain.monitor.monitor import Monitor, StepMetrics
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
 from llmtrain.system.console import logger
-from llmtrain.system.hardware import peak_memory
+from llmtrain.system.transfers import Download
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.probe import Probe
@@ -43,24 +49,38 @@ class Trainer:
     probe: Probe
     stop_conditions: StopConditions
     watchdog: Watchdog
+    _unread: deque[StepMetrics] = field(default_factory=deque)
+    """The steps that are queued on the device and not logged yet: at most the current one and the one before."""
 
     def train(self, initial: TrainState) -> TrainResult:
         """Train from `initial` to the last step, or until asked to stop. May raise `Diverged`."""
+        try:
+            return self._run_steps(initial)
+        except Exception:
+            with suppress(RuntimeError, Failure):  # The device or the disk may be what has failed.
+                while self._unread:
+                    self._log_oldest_step()
+            raise
+
+    def _run_steps(self, initial: TrainState) -> TrainResult:
         config, timeline = self.config, self.timeline
         self._probe_if_due(initial.step)
         for step in itertools.count(initial.step + 1):
             with profiling(step, config.run.dir, self.world) if step in config.log.profile else nullcontext():
-                loss, grad_norm = self.train_step(step)
-            self.detector.buffer(step, loss, grad_norm)
+                self._queue_metrics(step, *self.train_step(step))
+            if len(self._unread) > 1:
+                self._check_oldest_step()
             requests = self._agree_on_requests(step)
             is_last = timeline.stops_at(step) or requests.ends_the_run
             save_reason = timeline.reason_to_save(step) or requests.reason_to_save
-            if timeline.logs_at(step) or timeline.evaluates_at(step) or save_reason or self.detector.must_flush(step):
-                self._log_and_check_divergence()
+            if timeline.evaluates_at(step) or save_reason or self.detector.may_act_at(step):
+                loss = self._check_oldest_step()
+                self._probe_if_due(step)
+            self.checkpoints.prune_if_healthy()
             if timeline.evaluates_at(step) and self.batches.has_validation:
                 self.validate(step)
             if save_reason:
-                checkpoint = self.save(self._state_after(step, loss.item(), initial), save_reason, is_last=is_last)
+                checkpoint = self.save(self._state_after(step, loss, initial), save_reason, is_last=is_last)
             if is_last:
                 break
         if requests.has_stop_file:
@@ -70,7 +90,7 @@ class Trainer:
             with self.world.fail_together():
                 self.batches.training(step + 1)  # This raises the error.
         is_interrupted = not (timeline.stops_at(step) or requests.has_stop_file)
-        return TrainResult(step, loss.item(), checkpoint, step == timeline.steps, is_interrupted)
+        return TrainResult(step, loss, checkpoint, step == timeline.steps, is_interrupted)
 
     def train_step(self, step: int) -> tuple[Tensor, Tensor]:
         """Make one update from the global batch of `step`. The loss and gradient norm stay on the device."""
@@ -106,32 +126,32 @@ class Trainer:
             self.checkpoints.wait()  # This raises the error.
         return Requests(*agreed)
 
-    def _log_and_check_divergence(self) -> None:
-        """Copy the buffered losses to the host, then log them and check for divergence."""
-        steps = self.detector.flush()
-        latest = steps[-1][0]
-        self.monitor.mark_tokens_done(self.timeline.tokens_through(latest))
-        for step, loss, grad_norm in steps:
-            if is_skipped := not math.isfinite(grad_norm):
-                logger.warning(f"Step {step} was skipped: its gradient is not finite.")
-            if is_skipped or self.timeline.logs_at(step):
-                self._log_step(step, loss, grad_norm)
-            self.detector.check_step(step, loss, grad_norm)
-        self._probe_if_due(latest)
-        self.checkpoints.prune_if_healthy()
-
-    def _log_step(self, step: int, loss: float, grad_norm: float) -> None:
+    def _queue_metrics(self, step: int, loss: Tensor, grad_norm: Tensor) -> None:
         metrics = StepMetrics(
-            loss=loss,
+            step=step,
+            from_device=Download({"loss": loss, "grad_norm": grad_norm}),
             lr=self.timeline.learning_rate(step),
-            grad_norm=grad_norm,
             tokens=self.timeline.tokens_through(step),
             loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
-            memory_bytes=peak_memory(self.world.device),
             data_wait_s=self.batches.pop_wait_seconds(),
             save_s=self.checkpoints.pop_blocked_seconds(),
         )
-        self.monitor.record_step(step, metrics)
+        self._unread.append(metrics)
+
+    def _log_oldest_step(self) -> tuple[int, float, float]:
+        """Wait until the device has finished the oldest unread step. Return it, its loss and its gradient norm."""
+        metrics = self._unread.popleft()
+        step, values = metrics.step, metrics.from_device.result()
+        if is_skipped := not math.isfinite(values["grad_norm"]):
+            logger.warning(f"Step {step} was skipped: its gradient is not finite.")
+        self.monitor.record_step(metrics, values, is_logged=is_skipped or self.timeline.logs_at(step))
+        return step, values["loss"], values["grad_norm"]
+
+    def _check_oldest_step(self) -> float:
+        """Log the oldest unread step, check it for divergence and return its loss."""
+        step, loss, grad_norm = self._log_oldest_step()
+        self.detector.check_step(step, loss, grad_norm)
+        return loss
 
     def _probe_if_due(self, step: int) -> None:
         is_final = step == self.timeline.steps

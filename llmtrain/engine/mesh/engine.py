@@ -133,8 +133,8 @@ class MeshEngine(Engine):
     def update(self, lr: float, loss_scale: float) -> Tensor:
         gradients = self._complete_gradients()
         counted = [gradient for name, gradient in gradients.items() if self._counts_gradient(name)]
-        local = gradient_norm(counted).double() if counted else torch.zeros((), dtype=torch.float64)
-        norm = self._world.all_reduce(local.square().to(self._world.device)).sqrt().float() / loss_scale
+        local = gradient_norm(counted) if counted else torch.zeros((), device=self._world.device)
+        norm = self._world.all_reduce(local.double().square()).sqrt().float() / loss_scale
         optimizer.configure_step(self._optimizer, lr, norm, self._grad_clip, loss_scale)
         self._optimizer.step()
         self._optimizer.zero_grad()

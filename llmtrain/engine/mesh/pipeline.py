@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from llmtrain.data.batches import Batch
 from llmtrain.engine.mesh.partition import StagePlan
 from llmtrain.models.base import BlockModel
+from llmtrain.system.transfers import on_host, upload
 
 
 class Stage(nn.Module):
@@ -79,11 +80,10 @@ class Pipeline:
 
     def run(self, batches: Sequence[Batch], factor: Tensor | None = None) -> Tensor:
         """Return the loss sum on the last stage, and 0 on the others. The gradient is that of `factor` times it."""
-        inputs = {
-            field: self._joined(tensors)
-            for field, tensors in zip(Batch._fields, zip(*batches, strict=True), strict=True)
-            if tensors[0] is not None
-        }
+        tokens, weights, segments = zip(*batches, strict=True)
+        inputs = {"tokens": self._joined(tokens), "weights": self._joined(weights)}
+        if segments[0] is not None:
+            inputs["segments"] = upload(self._joined([on_host(one) for one in segments]), tokens[0].device)
         placeholder = [inputs["tokens"].new_zeros(self.micro_batches)] if self._has_first_stage else []
         target = None if factor is None else factor.expand(self.micro_batches)
         losses = self._schedule.step(*placeholder, target=target, **inputs)

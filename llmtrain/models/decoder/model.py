@@ -174,7 +174,7 @@ class Decoder(BlockModel):
         positions, documents = torch.arange(start, end, device=input_ids.device)[None], None
         if segments is not None:
             positions = positions - torch.searchsorted(segments, segments)
-            documents = Documents.of(self.parallel.pad(segments, value=-1))
+            documents = Documents.of(segments, self.parallel.pad)
         rope = rotation(self.parallel.own_context(positions), self.config.head_size, *self.config.rotary(end))
         (x,) = state
         for number in blocks:

@@ -1,5 +1,6 @@
 """Causal attention, fused or (on a CPU) in tiles. Packed documents use variable-length attention, with no mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +12,7 @@ from llmtrain.errors import first_line
 from llmtrain.models.options import RunOptions
 from llmtrain.system import cpu
 from llmtrain.system.console import logger
+from llmtrain.system.transfers import on_host, upload
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,12 @@ class Documents:
     edges: Tensor  # The cumulative lengths, which flash attention calls `cu_seqlens`.
 
     @staticmethod
-    def of(segments: Tensor) -> "Documents":
-        starts = F.pad(segments[:, 1:] != segments[:, :-1], (1, 0), value=True).flatten().nonzero()[:, 0]
-        edges = F.pad(starts, (0, 1), value=segments.numel()).int()
-        return Documents(edges.diff().tolist(), edges)
+    def of(segments: Tensor, pad: Callable[[Tensor, int], Tensor] | None = None) -> "Documents":
+        """This works on the host's copy, so pass the batch's own `segments`, and the function that pads them."""
+        ids = pad(on_host(segments), -1) if pad else on_host(segments)
+        starts = F.pad(ids[:, 1:] != ids[:, :-1], (1, 0), value=True).flatten().nonzero()[:, 0]
+        edges = F.pad(starts, (0, 1), value=ids.numel()).int()
+        return Documents(edges.diff().tolist(), upload(edges, segments.device))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: Documents | None = None) -> Tensor:

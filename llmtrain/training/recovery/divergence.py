@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from llmtrain.config.schema import DivergenceConfig
 from llmtrain.system.console import logger
@@ -79,7 +78,6 @@ class DivergenceDetector:
         self._half_of_uniform_loss = math.log(vocab_size) / 2
         # A forward pass costs a third of a step, so in a long run the probes cost at most 1%.
         self._max_probe_interval = max(100, 34 * PROBE_SAMPLES // batch_size)
-        self._buffered: list[tuple[int, Tensor, Tensor]] = []
         self._checked_through = 0
 
     def state(self) -> dict[str, Any]:
@@ -105,9 +103,9 @@ class DivergenceDetector:
         """Whether enough steps have been checked to reveal a divergence at `step`."""
         return self._checked_through > step + self._config.patience
 
-    def must_flush(self, step: int) -> bool:
-        """Whether to flush now because a probe may be due. It must run at this step, however rarely the run logs."""
-        return self._state.bad_steps + len(self._buffered) >= self._config.patience or self.wants_probe(step)
+    def may_act_at(self, step: int) -> bool:
+        """Whether `step`, the first unchecked one, can bring a probe or a rollback. If so, check it before the next."""
+        return self._state.bad_steps + 1 >= self._config.patience or self.wants_probe(step)
 
     def wants_probe(self, step: int) -> bool:
         state, patience = self._state, self._config.patience
@@ -116,16 +114,6 @@ class DivergenceDetector:
         else:
             due = state.suspected_at + patience
         return self.uses_probes and (state.reference is None or state.bad_steps >= patience or step >= due)
-
-    def buffer(self, step: int, loss: Tensor, grad_norm: Tensor) -> None:
-        """Keep a step's loss and gradient norm on the device until `flush`."""
-        self._buffered.append((step, loss, grad_norm))
-
-    def flush(self) -> list[tuple[int, float, float]]:
-        """Return each buffered step with its loss and gradient norm. This waits for the device."""
-        buffered, self._buffered = self._buffered, []
-        values = torch.stack([value for _, *values_of_step in buffered for value in values_of_step]).tolist()
-        return list(zip((step for step, *_ in buffered), values[::2], values[1::2], strict=True))
 
     def check_step(self, step: int, loss: float, grad_norm: float) -> None:
         """Count the step as good or bad. Raise `Diverged` at a non-finite step once `patience` is used up."""

@@ -106,6 +106,7 @@ class MeshEngine(Engine):
     def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
         factor = loss_scale / total_weight
         if self._pipelines:
+            self._pipelines = self._pipelines[0].resized(len(batches)), self._pipelines[1]
             return self._counted_once(self._pipelines[0].run(batches, factor))
         root, total = self._roots[0], torch.zeros_like(total_weight)
         for number, batch in enumerate(batches, start=1):
@@ -132,8 +133,8 @@ class MeshEngine(Engine):
     def update(self, lr: float, loss_scale: float) -> Tensor:
         gradients = self._complete_gradients()
         counted = [gradient for name, gradient in gradients.items() if self._counts_gradient(name)]
-        local = gradient_norm(counted).double() if counted else torch.zeros((), dtype=torch.float64)
-        norm = self._world.all_reduce(local.square().to(self._world.device)).sqrt().float() / loss_scale
+        local = gradient_norm(counted) if counted else torch.zeros((), device=self._world.device)
+        norm = self._world.all_reduce(local.double().square()).sqrt().float() / loss_scale
         optimizer.configure_step(self._optimizer, lr, norm, self._grad_clip, loss_scale)
         self._optimizer.step()
         self._optimizer.zero_grad()

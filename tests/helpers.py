@@ -209,6 +209,9 @@ def train_on_ranks(ranks, runs):
 FAMILIES = {
     "llama": ["model=llama2_tiny"],
     "telechat": ["model=telechat_tiny", "model.num_kv_heads=1", "model.tie_embeddings=true", "model.base_length=2048"],
+    "qwen3": ["model=qwen3_tiny", "model.head_dim=16", "model.sliding_window=9", "model.full_attention_layers=1"],
+    "olmo2": ["model=olmo2_tiny", "model.rope_scaling=yarn", "model.rope_factor=4", "model.rope_original_length=16"],
+    "mixture": ["model=qwen3_moe_tiny", "model.num_experts=4", "model.dense_layers=0"],
     "rwkv4": ["model=rwkv4_tiny"],
     "rwkv4-options": ["model=rwkv4_tiny", "model.pre_ffn=true", "model.head_qk=8"],
     "rwkv5": ["model=rwkv5_tiny"],

@@ -27,6 +27,7 @@ parallel:
   context: 1
   pipeline: 1
   virtual_stages: 1
+  expert: 1
 eval:
   max_tokens: 1024
 log:

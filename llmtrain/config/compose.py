@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from llmtrain.config import naming
 from llmtrain.config.overrides import Setting, parse_settings
 from llmtrain.config.schema import Config
-from llmtrain.config.validation import check_combination, defaults, parse_config
+from llmtrain.config.validation import check_combination, defaults, flatten, parse_config
 from llmtrain.errors import InputError, did_you_mean, first_line
 from llmtrain.system.console import logger
 
@@ -45,6 +45,8 @@ class Job:
     is_check: bool = False
     repeats: dict[str, Any] | None = None
     """For `llmtrain repeat`, the original run's `start` event."""
+    recipe_keys: list[str] = field(default_factory=list)
+    """With `model.init_from`, the `model` keys that an experiment sets, as opposed to its preset."""
 
     def check(self) -> None:
         data = self.config.data
@@ -84,6 +86,7 @@ class Composer:
             is_trial = "debug" in choices or ("experiment" in choices and tree.data.path is None)
             naming.name_run(tree, choices, settings if sweep else None, is_trial)
             plain = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+            recipe_keys = self._recipe_keys(settings) if "experiment" in choices and tree.model.init_from else []
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise InputError(f"Cannot compose the configuration: {_describe_error(error)}") from None
         config = parse_config(cast(dict[str, Any], plain))
@@ -91,7 +94,14 @@ class Composer:
         if sweep and "divergence.rollback" not in overridden_keys:  # A sweep is there to show which settings diverge.
             config.divergence.rollback = False
         arguments = [*self._flags, "--multirun", *overrides] if sweep else [*self._flags, *overrides]
-        return Job(_shortened(config, overridden_keys) if is_trial else config, overridden_keys, is_trial, arguments)
+        config = _shortened(config, overridden_keys) if is_trial else config
+        return Job(config, overridden_keys, is_trial, arguments, recipe_keys=recipe_keys)
+
+    def _recipe_keys(self, settings: list[Setting]) -> list[str]:
+        """Compose once more, with the one preset that sets nothing."""
+        overrides = [*self._to_hydra([one for one in settings if one.key != "model"]), "model=hf"]
+        model = self._loader.load_configuration("config", overrides, RunMode.RUN, from_shell=False).model
+        return list(flatten({"model": OmegaConf.to_container(model)}))
 
     def _compose(self, settings: list[Setting]) -> tuple[DictConfig, dict[str, str]]:
         composed = self._loader.load_configuration("config", self._to_hydra(settings), RunMode.RUN, from_shell=False)
@@ -103,6 +113,10 @@ class Composer:
                 parse_config({name: section})  # Raises the error that explains it.
         tree = defaults(given.get("model", {}).get("family", "llama"))
         merged = {name: tree.get(name, {}) | given.get(name, {}) for name in tree | given}
+        if choices.get("debug") == "tiny":  # Its file cannot name these sizes, which only some families have.
+            typed = {setting.key for setting in settings}
+            derived = (key for key in ("head_dim", "expert_size") if key in tree["model"])
+            merged["model"] |= {key: 0 for key in derived if f"model.{key}" not in typed}
         return OmegaConf.create(merged), choices
 
     def _to_hydra(self, settings: list[Setting]) -> list[str]:

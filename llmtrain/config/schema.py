@@ -175,6 +175,8 @@ class ParallelConfig:
     """Ranks that split the blocks into consecutive stages."""
     virtual_stages: Free[Positive] = 1
     """Stages on each pipeline rank. 1 uses the 1F1B schedule, and more use interleaved 1F1B."""
+    expert: Free[Positive] = 1
+    """Ranks of `shard` that each run a part of a mixture's experts, instead of gathering them all."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -203,6 +205,8 @@ class LoraConfig:
     """The layers to adapt, by a part of their name such as `q_proj`; by default every linear layer but the head."""
     also_train: Fixed[OneOrMany[Text]] = field(default_factory=list)
     """Parameters to train as well as the adapters: `biases`, `norms`, `embeddings`, `head`, or a part of a name."""
+    train_tokens_from: Fixed[Count | None] = None
+    """Also train the embedding's and the head's rows from this id on; by default those that `data.tokenizer` adds."""
 
     @property
     def effective_alpha(self) -> float:
@@ -213,7 +217,8 @@ class LoraConfig:
         if not self.rank:
             return {"rank": 0}
         names = {key: sorted({part.strip(".") for part in getattr(self, key)}) for key in ("targets", "also_train")}
-        return {"rank": self.rank, "alpha": self.effective_alpha} | names
+        given = {} if self.train_tokens_from is None else {"train_tokens_from": self.train_tokens_from}
+        return {"rank": self.rank, "alpha": self.effective_alpha} | names | given
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 from collections.abc import Hashable
 from dataclasses import asdict, fields
 from datetime import date
@@ -67,7 +68,9 @@ def parse_model_config(section: dict[str, Any]) -> ModelConfig:
     """Parse an architecture that was read from a file, and fill in its derived sizes."""
     kind = family_named(section.get("family")).config
     names = {field.name for field in fields(kind)}
-    return _parse(kind, "model", {key: value for key, value in section.items() if key in names}).completed()
+    return (
+        _parse(kind, "model", {key: value for key, value in section.items() if key in names}).completed().exportable()
+    )
 
 
 def check_combination(config: Config) -> None:
@@ -76,7 +79,7 @@ def check_combination(config: Config) -> None:
         if "/" in value or len(value.encode(errors="replace")) > 180:
             raise InputError(f"{key}={value} is part of file names, so it needs to be short and have no '/'.")
     if config.model.init_from is None:
-        config.model.completed()
+        config.model.completed().exportable()
     check_data(config.data)
     if config.scheduler.name == "exponential" and config.scheduler.min_lr == 0:
         raise InputError("scheduler=exponential never reaches 0. Set scheduler.min_lr above 0.")
@@ -91,6 +94,11 @@ def check_combination(config: Config) -> None:
     parallel = config.parallel
     if parallel.virtual_stages > 1 and parallel.pipeline == 1:
         raise InputError("parallel.virtual_stages needs a pipeline. Set parallel.pipeline=2 or more, or leave it out.")
+    if parallel.shard % parallel.expert:
+        raise InputError(
+            f"parallel.expert={parallel.expert} must divide parallel.shard={parallel.shard}, whose ranks it uses. "
+            f"Try parallel.shard={math.lcm(parallel.shard, parallel.expert)}."
+        )
     if parallel.devices > 1 and zero.stage is not None:
         layout = " ".join(parallel.overrides())
         raise InputError(

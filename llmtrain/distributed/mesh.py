@@ -28,6 +28,8 @@ class Mesh:
     pipeline: int = 1
     """Ranks that split the stack of layers."""
     rank: int = 0
+    expert: int = 1
+    """Not an axis of its own: this many neighbours along `fsdp` divide the experts among them."""
 
     @property
     def size(self) -> int:
@@ -42,6 +44,17 @@ class Mesh:
     def fsdp(self) -> Axis:
         """The axes along which the training state is sharded."""
         return self.axis("shard", "context")
+
+    @property
+    def experts(self) -> Axis:
+        """The ranks that each run a part of the experts. Tensor parallelism divides the experts too."""
+        size = self.expert * self.tensor
+        return Axis(self.rank % size, size)
+
+    @property
+    def expert_fsdp(self) -> Axis:
+        """The ranks that run the same experts, and shard their training state."""
+        return Axis(self.fsdp.rank // self.expert, self.fsdp.size // self.expert)
 
     def axis(self, *names: str) -> Axis:
         """This rank's index and the group size along the named axes, flattened into one."""

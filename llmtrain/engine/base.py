@@ -159,6 +159,8 @@ class Engine(ABC):
     _module: nn.Module
     _optimizer: torch.optim.Optimizer
     sharding: Sharding
+    expert_load: Tensor | None = None
+    """For a mixture, the tokens of each expert in the last global batch, as [layers with experts, experts]."""
     _counts_batch = True
     """Of the ranks that work on the same sequences, only one counts their tokens."""
 
@@ -174,7 +176,10 @@ class Engine(ABC):
         batches = [batch.to(self._world.device) for batch in micro_batches]
         # Normalise by the global token count, so that the split over ranks and micro-batches cannot change the result.
         total_weight = self._world.all_reduce(torch.stack([self._weight_of(batch) for batch in batches]).sum())
-        return self._world.all_reduce(self._accumulate(batches, total_weight, loss_scale)) / total_weight
+        loss_sum = self._world.all_reduce(self._accumulate(batches, total_weight, loss_scale))
+        if (load := self._model.pop_expert_load(self._world.device)) is not None:
+            self.expert_load = self._world.all_reduce(load)
+        return loss_sum / total_weight
 
     @abstractmethod
     def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
@@ -214,7 +219,7 @@ class Engine(ABC):
         """Every engine must say which part of each parameter this rank holds, once it has built its optimizer."""
         self.sharding = Sharding(self._world, {name: spec.shape for name, spec in self.specs.items()}, shards)
         if isinstance(self._optimizer, Muon):
-            self._optimizer.sharding = self.sharding
+            self._optimizer.sharding, self._optimizer.specs = self.sharding, self.specs
 
     def buffer(self, piece: Piece) -> Tensor:
         master = self.sharding.shards[piece.name].master

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +11,12 @@ from llmtrain.export.config import configs
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.inference.defaults import DEFAULTS_FILE
 from llmtrain.inference.pretrained import Pretrained
-from llmtrain.models import build_model
 from llmtrain.models.lora import DOWN
 from llmtrain.models.weights.base import Published, Tensors, Weights
 from llmtrain.models.weights.base_files import CONFIG, GENERATION, without_code
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights.published import format_of, to_published
+from llmtrain.models.weights.vocabulary import padded, with_vocabulary
 from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 from llmtrain.system.console import logger
@@ -73,19 +72,12 @@ def export(
 
 
 def _padded(weights: Weights, vocab_size: int, export_dtype: torch.dtype | None) -> Weights:
-    """Grow the vocabulary. Each new row is the mean of the old rows, so its logit is never the highest."""
-    config, tensors = weights.config.with_vocab_size(vocab_size), dict(weights.tensors)
-    for name, spec in build_model(config).specs.items():
-        if spec.shape != (tensor := tensors[name]).shape:
-            offset = format_of(config.family).padding_offset(weights, name, export_dtype or tensor.dtype)
-            tensors[name] = LazyTensor(spec.shape, tensor.dtype, partial(_with_more_rows, tensor, vocab_size, offset))
-    return replace(weights, config=config, tensors=tensors, published=None)
+    def rows_of(name: str) -> torch.Tensor:
+        tensor = weights.tensors[name]
+        offset = format_of(weights.config.family).padding_offset(weights, name, export_dtype or tensor.dtype)
+        return padded(tensor.read(), vocab_size, offset)
 
-
-def _with_more_rows(tensor: LazyTensor, rows: int, offset: torch.Tensor) -> torch.Tensor:
-    old = tensor.read()
-    row = (old.float().mean(0) + offset).to(old.dtype)
-    return torch.cat([old, row.expand(rows - len(old), *row.shape)])
+    return with_vocabulary(weights, vocab_size, rows_of)
 
 
 def _adapter(pretrained: Pretrained) -> Published:

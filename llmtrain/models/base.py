@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -32,11 +33,13 @@ class LanguageModel(nn.Module, ABC):
     """The peak memory of `initial_value`, as a multiple of the size of its result."""
     PARALLEL_AXES: tuple[str, ...] = ("shard",)
     """The `parallel.*` keys that the family supports."""
+    parallel = ModelParallel()
     heap_gaps = cpu.HEAP_GAPS  # Heap fragmentation on a CPU, as a fraction of the activation memory.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.partly_frozen: set[str] = set()  # Weight decay would change these parameters' frozen rows.
         self._recomputed: Container[nn.Module] = ()
 
     @classmethod
@@ -99,8 +102,16 @@ class LanguageModel(nn.Module, ABC):
 
     def flops_per_token(self, seq_len: int) -> float:
         """The FLOPs of a forward and a backward pass, per token."""
-        parameters = sum(parameter.numel() for parameter in self.parameters())
+        parameters = sum(parameter.numel() for parameter in self.parameters()) - self.idle_parameters()
         return 6 * (parameters + self.config.num_layers * self.config.hidden_size * seq_len)
+
+    def idle_parameters(self) -> int:
+        """The number of parameters in the experts that a token is not routed to."""
+        return 0
+
+    def pop_expert_load(self, device: torch.device) -> Tensor | None:
+        """The tokens that each expert has trained on here since the last call, as [layers with experts, experts]."""
+        return None
 
     def block_activation_bytes(self, itemsize: int) -> int:
         """The bytes per token that one block keeps for the backward pass, at `itemsize` bytes per element."""
@@ -132,9 +143,14 @@ class LanguageModel(nn.Module, ABC):
             return run_checkpointed(block, *inputs)
         return block(*inputs)
 
+    @property
+    def masks_documents(self) -> bool:
+        """Whether `loss` uses its `segments`."""
+        return type(self).loss is not LanguageModel.loss
+
     def check_run(self, options: RunOptions) -> None:
         """Raise an InputError, before step 1, if this model does not support the options."""
-        if options.is_packed and type(self).loss is LanguageModel.loss:
+        if options.is_packed and not self.masks_documents:
             raise InputError(
                 f"model.family={self.config.family} cannot mask packed documents. "
                 "Set data.pack=false for data=sft, else data.mask_documents=false."
@@ -161,7 +177,8 @@ class LanguageModel(nn.Module, ABC):
     @cached_property
     def specs(self) -> dict[str, ParameterSpec]:
         """The cached specs. Read them after adding adapters, and before a sharding engine empties the parameters."""
-        return self.parameter_specs()
+        specs = self.parameter_specs()
+        return specs | {name: replace(specs[name], decays=False) for name in self.partly_frozen}
 
     def allocate(self, device: torch.device, dtype_of: Callable[[str], torch.dtype]) -> None:
         """Replace the meta parameters with uninitialised real ones. `dtype_of` maps a name to its dtype."""
@@ -193,7 +210,10 @@ class BlockModel(LanguageModel):
 
     PARALLEL_AXES: tuple[str, ...] = ("shard", "pipeline")
     state_size = 1
-    """The number of tensors in the state between two blocks. All have the residual stream's shape."""
+    """The number of tensors of the residual stream's shape in the state between two blocks."""
+
+    def state_like(self, residual: Tensor) -> State:
+        return (residual,) * self.state_size
 
     @abstractmethod
     def embed(self, input_ids: Tensor) -> State: ...
@@ -202,6 +222,11 @@ class BlockModel(LanguageModel):
     def run_blocks(
         self, blocks: range, state: State, input_ids: Tensor, segments: Tensor | None, cache: Any = None
     ) -> State: ...
+
+    def run_stage(self, blocks: range, state: State, tokens: Tensor, weights: Tensor, segments: Tensor | None) -> Any:
+        """Run some blocks for the loss. Return the state or, after the model's last block, the loss."""
+        state = self.run_blocks(blocks, state, tokens[:, :-1], segments)
+        return self.head_loss(state[0], tokens, weights, segments) if blocks.stop == self.config.num_layers else state
 
     @abstractmethod
     def head_loss(self, x: Tensor, tokens: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
@@ -224,13 +249,13 @@ class BlockModel(LanguageModel):
         return self.head_logits(self._residual(input_ids), input_ids)
 
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
-        return self.head_loss(self._residual(tokens[:, :-1], segments), tokens, weights, segments)
+        return self.run_stage(range(self.config.num_layers), self.embed(tokens[:, :-1]), tokens, weights, segments)
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         return self.head_logits(self._residual(input_ids, cache=cache), input_ids, cache)
 
-    def _residual(self, input_ids: Tensor, segments: Tensor | None = None, cache: Any = None) -> Tensor:
-        return self.run_blocks(range(self.config.num_layers), self.embed(input_ids), input_ids, segments, cache)[0]
+    def _residual(self, input_ids: Tensor, cache: Any = None) -> Tensor:
+        return self.run_blocks(range(self.config.num_layers), self.embed(input_ids), input_ids, None, cache)[0]
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         vocab_size = self.config.vocab_size
@@ -250,6 +275,11 @@ def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
     if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_cpu:
         cpu.release_freed_memory()
     return outputs
+
+
+def gradient_only(penalty: Tensor) -> Tensor:
+    """Zero, with the gradient of `penalty`. Added to the loss, it leaves the logged loss a plain cross-entropy."""
+    return penalty - penalty.detach()
 
 
 def empty_embedding(rows: int, width: int) -> nn.Embedding:

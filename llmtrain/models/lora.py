@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,7 @@ def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
     linears = [name for name, one in layers.items() if isinstance(one, nn.Linear) or type(one).__name__ == "Conv1D"]
     targets = _matching("lora.targets", config.targets, linears, model) if config.targets else linears
     also_trained = _also_trained(model, config.also_train)
+    new_rows = set() if config.train_tokens_from is None else _train_new_rows(model, config, also_trained)
     is_transposed = not any(isinstance(layers[name], nn.Linear) for name in targets)
 
     settings = peft.LoraConfig(
@@ -65,7 +67,7 @@ def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
     with torch.device("meta"):
         peft.inject_adapter_in_model(settings, model)
     for name, parameter in model.parameters_by_name().items():
-        parameter.requires_grad_(name.endswith((DOWN, UP)) or name in also_trained)
+        parameter.requires_grad_(name.endswith((DOWN, UP)) or name in also_trained | new_rows)
     return Adapters(config.rank, config.effective_alpha, config.dropout, is_transposed)
 
 
@@ -92,6 +94,32 @@ def _also_trained(model: LanguageModel, wanted: list[str]) -> set[str]:
         raise InputError(f"lora.also_train names {empty[0]}, and this model has none. Remove it.")
     by_name = _matching("lora.also_train", [part for part in wanted if part not in kinds], list(names.values()), model)
     return {name for kind in wanted for name in kinds.get(kind, [])} | set(by_name)
+
+
+def _train_new_rows(model: LanguageModel, config: LoraConfig, wholly_trained: set[str]) -> set[str]:
+    """Return the names of the embedding and the head, having made their old tokens' rows ignore their gradient."""
+    first, vocab_size = config.train_tokens_from or 0, model.config.vocab_size
+    if first >= vocab_size:
+        raise InputError(f"lora.train_tokens_from={first} is not in the vocabulary of {vocab_size}. Lower it.")
+
+    def mask_gradients(module: nn.Module, _inputs: Any, attribute: str) -> None:
+        """A sharding engine replaces the parameters, so hook whichever one the module is about to use."""
+        parameter = getattr(module, attribute)
+        if parameter.requires_grad and not hasattr(parameter, "masks_old_rows"):
+            rows = model.parallel.tensor.span(vocab_size)
+            old = min(max(first - rows.start, 0), len(rows))
+            parameter.masks_old_rows = parameter.register_hook(
+                lambda gradient: torch.cat([torch.zeros_like(gradient[:old]), gradient[old:]])
+            )
+
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    tables = (one for one in model.modules() if isinstance(one, nn.Embedding) and len(one.weight) == vocab_size)
+    for module in (*tables, model.head_module()):
+        for attribute, parameter in module.named_parameters(recurse=False):
+            if names[parameter] not in wholly_trained:
+                module.register_forward_pre_hook(partial(mask_gradients, attribute=attribute))
+                model.partly_frozen.add(names[parameter])
+    return model.partly_frozen
 
 
 def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel) -> list[str]:

@@ -1,4 +1,4 @@
-"""The collectives of tensor, sequence and context parallelism. With groups of one rank, each does nothing.
+"""The collectives of tensor, sequence, context and expert parallelism. With groups of one rank, each does nothing.
 
 Between the layers, a rank holds one slice of the sequence. Context parallelism cuts the sequence first, and sequence
 parallelism cuts each part again over the tensor-parallel ranks. Activations are [batch, time, ...].
@@ -34,13 +34,23 @@ class Group:
 
     def all_reduce(self, x: Tensor, operation: str = "sum") -> Tensor:
         """This one has no gradient."""
-        return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), operation, self.name))
+        return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), operation, self.name)) if self.size > 1 else x
+
+    def sum(self, x: Tensor) -> Tensor:
+        """An all-reduce with a gradient."""
+        return _Sum.apply(x, self.name)
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank the next `sent[rank]` rows, and join those that arrive."""
+        return _AllToAll.apply(rows, sent, received, self.name)
 
 
 @dataclass(frozen=True)
 class ModelParallel:
     tensor: Group = Group()
     context: Group = Group()
+    experts: Group = Group()
+    """The ranks that divide the experts among them: those of `parallel.expert` and of `parallel.tensor`."""
 
     def pad(self, x: Tensor, value: int = 0) -> Tensor:
         """Extend [batch, time] so that the ranks divide it. Causal attention never sees the padding."""
@@ -50,6 +60,10 @@ class ModelParallel:
     def own_context(self, x: Tensor) -> Tensor:
         """This context-parallel rank's part of [batch, time]."""
         return self.pad(x).chunk(self.context.size, 1)[self.context.rank]
+
+    def own_slice(self, x: Tensor) -> Tensor:
+        """The part of [batch, time] that this rank holds between the layers."""
+        return self.own_context(x).chunk(self.tensor.size, 1)[self.tensor.rank]
 
     def gather_sequence(self, x: Tensor) -> Tensor:
         """Join the tensor-parallel ranks' slices, before a layer whose outputs are split among them."""
@@ -66,14 +80,14 @@ class ModelParallel:
         if (copies := size // math.gcd(size, x.shape[2])) > 1:  # There are too few key and value heads to go round.
             x = x.repeat_interleave(copies, 2)
         by_rank = x.unflatten(2, (size, -1)).movedim(2, 0)
-        return _AllToAll.apply(by_rank, self.context.name).movedim(0, 1).flatten(1, 2)
+        return self.context.exchange(by_rank, [1] * size, [1] * size).movedim(0, 1).flatten(1, 2)
 
     def to_all_heads(self, x: Tensor) -> Tensor:
         """The inverse of `to_whole_sequence`."""
         if (size := self.context.size) == 1:
             return x
         by_rank = x.unflatten(1, (size, -1)).movedim(1, 0)
-        return _AllToAll.apply(by_rank, self.context.name).movedim(0, 2).flatten(2, 3)
+        return self.context.exchange(by_rank, [1] * size, [1] * size).movedim(0, 2).flatten(2, 3)
 
 
 def _gather(x: Tensor, size: int, group: str) -> Tensor:
@@ -86,9 +100,8 @@ def _reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
     return _ops.wait_tensor(_ops.reduce_scatter_tensor(by_rank, "sum", size, group))
 
 
-def _all_to_all(by_rank: Tensor, group: str) -> Tensor:
-    splits = [1] * len(by_rank)
-    return _ops.wait_tensor(_ops.all_to_all_single(by_rank.contiguous(), splits, splits, group))
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    return _ops.wait_tensor(_ops.all_to_all_single(rows.contiguous(), received, sent, group))
 
 
 class _GatherSequence(torch.autograd.Function):
@@ -115,10 +128,21 @@ class _ReduceScatterSequence(torch.autograd.Function):
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, by_rank: Tensor, group: str) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+        ctx.sent, ctx.received, ctx.group = sent, received, group
+        return _all_to_all(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _all_to_all(gradient, ctx.received, ctx.sent, ctx.group), None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
         ctx.group = group
-        return _all_to_all(by_rank, group)
+        return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", group))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(gradient, ctx.group), None
+        return _ops.wait_tensor(_ops.all_reduce(gradient.contiguous(), "sum", ctx.group)), None

@@ -29,6 +29,14 @@ class StepMetrics:
     save_s: float
 
 
+def expert_metrics(load: torch.Tensor, layers: Sequence[int]) -> dict[str, torch.Tensor]:
+    """Loads as multiples of an even share: the extremes and, if the `layers` are named, that of every expert."""
+    shares = load / load.mean(1, keepdim=True)
+    rows = zip(layers, shares, strict=False)
+    each = {f"expert_load/{layer}/{expert}": share for layer, row in rows for expert, share in enumerate(row)}
+    return {"expert_load/min": shares.min(), "expert_load/max": shares.max()} | each
+
+
 class Monitor:
     def __init__(self, sinks: Sequence[Sink], tokens_done: int, peak_tokens_per_s: float, device: torch.device) -> None:
         """`peak_tokens_per_s` is the throughput at the devices' peak FLOPS, which is an MFU of 1."""

@@ -1,6 +1,7 @@
 """The Muon optimizer, which orthogonalises each matrix's momentum. The ranks divide the matrices among them."""
 
 import math
+from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -8,35 +9,46 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.distributed.sharding import Piece, Shape, Sharding
+from llmtrain.distributed.sharding import Box, Piece, Shape, Sharding
+from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system.hardware import is_native_dtype
 
 MOMENTUM = "momentum_buffer"
 _ITERATIONS = 5
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, which torch.optim.Muon uses too.
 _ADAMW_UPDATE_SIZE = 0.2  # The root mean square of a typical AdamW update.
+_STACK_ELEMENTS = 1 << 24  # Enough to keep a GPU busy, and few enough that the ranks share a layer's experts.
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values brought near 1, by a Newton-Schulz iteration in its own type."""
-    is_tall, (a, b, c) = len(matrix) > matrix.shape[1], _QUINTIC
-    wide = matrix.T if is_tall else matrix
-    wide = wide / wide.norm().clamp(min=1e-7)
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """A matrix, or each of a stack, with its singular values brought near 1 by a Newton-Schulz iteration."""
+    is_tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], _QUINTIC
+    wide, add_product = matrices.mT if is_tall else matrices, torch.addmm if matrices.ndim == 2 else torch.baddbmm
+    wide = wide / wide.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
-    return (wide.T if is_tall else wide).contiguous()
+        gram = wide @ wide.mT
+        wide = add_product(wide, add_product(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+    return (wide.mT if is_tall else wide).contiguous()
 
 
 def orthogonalisation_cost(shape: Shape) -> int:
-    return min(shape) ** 2 * (2 * max(shape) + min(shape))
+    *stack, short, long = *shape[:-2], *sorted(shape[-2:])
+    return math.prod(stack) * short**2 * (2 * long + short)
+
+
+def row_ranges(spec: ParameterSpec) -> list[range]:
+    """The parts of a parameter that one rank orthogonalises at once: a matrix, or some experts of a stack."""
+    rows = spec.shape[0]
+    step = max(_STACK_ELEMENTS * rows // spec.size, 1) if spec.stacked_matrices else rows
+    return [range(top, min(top + step, rows)) for top in range(0, rows, step)]
 
 
 class Muon(torch.optim.AdamW):
     """Muon for the groups that have `orthogonal` set, and AdamW for the others."""
 
     sharding: Sharding
-    """The engine sets this once it has sharded the parameters."""
+    specs: Mapping[str, ParameterSpec]
+    """The engine sets both once it has sharded the parameters."""
 
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
         super().__init__(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
@@ -67,13 +79,18 @@ class Muon(torch.optim.AdamW):
         sharding, stepped = self.sharding, set(masters)
         world, shapes, shards = sharding.world, sharding.shapes, sharding.shards
         dtype = torch.bfloat16 if is_native_dtype(torch.bfloat16, world.device) else torch.float32
-        costs = {name: orthogonalisation_cost(shapes[name]) for name in shapes if shards[name].master in stepped}
-        pieces = [[sharding.whole(name, "update") for name in names] for names in world.assign(costs)]
-        for turn in zip_longest(*pieces):
-            matrix = sharding.gather(turn, self._gradient, dtype)
-            update = None if matrix is None else orthogonalised(matrix)
+        costs = {}
+        for name in (name for name in shapes if shards[name].master in stepped):
+            for rows in row_ranges(self.specs[name]):
+                piece = Piece(name, "update", Box.whole(shapes[name])._replace(top=rows.start, bottom=rows.stop))
+                costs[piece] = orthogonalisation_cost(sharding.shape_of(piece))
+        for turn in zip_longest(*world.assign(costs)):
+            update, mine = sharding.gather(turn, self._gradient, dtype), turn[world.rank]
+            if update is not None:
+                is_stack, shape = update.ndim > 2, self.specs[mine.name].matrix_shape
+                update = orthogonalised(update.reshape(-1, *shape) if is_stack else update)
             for piece, weight, part in sharding.scatter(turn, update, lambda one: shards[one.name].master, dtype):
-                scale = lr * _ADAMW_UPDATE_SIZE * math.sqrt(max(shapes[piece.name]))
+                scale = lr * _ADAMW_UPDATE_SIZE * math.sqrt(max(self.specs[piece.name].matrix_shape))
                 weight.addcmul_(part.to(weight), applies, value=-scale)
 
     def _gradient(self, piece: Piece) -> Tensor:

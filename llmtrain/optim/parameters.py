@@ -14,7 +14,14 @@ class ParameterSpec:
     trains: bool = True  # False for a frozen parameter.
     is_hidden_matrix: bool = False
     """True for the weight matrices inside the blocks, and false for the embedding and the head."""
+    stacked_matrices: int = 0
+    """For a mixture's experts, how many matrices of one shape lie one below another. Otherwise 0."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """The shape of a matrix, or of each one in a stack."""
+        return self.size // self.shape[-1] // (self.stacked_matrices or 1), self.shape[-1]

@@ -18,6 +18,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.pipelining import PipelineStage
 
 from llmtrain.engine import replicated
+from llmtrain.models.decoder import experts
 from llmtrain.models.layers import attention
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.system import cpu
@@ -29,6 +30,7 @@ _attention = F.scaled_dot_product_attention
 def standing_in_for(device: torch.device) -> Iterator[None]:
     replacements: list[tuple[Any, str, Any]] = [
         (attention.Documents, "of", _one_document_per_sequence),
+        (experts, "_rows_by_rank", _evenly_routed),
         (replicated, "DistributedDataParallel", _Replica),
         (dist, "batch_isend_irecv", lambda operations: [_Message(operations)]),
         # The stages vote on whether they all know their shapes, and ours do.
@@ -41,7 +43,8 @@ def standing_in_for(device: torch.device) -> Iterator[None]:
             (F, "rms_norm", lambda x, shape, weight=None, eps=None: _FusedNorm.apply(x, weight)),
             (F, "dropout", _fused_dropout),
             (F, "scaled_dot_product_attention", _fused_attention),
-            (attention, "_attend_per_document", _attend_varlen),
+            (attention, "_attend_varlen", _attend_varlen),
+            (attention, "_has_flash", lambda *_: True),
             (Wkv, "use_kernels", lambda *_: "they need a real GPU"),
         ]
     with ExitStack() as stack:
@@ -54,6 +57,10 @@ def _one_document_per_sequence(segments: Tensor, pad: Any = None) -> attention.D
     """Fused attention needs the same memory wherever the documents end."""
     segments = pad(segments, -1) if pad else segments
     return attention.Documents([segments.shape[1]] * len(segments), segments.new_empty(len(segments) + 1))
+
+
+def _evenly_routed(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
+    return [[len(part) for part in np.array_split(range(rows), len(leaving))]] * 2
 
 
 def _shards(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
@@ -112,7 +119,9 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return _attention(q, k, v, **options)
 
 
-def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: attention.Documents) -> Tensor:
+def _attend_varlen(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, documents: attention.Documents, window: int
+) -> Tensor:
     """A GPU attends to all documents in one call, with the key and value heads repeated."""
     k, v = attention._repeat_kv(q, k, v)
     return attention.attend(q[None], k[None], v[None], dropout)[0]

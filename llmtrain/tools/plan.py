@@ -1,5 +1,6 @@
 """`llmtrain plan`: a run's size, length and memory, on real or hypothetical devices. Nothing is allocated."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from llmtrain.sizing.ranking import Candidate
 from llmtrain.sizing.speed import CostModel
 from llmtrain.storage import hub
 from llmtrain.system.console import logger
-from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer
+from llmtrain.tokenizers import HUB_FILES, load_folder_tokenizer, load_tokenizer
 from llmtrain.training.ramp import first_order
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.model import ModelResolver
@@ -63,6 +64,7 @@ def plan(job: Job, cluster: Cluster, *, simulate: bool = False) -> dict[str, Any
     advisor, costs = Advisor(model, undecided, cluster, job.overridden_keys), CostModel.of(model, config, cluster)
     return {
         "parameters": sum(spec.size for spec in specs),
+        "active_parameters": sum(spec.size for spec in specs) - model.idle_parameters(),
         "trainable_parameters": sum(spec.size for spec in specs if spec.trains),
         "steps": timeline.steps,
         "tokens": timeline.total_tokens,
@@ -156,6 +158,8 @@ def _resolve_without_data(job: Job, device: torch.device) -> tuple[Config, Langu
     resolver = _without_downloading(job)
     config = resolver.job.config
     needs_tokenizer = config.train.epochs or not (config.model.vocab_size or config.model.init_from)
+    if config.data.tokenizer and resolver.base and Path(config.data.tokenizer).exists():  # It may add tokens.
+        needs_tokenizer = True
     try:
         files = CorpusFiles.find(config.data)
     except InputError:
@@ -176,6 +180,19 @@ def _folder_with_config(name: str) -> Path:
     return _folder_with_config(base_of_adapter(folder)) if is_adapter else folder
 
 
+def _with_added_tokens(config: Config) -> Config:
+    """A larger tokenizer grows the base's vocabulary. Like the data, it need not be on this machine."""
+    data, lora, old = config.data, config.lora, config.model.vocab_size
+    with suppress(InputError):
+        if (
+            data.tokenizer
+            and (new := load_tokenizer(data.tokenizer, data.eod_token, data.split_pattern).vocab_size) > old
+        ):
+            lora = replace(lora, train_tokens_from=lora.train_tokens_from or old) if lora.rank else lora
+            return replace(config, model=config.model.with_vocab_size(new), lora=lora)
+    return config
+
+
 def _without_downloading(job: Job) -> ModelResolver:
     """Fetch only the small files of a model on the hub. If the hub is unreachable, use the recipe's preset."""
     config, name = job.config, job.config.model.init_from
@@ -189,7 +206,7 @@ def _without_downloading(job: Job) -> ModelResolver:
         logger.warning(f"This plan is for the recipe's preset. {error}")
     else:
         model = published_architecture(folder, config.model.family).with_training_keys(config.model)
-        config = replace(config, model=model)
+        config = _with_added_tokens(replace(config, model=model))
         if config.train.epochs and not config.data.tokenizer and load_folder_tokenizer(folder, config.data.eod_token):
             config = replace(config, data=replace(config.data, tokenizer=str(folder)))
     return ModelResolver(replace(job, config=config), None, None)

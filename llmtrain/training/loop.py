@@ -21,7 +21,7 @@ from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import Failure
-from llmtrain.monitor.monitor import Monitor, StepMetrics
+from llmtrain.monitor.monitor import Monitor, StepMetrics, expert_metrics
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
 from llmtrain.system.console import logger
@@ -33,6 +33,8 @@ from llmtrain.training.recovery.watchdog import Watchdog
 from llmtrain.training.seeds import seed_dropout
 from llmtrain.training.stopping import Requests, StopConditions
 from llmtrain.training.timeline import Timeline
+
+_LINES_PER_EXPERT_TABLE = 100  # A large mixture has thousands of experts, too many for every line of the metrics.
 
 
 @dataclass
@@ -129,7 +131,7 @@ class Trainer:
     def _queue_metrics(self, step: int, loss: Tensor, grad_norm: Tensor) -> None:
         metrics = StepMetrics(
             step=step,
-            from_device=Download({"loss": loss, "grad_norm": grad_norm}),
+            from_device=Download({"loss": loss, "grad_norm": grad_norm} | self._expert_metrics(step)),
             lr=self.timeline.learning_rate(step),
             tokens=self.timeline.tokens_through(step),
             loss_scale=self.loss_scale.value if self.loss_scale.enabled else None,
@@ -137,6 +139,12 @@ class Trainer:
             save_s=self.checkpoints.pop_blocked_seconds(),
         )
         self._unread.append(metrics)
+
+    def _expert_metrics(self, step: int) -> dict[str, Tensor]:
+        if self.engine.expert_load is None:
+            return {}
+        in_full = step % (_LINES_PER_EXPERT_TABLE * self.config.log.every) == 0 or step == self.timeline.steps
+        return expert_metrics(self.engine.expert_load, self.config.model.expert_layers if in_full else [])
 
     def _log_oldest_step(self) -> tuple[int, float, float]:
         """Wait until the device has finished the oldest unread step. Return it, its loss and its gradient norm."""

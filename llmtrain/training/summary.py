@@ -45,7 +45,8 @@ def _model_rows(spec: ModelSpec, config: Config) -> Rows:
     total, trainable = sum(one.size for one in parameters), sum(one.size for one in parameters if one.trains)
     shape = f"{model.num_layers} layers of width {model.hidden_size}, vocabulary {model.vocab_size:,}"
     base = f", from {model.init_from}" if model.init_from else ""
-    rows = [("Model", f"{model.family}, {total:,} parameters: {shape}{base}")]
+    active = f", {total - idle:,} active" if (idle := spec.model.idle_parameters()) else ""
+    rows = [("Model", f"{model.family}, {total:,} parameters{active}: {shape}{base}")]
     if lora := spec.adapters:
         rows.append(
             ("LoRA", f"rank {lora.rank}, alpha {lora.alpha:g}: {trainable:,} trainable parameters of {total:,}")

@@ -84,8 +84,10 @@ def _as_text(plan: dict[str, Any], *, is_trial: bool) -> str:
     peak, room = (format_bytes(plan[f"{key}_bytes_per_device"]) for key in ("peak", "available"))
     devices = format_count(plan["devices"], "GPU" if plan["device"] == "cuda" else "CPU rank")
     trial = " (a trial: give data.path for the recipe's own length and batch)" if is_trial else ""
+    is_mixture = plan["active_parameters"] < plan["parameters"]
+    active = f" and {plan['active_parameters']:,} active for each token" if is_mixture else ""
     rows = [
-        ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} are trainable"),
+        ("Parameters", f"{plan['parameters']:,}, of which {plan['trainable_parameters']:,} are trainable{active}"),
         (
             "Length",
             f"{format_count(plan['steps'], 'step')}, {plan['tokens']:,} tokens, {plan['flops']:.3g} FLOPs{trial}",

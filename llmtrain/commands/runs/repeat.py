@@ -9,7 +9,7 @@ from llmtrain import launch
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config, ParallelConfig
-from llmtrain.config.validation import migrate_config, parse_config
+from llmtrain.config.validation import flatten, migrate_config, parse_config
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.monitor.events import Event, effective_starts, in_working_directory, read_events, run_folder
 from llmtrain.system.console import logger
@@ -40,6 +40,7 @@ def main(arguments: list[str]) -> int:
         if next_stage and any(event["step"] >= next_stage[0]["step"] for event in read_events(output, "save")):
             continue  # An earlier call got past this stage.
         job = Job(_on_its_devices(parse_config(config)), [], arguments=["repeat", *arguments], repeats=start)
+        job = replace(job, recipe_keys=list(flatten({"model": config["model"]})))
         with in_working_directory(start):
             result = launch.run(job, owns_process=True)
         if result.interrupted or not (result.finished or result.step == job.config.train.stop_at):

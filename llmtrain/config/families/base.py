@@ -17,6 +17,8 @@ class ModelConfig:
 
     # A plug-in names its `LanguageModel` here. It becomes `Family.model`.
     MODEL: ClassVar[str]
+    # The keys of the architecture that a context extension may change, although there are weights.
+    CONTEXT_KEYS: ClassVar[tuple[str, ...]] = ()
 
     family: str = ""
     """Which model code runs; set by `model=`."""
@@ -39,9 +41,25 @@ class ModelConfig:
     def head_size(self) -> int:
         return self.hidden_size // self.num_heads
 
+    @property
+    def expert_layers(self) -> list[int]:
+        """The blocks whose experts llmtrain routes itself."""
+        return []
+
     def completed(self) -> Self:
         """Return a copy with every derived size filled in and checked."""
         return self
+
+    def exportable(self) -> Self:
+        """Raise an `InputError` unless the completed model fits a published format, and record which one."""
+        return self
+
+    def is_context_key(self, dotted_key: str) -> bool:
+        return any(f"{dotted_key}.".startswith(f"model.{key}.") for key in self.CONTEXT_KEYS)
+
+    def with_context(self, changes: dict[str, Any]) -> Self:
+        """Return a copy with new values for some of the `CONTEXT_KEYS`."""
+        return replace(self, **changes)
 
     def for_run(self, peak_lr: float, seq_len: int) -> Self:
         """Return a copy with the defaults filled in that depend on the rest of the run."""

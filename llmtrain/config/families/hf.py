@@ -1,15 +1,22 @@
 """`model=hf`: any causal language model of transformers."""
 
+import re
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Self
 
 from llmtrain.config.families.base import Family, ModelConfig
 from llmtrain.config.values import ChangesLoss, Count, Free, Text
 
+_TRAINING_KEY = re.compile("drop|aux_loss_coef")
+
 
 @dataclass
 class HfConfig(ModelConfig):
     """A size of 0 means the transformers config's value. models/hf/ fills it in, because that needs transformers."""
+
+    CONTEXT_KEYS = ("settings.rope_parameters",)
 
     family: str = "hf"
     hidden_size: Count = 0
@@ -24,8 +31,17 @@ class HfConfig(ModelConfig):
 
     def with_training_keys(self, wanted: ModelConfig) -> Self:
         given = wanted.settings if isinstance(wanted, HfConfig) else {}
-        dropouts = {key: value for key, value in given.items() if "drop" in key and key in self.settings}
-        return replace(self, init_from=wanted.init_from, settings=self.settings | dropouts)
+        changed = {key: value for key, value in given.items() if _TRAINING_KEY.search(key) and key in self.settings}
+        return replace(self, init_from=wanted.init_from, settings=self.settings | changed)
+
+    def with_context(self, changes: dict[str, Any]) -> Self:
+        rope = deepcopy((self.settings.get("text_config") or self.settings).get("rope_parameters"))
+        if not (rope and changes):
+            return self
+        for key, value in changes.items():
+            *path, leaf = key.split(".")[2:]
+            reduce(lambda part, name: part.setdefault(name, {}), path, rope)[leaf] = value
+        return self._with(rope_parameters=rope)
 
     def with_vocab_size(self, size: int) -> Self:
         return self if size == self.vocab_size else replace(self._with(vocab_size=size), vocab_size=size)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from llmtrain.config.families.architectures import as_overrides, changes_for
 from llmtrain.config.families.base import BuiltinTemplate, Family
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.values import Positive
@@ -55,6 +56,16 @@ class TelechatConfig(DecoderConfig):
         if self.qkv_bias or self.gate_up_bias or not (self.attention_output_bias and self.down_bias):
             raise InputError("TeleChat has model.attention_output_bias and model.down_bias, and no other bias.")
         return super().completed()
+
+    def exportable(self) -> Self:
+        needed = changes_for(self, "llama") | ({} if self.rope_scaling == "none" else {"rope_scaling": "none"})
+        if self.head_dim * self.num_heads != self.hidden_size:
+            needed["head_dim"] = 0
+        if self.model_type:
+            needed["model_type"] = None
+        if needed:
+            raise InputError(f"TeleChat's format lacks options that this model has. Set {as_overrides(needed)}.")
+        return self
 
 
 FAMILY = Family(

@@ -32,7 +32,7 @@ class MeshBackend(Backend):
 
     def mesh(self, rank: int = 0) -> Mesh:
         parallel = self.config.parallel
-        return Mesh(replicate=self.world_size // parallel.devices, rank=rank, **parallel.sizes)
+        return Mesh(replicate=self.world_size // parallel.devices, rank=rank, expert=parallel.expert, **parallel.sizes)
 
     def partition(self, model: LanguageModel, rank: int) -> Partition:
         return Partition(model, self.mesh(rank), self.config.parallel.virtual_stages)
@@ -66,9 +66,9 @@ class MeshBackend(Backend):
 
     def gradient_traffic(self, model: LanguageModel, layout: BatchLayout) -> Traffic:
         mesh = self.mesh()
-        trained = max(self._elements(held).trained for held in self._holdings(model))
+        most = max((self._elements(held) for held in self._holdings(model)), key=lambda elements: elements.trained)
         reduce_scatters = 0 if mesh.fsdp.size == 1 else 1 if mesh.pipeline > 1 else layout.accumulation_steps
-        return Traffic(4 * trained * reduce_scatters + (4 * trained // mesh.fsdp.size if mesh.replicate > 1 else 0))
+        return Traffic(4 * most.trained * reduce_scatters + (4 * most.trained_shard if mesh.replicate > 1 else 0))
 
     def transfers(self, model: LanguageModel, layout: BatchLayout) -> list[Transfer]:
         held = max(self._holdings(model), key=lambda held: held.block_count)
@@ -100,7 +100,7 @@ class MeshBackend(Backend):
         return short, omitted * self._memory(held, model, layout).buffers_per_micro_batch
 
     def boxes_by_rank(self, model: LanguageModel) -> Iterator[dict[str, list[Box]]]:
-        kinds = {name: (spec.shape, model.tensor_parallel_dim(name)) for name, spec in model.specs.items()}
+        kinds = {name: (spec, model.tensor_parallel_dim(name)) for name, spec in model.specs.items()}
         examples = {kind: name for name, kind in kinds.items()}
         per_stage = self.world_size // self.config.parallel.pipeline
         for rank in range(self.world_size):
@@ -108,13 +108,13 @@ class MeshBackend(Backend):
             if rank % per_stage == 0:
                 names = partition.names
             boxes = {kind: partition.shard(name) for kind, name in examples.items()}
-            yield {name: [box] for name in names if (box := boxes[kinds[name]]).top < box.bottom}
+            yield {name: boxes[kinds[name]] for name in names if boxes[kinds[name]]}
 
     def _holdings(self, model: LanguageModel) -> list[Holdings]:
         return heaviest_holdings(model, self.config.parallel.pipeline, self.config.parallel.virtual_stages)
 
     def _elements(self, held: Holdings) -> Elements:
-        return count_elements(held.everything, self.config.parallel.tensor, self.mesh().fsdp.size)
+        return count_elements(held.everything, self.mesh())
 
     def _memory(self, held: Holdings, model: LanguageModel, layout: BatchLayout) -> RankMemory:
         return RankMemory(model, held, self.config, self.run_options, layout)

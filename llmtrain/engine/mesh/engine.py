@@ -41,6 +41,7 @@ class MeshEngine(Engine):
         self._module = nn.ModuleList(self._roots)
         slots = _slots(self._module.modules(), model)
         self._split_tensors(slots)
+        self._experts = {places[0][0] for name, places in slots.items() if partition.is_experts(name)}
         self._units = [unit for root in self._roots for unit in self._fully_shard(root)]
         self._parameters = {name: getattr(*places[0]) for name, places in slots.items()}
 
@@ -48,7 +49,7 @@ class MeshEngine(Engine):
         masters = {name: torch.empty(0, device=world.device) for name in self.specs}
         masters |= {name: parameter.detach().to_local() for name, parameter in self._parameters.items()}
         self._optimizer = optimizer.build_with_state(masters, self.specs, config.optimizer)
-        boxes = {name: [partition.shard(name)] if master.numel() else [] for name, master in masters.items()}
+        boxes = {name: partition.shard(name) if master.numel() else [] for name, master in masters.items()}
         self._set_shards({name: LocalShard(master, boxes[name]) for name, master in masters.items()})
         self._trained = {name: master for name, master in masters.items() if self.specs[name].trains}
 
@@ -77,12 +78,14 @@ class MeshEngine(Engine):
         reshards = self._mesh.pipeline == 1 and self._mesh.fsdp.size > 1
         inside = set(root.modules())
         blocks = [block for block in self._model.sharding_units() if block in inside]
-        units: list[Any] = [*blocks, root]
+        # With expert parallelism, fewer ranks shard each expert, so the experts are units of their own.
+        experts = [module for module in root.modules() if module in self._experts and self._mesh.expert > 1]
+        units: list[Any] = [*experts, *blocks, root]
         stay_gathered = [root, *self._model.repeated_blocks()[-1:]]  # The backward pass begins with these.
         for unit in units:
             frees_weights = reshards and unit not in stay_gathered
             options: dict[str, Any] = {"mp_policy": precision, "reshard_after_forward": frees_weights}
-            fully_shard(unit, mesh=self._groups.fsdp, **options)
+            fully_shard(unit, mesh=self._groups.expert_fsdp if unit in experts else self._groups.fsdp, **options)
             unit.set_gradient_divide_factor(1.0)  # Sum the gradients, since the loss is already divided by the tokens.
             unit.set_force_sum_reduction_for_comms(True)
             if hasattr(unit, "set_reduce_scatter_unused_params") and not isinstance(self._model, BlockModel):
@@ -97,7 +100,7 @@ class MeshEngine(Engine):
         length = -(-seq_len // (self._mesh.context * self._mesh.tensor))
         shape = layout.micro_batch_size, length, self._model.config.hidden_size
         hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
-        common = self._roots, self._groups.pipeline, self._world.device, (hidden,) * self._model.state_size
+        common = self._roots, self._groups.pipeline, self._world.device, self._model.state_like(hidden)
         return (
             Pipeline(*common, layout.accumulation_steps, trains=True),
             Pipeline(*common, self._mesh.pipeline, trains=False),

@@ -15,6 +15,8 @@ from llmtrain.models.parallel import Group, ModelParallel
 class ProcessGroups:
     fsdp: Any
     """The `DeviceMesh` for `fully_shard`."""
+    expert_fsdp: Any
+    """The same for the experts."""
     tensor: dist.ProcessGroup
     pipeline: dist.ProcessGroup
     pipeline_ends: dist.ProcessGroup | None
@@ -37,6 +39,13 @@ def process_groups(mesh: Mesh, device_type: str) -> ProcessGroups:
             device_type, (mesh.size // mesh.context // mesh.tensor, mesh.context, mesh.tensor)
         ).get_group(1)
         model_parallel = replace(model_parallel, context=Group(*mesh.axis("context"), groups["context"].group_name))
+    expert_mesh, groups["experts"] = device_mesh, groups["tensor"]
+    if mesh.expert > 1:
+        sizes = sizes | {"fsdp": mesh.expert_fsdp.size, "tensor": mesh.experts.size}
+        expert_mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        groups |= {f"expert {name}": expert_mesh.get_group(name) for name in sizes}
+        groups["experts"] = groups["expert tensor"]
+    model_parallel = replace(model_parallel, experts=Group(*mesh.experts, groups["experts"].group_name))
     if mesh.pipeline > 1:
         ends = [[first, first + mesh.size - mesh.size // mesh.pipeline] for first in range(mesh.size // mesh.pipeline)]
         groups["ends"] = dist.new_subgroups_by_enumeration(ends)[0]
@@ -44,5 +53,7 @@ def process_groups(mesh: Mesh, device_type: str) -> ProcessGroups:
     for group in groups.values():
         if group is not None and group is not dist.group.WORLD and dist.get_backend(group) != "fake":
             group.set_timeout(LONG_TIMEOUT)
-    fsdp = device_mesh["replicate", "fsdp"] if mesh.replicate > 1 else device_mesh["fsdp"]
-    return ProcessGroups(fsdp, groups["tensor"], groups["pipeline"], groups.get("ends"), model_parallel)
+    names = ("replicate", "fsdp") if mesh.replicate > 1 else ("fsdp",)
+    return ProcessGroups(
+        device_mesh[names], expert_mesh[names], groups["tensor"], groups["pipeline"], groups.get("ends"), model_parallel
+    )

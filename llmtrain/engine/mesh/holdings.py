@@ -13,6 +13,7 @@ from torch import nn
 from llmtrain.distributed.mesh import Mesh
 from llmtrain.engine.mesh.partition import Partition, StagePlan
 from llmtrain.models.base import LanguageModel
+from llmtrain.optim.muon import row_ranges
 from llmtrain.optim.parameters import ParameterSpec
 
 Parameters = frozenset[tuple[tuple[ParameterSpec, int | None], int]]
@@ -39,26 +40,34 @@ class Holdings:
 
 
 class Elements(NamedTuple):
-    """Numbers of elements on one rank once they are gathered, with FSDP's padding."""
+    """Numbers of elements on one rank, with FSDP's padding."""
 
     total: int
+    """Once they are gathered."""
     trained: int
-    trained_matrices: int
-    """Of the trained ones, those that Muon would update."""
+    shard: int
+    """While they are sharded."""
+    trained_shard: int
+    matrix_shard: int
+    """Of the trained shard, what Muon would update."""
     largest_matrix: int
-    """The largest of these matrices, whole."""
+    """The most that Muon gathers at once."""
 
 
 @lru_cache(maxsize=4096)
-def count_elements(parameters: Parameters, tensor: int, fsdp: int) -> Elements:
-    total = trained = matrices = largest = 0
+def count_elements(parameters: Parameters, mesh: Mesh) -> Elements:
+    counts, largest = [0] * 5, 0
     for (spec, split), count in parameters:
-        shape = [math.ceil(size / tensor) if dim == split else size for dim, size in enumerate(spec.shape)]
-        size = count * math.ceil(shape[0] / fsdp) * fsdp * math.prod(shape[1:])
-        total, trained = total + size, trained + size * spec.trains
-        if spec.trains and spec.is_hidden_matrix:
-            matrices, largest = matrices + size, max(largest, spec.size)
-    return Elements(total, trained, matrices, largest)
+        shape = [math.ceil(size / mesh.tensor) if dim == split else size for dim, size in enumerate(spec.shape)]
+        ranks, is_matrix = mesh.fsdp.size, spec.trains and spec.is_hidden_matrix
+        if spec.stacked_matrices:
+            shape, ranks = [math.prod(shape[:-1]) // mesh.experts.size, shape[-1]], mesh.expert_fsdp.size
+        shard = count * math.ceil(shape[0] / ranks) * math.prod(shape[1:])
+        parts = shard * ranks, shard * ranks * spec.trains, shard, shard * spec.trains, shard * is_matrix
+        counts = [before + part for before, part in zip(counts, parts, strict=True)]
+        if is_matrix:
+            largest = max(largest, spec.size // len(row_ranges(spec)))
+    return Elements._make([*counts, largest])
 
 
 _known: WeakKeyDictionary[LanguageModel, dict[tuple[int, int], list[Holdings]]] = WeakKeyDictionary()

@@ -29,6 +29,12 @@ def problem_with(parallel: ParallelConfig, model: LanguageModel) -> str | None:
     if parallel.context > 1 and config.num_heads % (parallel.tensor * parallel.context):
         both = f"parallel.context={parallel.context} times parallel.tensor={parallel.tensor}"
         return f"{both} must divide model.num_heads={config.num_heads}"
+    experts = getattr(config, "num_experts", 0)
+    if parallel.expert > 1 and not experts:
+        return "parallel.expert needs a mixture of experts on llmtrain's own decoder, with model.num_experts"
+    if experts % (parallel.expert * parallel.tensor):
+        both = f"parallel.expert={parallel.expert} times parallel.tensor={parallel.tensor}"
+        return f"{both} must divide model.num_experts={experts}"
     if (stages := parallel.pipeline * parallel.virtual_stages) > config.num_layers:
         both = f"parallel.pipeline={parallel.pipeline} times parallel.virtual_stages={parallel.virtual_stages}"
         return f"{both} gives {stages} stages, but model.num_layers={config.num_layers}"
@@ -41,7 +47,9 @@ def valid_layouts(model: LanguageModel, devices: int, virtual_stages: int = 1) -
         if devices % (tensor * context * pipeline) == 0:
             parallel = ParallelConfig(1, tensor, context, pipeline, virtual_stages if pipeline > 1 else 1)
             if problem_with(parallel, model) is None:
-                yield from (replace(parallel, shard=shard) for shard in divisors(devices // parallel.devices))
+                experts = getattr(model.config, "num_experts", 0) // tensor or 1
+                for shard in divisors(devices // parallel.devices):
+                    yield from (replace(parallel, shard=shard, expert=n) for n in divisors(math.gcd(shard, experts)))
 
 
 def check_layout(parallel: ParallelConfig, model: LanguageModel, devices: int) -> None:
@@ -57,7 +65,7 @@ def check_layout(parallel: ParallelConfig, model: LanguageModel, devices: int) -
         return
 
     def distance(other: ParallelConfig) -> tuple[float, int]:
-        ratios = (size / parallel.sizes[axis] for axis, size in other.sizes.items())
+        ratios = [*(size / parallel.sizes[axis] for axis, size in other.sizes.items()), other.expert / parallel.expert]
         # Keeping the number of ranks that share a model keeps its memory per rank, so that counts double.
         spread = sum(abs(math.log(ratio)) for ratio in (*ratios, (other.devices / parallel.devices) ** 2))
         return round(spread, 6), -other.virtual_stages * other.shard

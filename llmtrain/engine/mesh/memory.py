@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from llmtrain.config.schema import Config
 from llmtrain.data.batches import BatchLayout
+from llmtrain.distributed.mesh import Mesh
 from llmtrain.engine.memory import MemoryEstimate
-from llmtrain.engine.mesh.holdings import Holdings, count_elements
+from llmtrain.engine.mesh.holdings import Elements, Holdings, count_elements
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.options import RunOptions
 
@@ -26,6 +27,11 @@ class _Moment(NamedTuple):
     update: int = 0
 
 
+def _reducing(elements: Elements) -> int:
+    """The input and the output of a reduce-scatter."""
+    return 4 * (elements.trained + elements.trained_shard)
+
+
 class RankMemory:
     def __init__(
         self, model: LanguageModel, held: Holdings, config: Config, options: RunOptions, layout: BatchLayout
@@ -34,27 +40,25 @@ class RankMemory:
         self._model, self._held, self._options, self._parallel = model, held, options, parallel
         self._steps, self._uses_muon = layout.accumulation_steps, config.optimizer.name == "muon"
         self._fsdp, self._itemsize = parallel.shard * parallel.context, options.dtype.itemsize
+        mesh = Mesh(expert=parallel.expert, **parallel.sizes)
         self._all, self._block, self._root, self._head = (
-            count_elements(part, parallel.tensor, self._fsdp)
-            for part in (held.everything, held.block, held.root, held.head)
+            count_elements(part, mesh) for part in (held.everything, held.block, held.root, held.head)
         )
         self._tokens = layout.micro_batch_size * math.ceil(options.seq_len / (parallel.tensor * parallel.context))
         self._residual = self._tokens * model.config.hidden_size * self._itemsize
-        self._gradient_shards = 4 * self._all.trained // self._fsdp
+        self._gradient_shards = 4 * self._all.trained_shard
         self._block_activations = self._activations_of_a_block()
 
     def estimate(self) -> MemoryEstimate:
         moments = [*(self._in_a_pipeline() if self._parallel.pipeline > 1 else self._without_pipeline())]
         everything, buffers = self._all, self._steps * self.buffers_per_micro_batch
-        state = 8 * everything.trained
+        state = 8 * everything.trained_shard
         if self._uses_muon:
-            state -= 4 * everything.trained_matrices
+            state -= 4 * everything.matrix_shard
             moments.append(_Moment(0, self._gradient_shards, 0, _MUON_BYTES_PER_ELEMENT * everything.largest_matrix))
         peak = max(moments, key=sum)
-        shards = (4 * everything.trained + self._itemsize * (everything.total - everything.trained)) // self._fsdp
-        return MemoryEstimate(
-            shards + peak.gathered, peak.gradients, state // self._fsdp + peak.update, peak.activations + buffers
-        )
+        shards = 4 * everything.trained_shard + self._itemsize * (everything.shard - everything.trained_shard)
+        return MemoryEstimate(shards + peak.gathered, peak.gradients, state + peak.update, peak.activations + buffers)
 
     @property
     def buffers_per_micro_batch(self) -> int:
@@ -76,11 +80,11 @@ class RankMemory:
 
         # The head's gradient waits for the root's turn, and a block's fp32 gradient is reduced during the next block.
         unreduced = itemsize * (self._head.trained + block.trained)
-        in_flight, after_last_block = unreduced + self._reducing(block.trained), self._stored(blocks[:-1])
+        in_flight, after_last_block = unreduced + _reducing(block), self._stored(blocks[:-1])
         yield _Moment(before_backward, earlier + unreduced, stored + self._in_backward())
         yield _Moment(before_backward, earlier + in_flight, after_last_block + self._in_backward())
         yield _Moment(gathered, shards + in_flight, self._block_activations)
-        yield _Moment(0, shards + itemsize * root.trained + self._reducing(root.trained), 0)
+        yield _Moment(0, shards + itemsize * root.trained + _reducing(root), 0)
 
     def _in_a_pipeline(self) -> Iterator[_Moment]:
         """The stages stay gathered, and add up whole fp32 gradients that are reduced at the end of the step."""
@@ -96,11 +100,7 @@ class RankMemory:
         yield _Moment(gathered, gradients + itemsize * self._block.trained, stored + self._in_backward())
         if self._held.has_head:
             yield _Moment(gathered, gradients, stored + self._loss())
-        yield _Moment(gathered, gradients + self._reducing(max(self._block.trained, self._root.trained)), 0)
-
-    def _reducing(self, elements: int) -> int:
-        """The input and the output of a reduce-scatter."""
-        return 4 * elements + 4 * elements // self._fsdp
+        yield _Moment(gathered, gradients + max(_reducing(self._block), _reducing(self._root)), 0)
 
     def _activations_of_a_block(self) -> int:
         model, config, tensor, context = self._model, self._model.config, self._parallel.tensor, self._parallel.context

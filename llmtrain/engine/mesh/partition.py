@@ -67,10 +67,36 @@ class Partition:
 
     def is_split(self, name: str) -> bool:
         """Whether tensor parallelism splits the parameter. Otherwise each of its ranks has a copy."""
-        return self.mesh.tensor > 1 and self.model.tensor_parallel_dim(name) is not None
+        return self.mesh.tensor > 1 and (self.is_experts(name) or self.model.tensor_parallel_dim(name) is not None)
 
-    def tensor_slice(self, name: str) -> Box:
-        box, group = Box.whole(self.model.specs[name].shape), Group(*self.mesh.axis("tensor"))
+    def is_experts(self, name: str) -> bool:
+        return bool(self.model.specs[name].stacked_matrices)
+
+    def sliced_shape(self, name: str) -> Shape:
+        """The shape that FSDP gets. Experts become one matrix, so that their rows can go round any number of ranks."""
+        shape = self.model.specs[name].shape
+        if self.is_experts(name):
+            return self._slice(name).shape
+        return self._slice(name).shape[: len(shape)] if self.is_split(name) else shape
+
+    def shard(self, name: str) -> list[Box]:
+        """FSDP gives the first ranks equal numbers of rows, so the last ones may get fewer or none."""
+        box, shape = self._slice(name), self.model.specs[name].shape
+        rank, size = self.mesh.expert_fsdp if self.is_experts(name) else self.mesh.fsdp
+        rows = math.ceil(box.shape[0] / size)
+        top = min(box.top + rank * rows, box.bottom)
+        bottom = min(top + rows, box.bottom)
+        if self.is_experts(name):
+            return Box.covering(shape, top * shape[-1], bottom * shape[-1])
+        return [box._replace(top=top, bottom=bottom)] if top < bottom else []
+
+    def _slice(self, name: str) -> Box:
+        """What tensor and expert parallelism leave this rank."""
+        shape, group = self.model.specs[name].shape, Group(*self.mesh.axis("tensor"))
+        if self.is_experts(name):
+            rows = Group(*self.mesh.experts).span(math.prod(shape[:-1]))
+            return Box(rows.start, rows.stop, 0, shape[-1])
+        box = Box.whole(shape)
         if not self.is_split(name):
             return box
         if self.model.tensor_parallel_dim(name) == 0:
@@ -78,14 +104,3 @@ class Partition:
             return box._replace(top=rows.start, bottom=rows.stop)
         columns = group.span(box.right)
         return box._replace(left=columns.start, right=columns.stop)
-
-    def sliced_shape(self, name: str) -> Shape:
-        shape = self.model.specs[name].shape
-        return self.tensor_slice(name).shape[: len(shape)] if self.is_split(name) else shape
-
-    def shard(self, name: str) -> Box:
-        """FSDP gives the first ranks equal numbers of rows, so the last ones may get fewer or none."""
-        box, (rank, size) = self.tensor_slice(name), self.mesh.fsdp
-        rows = math.ceil(box.shape[0] / size)
-        top = min(box.top + rank * rows, box.bottom)
-        return box._replace(top=top, bottom=min(top + rows, box.bottom))

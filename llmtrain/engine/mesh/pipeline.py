@@ -25,12 +25,10 @@ class Stage(nn.Module):
         self._model = [model]  # In a list, so that the other stages' parameters do not become this module's.
 
     def forward(self, *state: Tensor, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Any:
-        model, input_ids = self._model[0], tokens[:, :-1]
-        state = model.embed(input_ids) if self.plan.is_first else state
-        state = model.run_blocks(self.plan.blocks, state, input_ids, segments)
-        if self.plan.is_last:
-            return model.head_loss(state[0], tokens, weights, segments)[None]
-        return tuple(tensor.contiguous() for tensor in state)
+        model = self._model[0]
+        state = model.embed(tokens[:, :-1]) if self.plan.is_first else state
+        output = model.run_stage(self.plan.blocks, state, tokens, weights, segments)
+        return output[None] if self.plan.is_last else tuple(tensor.contiguous() for tensor in output)
 
 
 class Pipeline:

@@ -1,97 +1,76 @@
-"""Reading and writing LLaMA's Hugging Face folders."""
+"""Reading and writing the Hugging Face folders of LLaMA and its relatives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmtrain.config.families.architectures import ARCHITECTURES
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.validation import parse_model_config
 from llmtrain.models import build_model
+from llmtrain.models.decoder.settings import Unsupported, published_biases, read_settings, written_settings
+from llmtrain.models.decoder.stacking import stacked, unstacked
 from llmtrain.models.hf.published import HfFormat
 from llmtrain.models.weights.base import Published, Tensors, Weights, are_equal, without_extras
 from llmtrain.models.weights.published import PublishedFormat
 from llmtrain.storage.tensor_files import LazyTensor
+from llmtrain.system.console import logger
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Our keys that transformers has too, each with its name and its default there.
-_KEYS: dict[str, tuple[str, Any]] = {
-    "vocab_size": ("vocab_size", 32000),
-    "hidden_size": ("hidden_size", 4096),
-    "num_layers": ("num_hidden_layers", 32),
-    "num_heads": ("num_attention_heads", 32),
-    "intermediate_size": ("intermediate_size", 11008),
-    "tie_embeddings": ("tie_word_embeddings", False),
-    "norm_eps": ("rms_norm_eps", 1e-6),
-    "context_length": ("max_position_embeddings", 2048),
-}
 
 
 class LlamaFormat(PublishedFormat):
     NAME = "llama"
 
     def recognises(self, settings: dict[str, Any]) -> bool:
-        """Later models of this type have options that our decoder lacks, so transformers' code runs those."""
-        if settings.get("model_type") != "llama":
+        if (kind := settings.get("model_type")) not in list(ARCHITECTURES):
             return False
-        settings = dict(_KEYS.values()) | settings
-        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-        usual_head = settings["hidden_size"] // settings["num_attention_heads"] if settings.get("head_dim") else None
-        return (
-            (rope.get("rope_type") or rope.get("type")) in (None, "default")
-            and settings.get("hidden_act") in (None, "silu")
-            and settings.get("head_dim") == usual_head
-            and settings.get("is_causal", True)
-        )
+        try:
+            read_settings(settings)
+        except Unsupported as option:
+            logger.warning(
+                f"This {kind} model has {option}, which llmtrain's own decoder lacks. It runs as model=hf, which is "
+                "slower, and has no document masks and no parallelism but parallel.shard."
+            )
+            return False
+        return True
 
     def architecture(self, folder: Path, settings: dict[str, Any]) -> ModelConfig:
-        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-        keys = {ours: settings.get(theirs, default) for ours, (theirs, default) in _KEYS.items()} | {
-            "family": "llama",
-            "num_kv_heads": settings.get("num_key_value_heads") or 0,
-            "rope_theta": rope.get("rope_theta") or settings.get("rope_theta") or 10000.0,
-            "qkv_bias": settings.get("attention_bias", False),
-            "attention_output_bias": settings.get("attention_bias", False),
-            "gate_up_bias": settings.get("mlp_bias", False),
-            "down_bias": settings.get("mlp_bias", False),
-            "attention_dropout": settings.get("attention_dropout") or None,
-        }
-        return parse_model_config(keys)
+        return parse_model_config(read_settings(settings))
 
     def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
-        return read_decoder(folder, config, source, "model.")
+        assert isinstance(config, DecoderConfig)
+        # transformers stores shared experts of width 0 when there are none.
+        tensors = {name: tensor for name, tensor in stacked(source.tensors, config).items() if tensor.nbytes}
+        return replace(read_decoder(folder, config, replace(source, tensors=tensors), "model."), published=source)
 
     def write(self, weights: Weights) -> Published:
-        config = weights.config
-        assert isinstance(config, DecoderConfig)
-        attention_bias = config.qkv_bias or config.attention_output_bias
-        mlp_bias = config.gate_up_bias or config.down_bias
-        tensors = dict(weights.tensors)
-        # transformers has biases on all of a layer's projections or on none.
-        for name, tensor in weights.tensors.items():
-            if name.endswith("_proj.weight") and (attention_bias if ".self_attn." in name else mlp_bias):
-                zeros = LazyTensor.zeros(tensor.shape[:1], tensor.dtype)
-                tensors.setdefault(name.removesuffix("weight") + "bias", zeros)
-        settings = {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            **{theirs: getattr(config, ours) for ours, (theirs, _) in _KEYS.items()},
-            "num_key_value_heads": config.num_kv_heads,
-            "hidden_act": "silu",
-            "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary(1)[0]},
-            "rope_theta": config.rotary(1)[0],
-            "attention_dropout": config.attention_dropout or 0.0,
-            "attention_bias": attention_bias,
-            "mlp_bias": mlp_bias,
-        }
-        return Published("llama", tensors, settings)
+        config, tensors = _as_in_transformers(weights)
+        if config.model_type == "glm4_moe" and not config.shared_experts:
+            width, dtype = config.hidden_size, tensors[EMBEDDING].dtype
+            for layer in config.expert_layers:
+                for part, shape in (("gate", (0, width)), ("up", (0, width)), ("down", (width, 0))):
+                    name = f"model.layers.{layer}.mlp.shared_experts.{part}_proj.weight"
+                    tensors[name] = LazyTensor.zeros(shape, dtype)
+        return Published(self.NAME, unstacked(tensors, config), written_settings(config))
 
     def for_peft(self, base: Weights) -> tuple[ModelConfig, Tensors, ModelConfig]:
-        """Adapters are trained on transformers' LLaMA, which may have more biases than ours."""
-        published = self.write(base)
-        assert published.config
-        runs_as = HfFormat().architecture(base.path, published.config)
-        return self.architecture(base.path, published.config), published.tensors, runs_as
+        """Adapters are trained on transformers' implementation."""
+        config, tensors = _as_in_transformers(base)
+        return config, tensors, HfFormat().architecture(base.path, written_settings(config) | {"pad_token_id": None})
+
+
+def _as_in_transformers(weights: Weights) -> tuple[DecoderConfig, Tensors]:
+    """Add zeros for the biases that the published architecture has and this model lacks."""
+    assert isinstance(weights.config, DecoderConfig)
+    config = weights.config.exportable()
+    config, tensors = replace(config, **published_biases(config)), dict(weights.tensors)  # type: ignore[arg-type]
+    for name, spec in build_model(config).specs.items():
+        if name not in tensors:
+            tensors[name] = LazyTensor.zeros(spec.shape, tensors[name.removesuffix("bias") + "weight"].dtype)
+    return config, tensors
 
 
 def read_decoder(

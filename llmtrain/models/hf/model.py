@@ -14,8 +14,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.hf import HfConfig
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.models.base import LanguageModel, run_checkpointed
+from llmtrain.models.base import LanguageModel, gradient_only, run_checkpointed
 from llmtrain.models.layers.attention import score_bytes
+from llmtrain.models.layers.head import unchunked_loss
 from llmtrain.models.options import RunOptions
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
@@ -29,6 +30,9 @@ _SIZES = {
     "num_kv_heads": ("num_key_value_heads",),
     "intermediate_size": ("intermediate_size", "n_inner", "ffn_dim"),
 }
+# The names of a mixture's number of experts, and of how many each token uses.
+_EXPERT_SIZES = ("num_local_experts", "num_experts", "n_routed_experts"), ("num_experts_per_tok", "moe_k", "moe_topk")
+_AUX_LOSS_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "auto_map")
 
 
@@ -48,6 +52,8 @@ class HfModel(LanguageModel):
             inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers
         )
         self._constants = _buffers_as_parameters(inner)
+        weights = (getattr(owner, key, 0) for owner in (inner, text) for key in _AUX_LOSS_KEYS)
+        self._aux_loss_weight = next(filter(None, weights), 0.0)
 
     @classmethod
     def on_meta_device(cls, config: ModelConfig) -> Self:
@@ -60,6 +66,23 @@ class HfModel(LanguageModel):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.inner(input_ids=input_ids, use_cache=False).logits
+
+    def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+        """A mixture of experts adds its auxiliary loss, over this micro-batch without its padding."""
+        if not (self._aux_loss_weight and self.training and torch.is_grad_enabled()):
+            return super().loss(tokens, weights, segments)
+        is_real = weights.flip(1).cumsum(1).flip(1) > 0
+        is_real[0, 0] = True  # A micro-batch of only padding would divide by zero.
+        inputs = {"input_ids": tokens[:, :-1].contiguous(), "attention_mask": is_real.long()}
+        output = self.inner(**inputs, output_router_logits=True, use_cache=False)
+        aux_loss = self._aux_loss_weight * weights.sum() * torch.as_tensor(output.aux_loss or 0.0)
+        return unchunked_loss(output.logits, tokens[:, 1:], weights) + gradient_only(aux_loss)
+
+    def idle_parameters(self) -> int:
+        text = getattr(self.inner.config, "text_config", None) or self.inner.config
+        count, used = (next((n for name in names if (n := _size(text, name))), 0) for names in _EXPERT_SIZES)
+        stacks = (one for one in self.parameters() if one.ndim == 3 and len(one) == count)
+        return sum(one.numel() for one in stacks) * (count - used) // count if count and used else 0
 
     def head_module(self) -> nn.Module:
         return self.inner.get_output_embeddings()
@@ -105,6 +128,10 @@ class HfModel(LanguageModel):
     def attention_score_bytes(self, options: RunOptions) -> int:
         has_dropout = any(self.config.settings.get(key) for key in ("attention_dropout", "attn_pdrop"))
         return score_bytes(options, self.config.num_heads, has_dropout=has_dropout)
+
+    @property
+    def masks_documents(self) -> bool:
+        return False
 
     def check_run(self, options: RunOptions) -> None:
         super().check_run(options)

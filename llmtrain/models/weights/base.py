@@ -85,6 +85,7 @@ class Weights:
         although the config tied them, those runs used either one for both.
         """
         has_adapter_beside = self.unmerged is not None and self.unmerged[0].path == self.path
+        config = config.with_vocab_size(min(config.vocab_size, self.config.vocab_size))  # A LoRA may add tokens.
         names, readings = build_model(config).specs, []
         for weights in [self, self.unmerged[0]] if self.unmerged and has_adapter_beside else [self]:
             used = {name: tensor for name, tensor in weights.tensors.items() if name in names}
@@ -102,7 +103,7 @@ class Weights:
         for name, tensor in self.tensors.items():
             if name not in specs or not isinstance(tensor, LazyTensor):
                 problems.append(f"{stored_name(name)} is not one of the model's tensors")
-            elif not tensor.dtype.is_floating_point:
+            elif not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
                 problems.append(f"{stored_name(name)} is quantised, as {tensor.dtype}")
             elif tensor.shape != specs[name].shape:
                 problems.append(f"{stored_name(name)} has shape {list(tensor.shape)}, not {list(specs[name].shape)}")

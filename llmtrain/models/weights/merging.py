@@ -96,6 +96,8 @@ def _model_for_peft(base: Weights, stored: Tensors, settings: Any) -> tuple[Mode
     model = build_model(runs_as.with_vocab_size(vocab_size))
     model.allocate(torch.device("cpu"), lambda _: torch.float32)
     for name, parameter in model.named_parameters():
+        if not parameter.numel():
+            continue
         value = tensors[name].read()
         shared = tuple(slice(min(sizes)) for sizes in zip(parameter.shape, value.shape, strict=True))
         parameter.fill_(torch.nan)[shared] = value[shared]  # The adapter must bring the rows of any new tokens.

@@ -119,17 +119,31 @@ class BaseModelLocator:
         return any(name in before for name in names_of(self.config.model.init_from))
 
 
-def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, overridden_keys: Sequence[str]) -> ModelConfig:
-    """The base model's architecture overrides a preset's values. A key on the command line is applied or refused."""
-    adopted = existing.with_training_keys(wanted)
-    theirs, given = (flatten({"model": to_plain(model)}) for model in (adopted, wanted))
+def adopted_architecture(
+    existing: ModelConfig, wanted: ModelConfig, overridden_keys: Sequence[str], recipe_keys: Sequence[str]
+) -> ModelConfig:
+    """The base model's architecture overrides a preset's values. A key on the command line is applied or refused.
+
+    The keys of a context extension are applied, from the command line or from a recipe.
+    """
+    given = flatten({"model": to_plain(wanted)})
+    typed = [key for key in given if any(f"{key}.".startswith(f"{one}.") for one in overridden_keys if one != "model")]
+    # A recipe's key that the base lacks is refused too, or the run would not extend anything.
+    typed += [key for key in recipe_keys if key in given and wanted.is_context_key(key)]
+    context = {key.removeprefix("model."): given[key] for key in typed if existing.is_context_key(key)}
+    adopted = existing.with_training_keys(wanted).with_context(context)
+    theirs = flatten({"model": to_plain(adopted)})
     for key, value in given.items():
-        is_overridden = any(key == one or key.startswith(f"{one}.") for one in overridden_keys if one != "model")
-        if not is_overridden or _is_unset(key, value):
+        if key not in typed or _is_unset(key, value):
             continue
         if key in _INITIALISATION_KEYS:
             raise InputError(f"{key} applies to random weights, not to those of model.init_from. Leave it out.")
         if key not in theirs or theirs[key] != value:
+            if wanted.is_context_key(key) and adopted.family == "hf":
+                raise InputError(
+                    f"model.init_from={wanted.init_from} runs as model=hf, which has no {key}. Add model=hf, and set "
+                    "transformers' own keys instead, such as model.settings.rope_parameters.rope_theta."
+                )
             fact = f"has {key}={theirs[key]}" if key in theirs else f"is a {adopted.family} model without it"
             raise InputError(
                 f"{key}={value} cannot be applied: model.init_from={wanted.init_from} sets the architecture, and "
@@ -140,4 +154,4 @@ def adopted_architecture(existing: ModelConfig, wanted: ModelConfig, overridden_
 
 def _is_unset(key: str, value: Any) -> bool:
     is_zero = value == 0 and value is not False and key not in _INITIALISATION_KEYS
-    return not key.startswith("model.settings.") and (is_zero or value in (None, {}))
+    return not key.startswith("model.settings.") and (is_zero or value in (None, {}, []))

@@ -12,7 +12,7 @@ from llmtrain.config.compose import Job
 from llmtrain.config.data import DataConfig
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.errors import InputError
@@ -22,13 +22,16 @@ from llmtrain.models import build_model
 from llmtrain.models.base import LanguageModel
 from llmtrain.models.lora import Adapters, add_adapters
 from llmtrain.models.options import RunOptions
+from llmtrain.models.weights.base import Weights
+from llmtrain.models.weights.vocabulary import grown
 from llmtrain.run_dir.state import RunState
 from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer, load_tokenizer
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModelLocator, adopted_architecture
 from llmtrain.training.resolve.text_format import resolve_text_format
-from llmtrain.training.resume.changes import differences, resume_error
+from llmtrain.training.resolve.vocabulary import NewTokens, new_tokens
+from llmtrain.training.resume.changes import refuse_other_architecture, resume_error
 from llmtrain.training.resume.history import CheckpointInfo
 from llmtrain.training.seeds import derived_seed
 
@@ -43,6 +46,8 @@ class ModelSpec:
     tokenizer: Tokenizer | None
     adapters: Adapters | None
     flops_per_token: float
+    new_tokens: NewTokens | None
+    """What the tokenizer adds to that of `model.init_from`, in a job that starts from it."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +75,33 @@ class ModelResolver:
         if files.is_prepared_with_special_tokens:  # Inference must then encode text in the same way.
             config = replace(config, data=replace(config.data, special_tokens=True))
         open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
-        config = replace(config, model=self._architecture(tokenizer, files, open_corpus))
+        name = config.data.tokenizer
+        added = new_tokens(self.base, tokenizer, name) if self.base and tokenizer and name else None
+        architecture = self._architecture(tokenizer, files, open_corpus, added).completed().exportable()
+        config = replace(config, model=architecture, lora=self._lora(added))
         config = auto.with_precision_and_lr(config, self.saved.state if self.saved else None, device)
         model = build_model(config.model)
         model.check_run(RunOptions.of(config, device))
         adapters = add_adapters(model, config.lora) if config.lora.rank else None
-        return config, ModelSpec(model, tokenizer, adapters, model.flops_per_token(config.data.seq_len)), open_corpus
+        spec = ModelSpec(model, tokenizer, adapters, model.flops_per_token(config.data.seq_len), added)
+        return config, spec, open_corpus
+
+    def with_new_tokens(self, weights: Weights, spec: ModelSpec) -> Weights:
+        """Return the base's weights with a row for each token of the run."""
+        added, name = spec.new_tokens, self.job.config.data.tokenizer or "the run's own"
+        if self.saved and self.init_from and self.init_from.pretrained and spec.tokenizer:  # It starts over.
+            added = new_tokens(self.init_from.pretrained, spec.tokenizer, name)
+        if added is None:
+            return weights
+        logger.info(f"The tokenizer has {len(added.pieces):,} new tokens. Each starts from the mean of its old pieces.")
+        return grown(weights, spec.model.config.vocab_size, added.first_id, added.pieces)
+
+    def _lora(self, added: NewTokens | None) -> LoraConfig:
+        lora = self.job.config.lora
+        if self.saved:
+            return replace(lora, train_tokens_from=self.saved.state.config["lora"].get("train_tokens_from"))
+        is_unset = lora.rank and lora.train_tokens_from is None
+        return replace(lora, train_tokens_from=added.first_id) if added and is_unset else lora
 
     def _with_data_seed_and_eval_length(self, config: Config) -> Config:
         """Resolve `data.seed` and `eval.seq_len`, whose defaults depend on the base model."""
@@ -145,27 +171,33 @@ class ModelResolver:
                 f"Reading text needs a tokenizer, and {owner}. Set data.tokenizer to bytes, rwkv_world, a hub name, "
                 "a folder or a tokenizer file."
             )
-        with suppress(InputError):  # The base's own tokenizer is not needed, so it need not load.
-            own = self.base.tokenizer() if self.base and data.tokenizer else None
-            if own and tokenizer and own.token_strings() != tokenizer.token_strings():
-                logger.warning(f"data.tokenizer={data.tokenizer} is not the tokenizer of {config.model.init_from}.")
         return tokenizer
 
     def _architecture(
-        self, tokenizer: Tokenizer | None, files: CorpusFiles, open_corpus: Callable[[], Corpus]
+        self,
+        tokenizer: Tokenizer | None,
+        files: CorpusFiles,
+        open_corpus: Callable[[], Corpus],
+        added: NewTokens | None,
     ) -> ModelConfig:
         """Return the architecture with every size filled in, including the vocabulary."""
         wanted = self.job.config.model
         existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
         if existing and wanted.init_from:
-            return adopted_architecture(existing, wanted, self.job.overridden_keys)
+            if added:
+                padded_to = wanted.vocab_size * ("model.vocab_size" in self.job.overridden_keys + self.job.recipe_keys)
+                existing = existing.with_vocab_size(max(existing.vocab_size, added.end, padded_to))
+            model = adopted_architecture(existing, wanted, self.job.overridden_keys, self.job.recipe_keys)
+            if self.saved:
+                refuse_other_architecture(existing, model.completed(), self.job.config)
+            return model
         # With the tokenizer unchanged, an unset vocabulary size is the one that the run already has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
         if not vocab_size:
             vocab_size = prepared.vocab_size if (prepared := files.prepared_with()) else open_corpus().scan_vocab_size()
-        model = build_model(replace(wanted, vocab_size=vocab_size)).config
-        if existing and (changes := differences({"model": existing.architecture()}, {"model": model.architecture()})):
-            raise resume_error(changes, self.job.config)
+        model = build_model(replace(wanted, vocab_size=vocab_size)).config.exportable()
+        if existing:
+            refuse_other_architecture(existing, model, self.job.config)
         return model
 
 

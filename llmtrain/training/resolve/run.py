@@ -117,7 +117,10 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
         if world.is_rank0:
             disk.check_room(disk.CheckpointSize.of(spec.model, config), config, timeline.steps)
         needs_base = bool(spec.adapters or not resumed) and base_locator.pretrained is not None
-    start = Start(history, resumed, base_locator.verified_weights(world) if needs_base else None)
+    base = base_locator.verified_weights(world) if needs_base else None
+    if base and not resumed:
+        base = replace(base, weights=resolver.with_new_tokens(base.weights, spec))
+    start = Start(history, resumed, base)
     config = auto.with_execution_settings(config, spec.model, layout, cluster, timeline.total_tokens, saved)
     config = auto.confirmed_on_all_ranks(config, job.config, world)
     return ResolvedRun(config, spec, corpus, cluster, layout, replace(timeline, config=config), start)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.state import TrainState
+from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.config.validation import flatten, to_plain
 from llmtrain.config.values import OnResume, resume_rules
@@ -71,6 +72,15 @@ def refuse_fixed_keys(saved: TrainState, config: Config) -> None:
     refused |= {key: change for key, change in differences(saved.config, to_plain(config)).items() if key in also_fixed}
     if refused:
         raise resume_error(refused, config)
+
+
+def refuse_other_architecture(saved: ModelConfig, model: ModelConfig, config: Config) -> None:
+    """Only a context extension may change the architecture, and only with `checkpoint.new_data`."""
+    changes = differences({"model": saved.architecture()}, {"model": model.architecture()})
+    if fixed := {key: change for key, change in changes.items() if not model.is_context_key(key)}:
+        raise resume_error(fixed, config)
+    if changes and not config.checkpoint.new_data:
+        raise InputError(f"{resume_error(changes, config)} To extend its context, add checkpoint.new_data=true.")
 
 
 def announcements(saved: TrainState, config: Config) -> list[str]:

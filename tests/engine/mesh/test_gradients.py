@@ -147,6 +147,34 @@ def test_three_axes_on_eight_ranks():
     assert_exact(8, [f"{DECODER} {TIED} {sizes}" for sizes in (*TRIPLES, layout(tensor=2, pipeline=2))])
 
 
+def test_later_architectures_and_mixtures():
+    sizes = "model.num_heads=4 model.num_kv_heads=2 model.head_dim=6 model.intermediate_size=45"
+    qwen3 = f"model=qwen3_tiny {sizes} model.sliding_window=5 model.full_attention_layers=[1,2] model.padding_id=40"
+    olmo2 = f"model=olmo2_tiny {sizes} model.qkv_bias=true model.attention_output_bias=true"
+    # The first and the last stage of a pipeline have no experts. The losses are large, so that an error in them shows.
+    mixture = f"model=mixtral_tiny {sizes} model.num_experts=4 model.shared_experts=1 model.dense_layers=[0,4]"
+    mixture += " model.expert_size=12 model.qkv_bias=true model.router_aux_loss=1 model.router_z_loss=0.1"
+    biased = f"model=qwen3_moe_tiny {sizes} model.router=sigmoid model.router_aux_loss=0.5 model.expert_size=7"
+    sequence_split, experts = layout(tensor=2, context=2), layout(shard=2, expert=2)
+    assert_exact(
+        4,
+        [
+            *(
+                f"{model} {sizes}"
+                for model in (qwen3, olmo2)
+                for sizes in (sequence_split, layout(shard=2, pipeline=2))
+            ),
+            f"{qwen3} {UNPACKED} {sequence_split}",
+            *(f"{mixture} {sizes}" for sizes in (layout(shard=4), layout(pipeline=4), sequence_split)),
+            *(f"{mixture} {experts} {more}" for more in ("", *(layout(**{axis: 2}) for axis in AXES[1:]))),
+            f"{mixture} {RECOMPUTED} {layout(shard=4, expert=2)}",
+            f"{mixture} {LORA} {layout(shard=4, expert=4)}",
+            f"{biased} {INTERLEAVED} {experts} {layout(pipeline=2)}",
+            f"{biased} {COMPILED} {UNPACKED} {experts} {layout(tensor=2)}",
+        ],
+    )
+
+
 def test_options_and_other_families():
     tensor_and_pipeline, shard_and_pipeline = layout(tensor=2, pipeline=2), layout(shard=2, pipeline=2)
     assert_exact(

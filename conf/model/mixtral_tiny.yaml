@@ -1,0 +1,5 @@
+# A demo model that trains in a minute on a CPU. Its other sizes are derived from hidden_size.
+family: llama
+hidden_size: 128
+num_layers: 4
+num_experts: 8

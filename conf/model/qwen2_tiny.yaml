@@ -1,0 +1,7 @@
+# A demo model that trains in a minute on a CPU. Its other sizes are derived from hidden_size.
+family: llama
+hidden_size: 128
+num_layers: 4
+model_type: qwen2
+qkv_bias: true
+norm_eps: 1.0e-6

@@ -1,0 +1,89 @@
+"""Grouped matrix products: consecutive groups of rows, each multiplied by a matrix of its own.
+
+They are custom operators, so that the compiler sees fixed shapes although the groups' sizes change with every batch.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmtrain.errors import first_line
+from llmtrain.system import cpu
+from llmtrain.system.console import logger
+
+_ALIGNMENT_BYTES = 16  # Of the rows that `grouped_mm` accepts.
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """`weights` is [groups, out, in], and `counts` has the number of rows in each group. It uses the rows' dtype."""
+    return _GroupedLinear.apply(rows, weights, counts.cumsum(0, dtype=torch.int32))
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, ends)  # Not a cast copy: a sharding engine frees the weights.
+        return torch.ops.llmtrain.grouped_product(rows, weights.to(rows.dtype).mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (rows, weights, ends), product = ctx.saved_tensors, torch.ops.llmtrain.grouped_product
+        gradient = gradient.contiguous()
+        grad_rows = product(gradient, weights.to(rows.dtype), ends) if ctx.needs_input_grad[0] else None
+        grad_weights = product(gradient.T, rows, ends).to(weights.dtype) if ctx.needs_input_grad[1] else None
+        return grad_rows, grad_weights, None
+
+
+def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """As `grouped_mm`: the groups are the rows of `left` if `right` is a stack, and otherwise the inner dimension."""
+    widths = right.shape[1:] if right.ndim == 3 else (len(left), right.shape[1])
+    is_aligned = left.numel() and all(width * left.itemsize % _ALIGNMENT_BYTES == 0 for width in widths)
+    with torch.autocast(left.device.type, enabled=False):
+        if is_aligned and _has_kernel(left.dtype, left.device):
+            return F.grouped_mm(left, right, offs=ends)
+        return _one_by_one(left, right, ends)
+
+
+def _one_by_one(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    result, matmul = _empty_result(left, right, ends), cpu.faster_matmul(left.dtype) if left.is_cpu else None
+    stops = ends.tolist()
+    for group, span in enumerate(map(slice, [0, *stops], stops)):
+        one, other, out = (
+            (left[span], right[group], result[span]) if right.ndim == 3 else (left[:, span], right[span], result[group])
+        )
+        if matmul and one.numel():
+            out.copy_(matmul(one, other.T))
+        else:
+            torch.mm(one, other, out=out)
+    return result
+
+
+def _empty_result(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    shape = len(left), right.shape[-1]
+    return left.new_empty(shape if right.ndim == 3 else (len(ends), *shape))
+
+
+@cache
+def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `grouped_mm` is the fastest way here. On a GPU, it must first agree with separate products."""
+    if device.type == "cpu":
+        return cpu.faster_matmul(dtype) is None
+    generator = torch.Generator().manual_seed(0)
+    rows, stack = (torch.randn(shape, generator=generator).to(device, dtype) / 8 for shape in ((50, 64), (3, 64, 64)))
+    ends = torch.tensor([21, 21, 50], dtype=torch.int32, device=device)  # One group is empty.
+    try:
+        for left, right in ((rows, stack.mT), (rows, stack), (rows.T, rows)):
+            expected = _one_by_one(left, right, ends)
+            torch.testing.assert_close(F.grouped_mm(left, right, offs=ends), expected, atol=0.01, rtol=0.05)
+    except Exception as error:  # An old GPU and a build without the kernel raise differently.
+        logger.warning(f"The experts run one by one, which is slower: {first_line(error)}.")
+        return False
+    return True
+
+
+torch.library.define("llmtrain::grouped_product", "(Tensor left, Tensor right, Tensor ends) -> Tensor")
+torch.library.impl("llmtrain::grouped_product", "default", _product)
+torch.library.register_fake("llmtrain::grouped_product", _empty_result)

@@ -139,11 +139,12 @@ class Rwkv(BlockModel):
     def set_up_training(self, options: RunOptions) -> str | None:
         super().set_up_training(options)
         self.wkv.kernel_device = options.device
-        if options.device.type != "cuda":
-            return "WKV runs in its chunked PyTorch form."
+        if options.device.type == "cpu":
+            reason = self.wkv.use_cpu_kernels()
+            return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on C++ kernels."
         dtype, heads = options.dtype, self.config.num_heads or 1
         if dtype == torch.float32 or options.is_packed or options.deterministic:
-            reason: str | None = "the kernels are not used in fp32, on packed documents or in a deterministic run"
+            reason = "the kernels are not used in fp32, on packed documents or in a deterministic run"
         else:
             reason = self.wkv.use_kernels(heads, self.config.hidden_size // heads, dtype, options.device)
         return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on fla-core's kernels."

@@ -1,4 +1,4 @@
-"""Choosing the form in which a WKV operator runs: recurrent, chunked, or the Triton kernels of `fla-core`."""
+"""Choosing the form in which a WKV operator runs: recurrent, chunked, C++ on a CPU, or `fla-core`'s Triton kernels."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmtrain.errors import first_line
 from llmtrain.models.rwkv import chunked, recurrent
+from llmtrain.models.rwkv.cpu import library, operators
 from llmtrain.system.console import logger
 
 # Relative error up to which a kernel agrees with the reference; bf16 alone gives about 0.005.
@@ -43,6 +44,7 @@ _FORMS: dict[int, tuple[Callable[..., Any], ...]] = {
     6: (recurrent.wkv6, chunked.wkv6, _fla6),
     7: (recurrent.wkv7, chunked.wkv7, _fla7),
 }
+CPU_KERNELS: dict[int, Callable[..., Tensor]] = {4: operators.wkv4, 7: operators.wkv7}
 
 
 class Wkv:
@@ -54,6 +56,7 @@ class Wkv:
         self.kernel_device: torch.device | None = None  # Chunks are sized for this device, or else for the input's.
         self._uncompiled_kernel: Any = None
         self._kernel_dtype: torch.dtype | None = None
+        self._cpu_kernel: Callable[..., Tensor] | None = None
 
     def __call__(self, *inputs: Tensor, starts: Tensor | None, memory: dict[str, Tensor] | None) -> Tensor:
         """Run the operator. Given `memory`, continue from the state in it and store the new state there."""
@@ -64,10 +67,18 @@ class Wkv:
             if memory is not None:
                 y, memory["wkv"] = self._recurrent(*exact, starts, memory.get("wkv"))
                 return y
+            if self._cpu_kernel and all(x.dtype == torch.float32 for x in exact):
+                return self._cpu_kernel(*exact, starts)
             if self._version == 4:
                 return self._chunked(*exact, starts)
             size = chunked.chunk_size(inputs[0].shape[1], self.kernel_device or inputs[0].device)
             return self._chunked(*exact, starts, size)
+
+    def use_cpu_kernels(self) -> str | None:
+        """Switch to the C++ kernels, or return why not."""
+        if not (reason := why_no_cpu_kernels(self._version)):
+            self._cpu_kernel = CPU_KERNELS[self._version]
+        return reason
 
     def use_kernels(self, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
         """Switch to the kernels if they give the recurrence's outputs and gradients. Otherwise return why not."""
@@ -88,6 +99,10 @@ class Wkv:
             return f"fla-core differs from the reference by {worst:.1%}"
         self._kernel_dtype, self._uncompiled_kernel = dtype, torch.compiler.disable(self._kernel)
         return None
+
+
+def why_no_cpu_kernels(version: int) -> str | None:
+    return library.why_unavailable(version) if version in CPU_KERNELS else f"RWKV-{version} has no C++ kernels"
 
 
 def example_inputs(

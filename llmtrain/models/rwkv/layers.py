@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
-from llmtrain.models.layers.linear import Linear
+from llmtrain.models.layers.linear import Linear, _Multiply, compute_dtype
 from llmtrain.models.rwkv.operator import Wkv
+from llmtrain.system.cpu import Matmul
 
 # e^-e^30 is 0 in any type, so this bound changes no result. Unbounded, `exp` overflows and the gradient is NaN.
 _LARGEST_DECAY = 30.0
@@ -76,6 +77,8 @@ class ChannelMix(Mixing):
 class TimeMix(Mixing):
     """Returns its output and the first block's values, which version 7 passes to the later blocks."""
 
+    matmul: Matmul | None = None
+
     def __init__(self, config: RwkvConfig, wkv: Wkv, channels: str) -> None:
         super().__init__(config, channels)
         self.wkv = wkv
@@ -83,6 +86,14 @@ class TimeMix(Mixing):
         if config.version > 4:
             self.heads = config.num_heads
             self.ln_x = nn.GroupNorm(config.num_heads, config.hidden_size, eps=64e-5)
+
+    def times(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """`x @ matrix` for a low-rank factor, with the same matrix multiplication as a `Linear` has."""
+        if self.matmul is None:
+            return x @ matrix
+        x = x.to(compute_dtype(x))
+        with torch.autocast("cpu", enabled=False):
+            return _Multiply.apply(x.flatten(0, 1), matrix.T, self.matmul).unflatten(0, x.shape[:2])
 
     def by_head(self, *tensors: Tensor) -> list[Tensor]:
         return [x.unflatten(-1, (self.heads, -1)) for x in tensors]
@@ -132,11 +143,12 @@ class TimeMix6(TimeMix5):
 
     def decay_and_blends(self, x: Tensor, previous: Tensor) -> list[Tensor]:
         for_shifts, *fixed = self.blends(x, previous, "xwkvrg")
-        shifts, difference = (for_shifts @ self.time_maa_w1).tanh().chunk(5, -1), previous - x
+        shifts, difference = self.times(for_shifts, self.time_maa_w1).tanh().chunk(5, -1), previous - x
         w, *blends = (
-            blend + difference * (shift @ up) for blend, shift, up in zip(fixed, shifts, self.time_maa_w2, strict=True)
+            blend + difference * self.times(shift, up) for blend, shift, up in zip(fixed, shifts, self.time_maa_w2, strict=True)
         )
-        return [_log_decay(self.time_decay.float() + (w @ self.time_decay_w1).tanh() @ self.time_decay_w2), *blends]
+        w = self.times(self.times(w, self.time_decay_w1).tanh(), self.time_decay_w2)
+        return [_log_decay(self.time_decay.float() + w), *blends]
 
 
 class TimeMix7(TimeMix):
@@ -152,18 +164,19 @@ class TimeMix7(TimeMix):
 
     def forward(self, x: Tensor, first_values: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
         for_r, for_w, for_k, for_v, for_a, for_g = self.blends(x, self.previous(x, context), "rwkvag")
-        r, k, v = self.receptance(for_r), self.key(for_k), self.value(for_v)
-        g = -math.exp(-0.5) * (self.w0.float() + (for_w @ self.w1).tanh() @ self.w2).sigmoid()
-        rate = (self.a0 + for_a @ self.a1 @ self.a2).sigmoid()
+        r, k, v, times = self.receptance(for_r), self.key(for_k), self.value(for_v), self.times
+        g = -math.exp(-0.5) * (self.w0.float() + times(times(for_w, self.w1).tanh(), self.w2)).sigmoid()
+        rate = (self.a0 + times(times(for_a, self.a1), self.a2)).sigmoid()
         # The first block mixes its values with themselves. That changes nothing, and leaves no parameter unused.
         first_values = v if first_values is None else first_values
-        v = v + (first_values - v) * (self.v0 + for_v @ self.v1 @ self.v2).sigmoid()
+        v = v + (first_values - v) * (self.v0 + times(times(for_v, self.v1), self.v2)).sigmoid()
 
         r, erased, k, v, g, rate = self.by_head(r, k * self.k_k, k * (1 + (rate - 1) * self.k_a), v, g, rate)
         erased = F.normalize(erased.float(), dim=-1)
         y = self.wkv(r, k, v, g, -erased, erased * rate, **context._asdict())
         own = ((r * k * self.r_k).sum(-1, keepdim=True) * v).flatten(-2)
-        return self.output((self.normalised(y, x) + own) * ((for_g @ self.g1).sigmoid() @ self.g2)), first_values
+        gate = times(times(for_g, self.g1).sigmoid(), self.g2)
+        return self.output((self.normalised(y, x) + own) * gate), first_values
 
 
 TIME_MIXES = {4: TimeMix4, 5: TimeMix5, 6: TimeMix6, 7: TimeMix7}

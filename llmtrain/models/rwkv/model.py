@@ -15,7 +15,7 @@ from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, unchunked_loss
 from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv.initialisation import initial_value
-from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context
+from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context, TimeMix
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system import cpu
@@ -140,6 +140,9 @@ class Rwkv(BlockModel):
         super().set_up_training(options)
         self.wkv.kernel_device = options.device
         if options.device.type == "cpu":
+            for module in self.modules():
+                if isinstance(module, TimeMix):
+                    module.matmul = cpu.faster_matmul(options.dtype)
             reason = self.wkv.use_cpu_kernels()
             return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on C++ kernels."
         dtype, heads = options.dtype, self.config.num_heads or 1

@@ -145,7 +145,8 @@ class TimeMix6(TimeMix5):
         for_shifts, *fixed = self.blends(x, previous, "xwkvrg")
         shifts, difference = self.times(for_shifts, self.time_maa_w1).tanh().chunk(5, -1), previous - x
         w, *blends = (
-            blend + difference * self.times(shift, up) for blend, shift, up in zip(fixed, shifts, self.time_maa_w2, strict=True)
+            blend + difference * self.times(shift, up)
+            for blend, shift, up in zip(fixed, shifts, self.time_maa_w2, strict=True)
         )
         w = self.times(self.times(w, self.time_decay_w1).tanh(), self.time_decay_w2)
         return [_log_decay(self.time_decay.float() + w), *blends]

@@ -14,15 +14,18 @@ from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, unchunked_loss
 from llmtrain.models.options import RunOptions
+from llmtrain.models.rwkv.cpu.operators import head_padding
 from llmtrain.models.rwkv.initialisation import initial_value
 from llmtrain.models.rwkv.layers import TIME_MIXES, ChannelMix, Context, TimeMix
-from llmtrain.models.rwkv.operator import Wkv
+from llmtrain.models.rwkv.operator import Wkv, why_no_cpu_kernels
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system import cpu
 
 _LR_MULTIPLIERS = {"time_decay": 2.0, "w0": 2.0, "time_first": 3.0}
 # By version, the activations that time mixing keeps per token and channel: in the compute dtype, and in fp32.
-_ACTIVATIONS = {4: (8, 18), 5: (11, 23), 6: (20, 25), 7: (20, 31)}
+_ACTIVATIONS = {4: (8, 1), 5: (11, 23), 6: (20, 25), 7: (20, 11)}
+# In the versions that have C++ kernels, the further fp32 activations that the chunked form keeps.
+_CHUNKED_ACTIVATIONS = {4: 17, 7: 20}
 
 Memory = dict[str, dict[str, Tensor]]
 
@@ -56,7 +59,7 @@ class Rwkv(BlockModel):
 
     def __init__(self, config: RwkvConfig) -> None:
         super().__init__(config)
-        self.wkv, self.heap_gaps = Wkv(config.version), cpu.HEAP_GAPS_BY_RWKV_VERSION[config.version]
+        self.wkv = Wkv(config.version)
         self.state_size = 2 if config.version == 7 else 1  # Version 7 hands the first block's values up the stack.
         self.emb = empty_embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, self.wkv, is_first=not number) for number in range(config.num_layers))
@@ -162,6 +165,18 @@ class Rwkv(BlockModel):
         computed, exact = _ACTIVATIONS[self.config.version]
         per_channel = itemsize * (computed + 6) + 4 * exact
         return per_channel * self.config.hidden_size + 2 * itemsize * self.config.intermediate_size
+
+    def attention_score_bytes(self, options: RunOptions) -> int:
+        config = self.config
+        if options.device.type != "cpu" or why_no_cpu_kernels(config.version):
+            return 4 * _CHUNKED_ACTIVATIONS.get(config.version, 0) * config.hidden_size
+        padding = head_padding(config.head_size) if config.version == 7 else 0
+        return 4 * 8 * padding * config.num_heads  # The kernel's six inputs and two results are padded.
+
+    @property
+    def heap_gaps(self) -> float:  # type: ignore[override]
+        version = self.config.version
+        return cpu.HEAP_GAPS_BY_RWKV_VERSION[version] if why_no_cpu_kernels(version) else cpu.HEAP_GAPS
 
     def logit_bytes(self, tokens: int, itemsize: int, device: torch.device) -> int:
         if self.config.head_qk:

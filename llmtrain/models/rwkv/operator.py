@@ -48,7 +48,7 @@ CPU_KERNELS: dict[int, Callable[..., Tensor]] = {4: operators.wkv4, 7: operators
 
 
 class Wkv:
-    """One version's operator, shared by a model's blocks. Outside the kernels it is fp32: bf16 rounds 0.999 to 1."""
+    """One version's operator, shared by a model's blocks. Except in fla-core it is fp32: bf16 rounds 0.999 to 1."""
 
     def __init__(self, version: int) -> None:
         self._version = version
@@ -67,7 +67,7 @@ class Wkv:
             if memory is not None:
                 y, memory["wkv"] = self._recurrent(*exact, starts, memory.get("wkv"))
                 return y
-            if self._cpu_kernel and all(x.dtype == torch.float32 for x in exact):
+            if self._cpu_kernel and all(x.is_cpu and x.dtype == torch.float32 for x in exact):
                 return self._cpu_kernel(*exact, starts)
             if self._version == 4:
                 return self._chunked(*exact, starts)
@@ -81,7 +81,7 @@ class Wkv:
         return reason
 
     def use_kernels(self, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-        """Switch to the kernels if they give the recurrence's outputs and gradients. Otherwise return why not."""
+        """Switch to fla-core's kernels if they give the recurrence's outputs and gradients, or return why not."""
         if find_spec("fla") is None:
             return "install llmtrain[fla] for faster kernels"
         logger.info("Checking fla-core's kernels; tuning them takes some minutes on a machine's first use.")

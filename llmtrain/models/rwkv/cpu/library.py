@@ -61,7 +61,7 @@ def _library(version: int) -> ctypes.CDLL:
 
 
 def run(version: int, kernel: str, tensors: list[Tensor], starts: Tensor | None, group: int) -> None:
-    """Run a kernel on fp32 tensors, of which the results must be contiguous. A thread takes `group` channels at once."""
+    """Run a kernel on fp32 tensors; those that it writes must be contiguous. A task is `group` channels wide."""
     batch, length, width = tensors[0].flatten(2).shape
     starts = torch.zeros(batch, length, dtype=torch.bool) if starts is None else starts.expand(batch, length)
     starts, tensors = starts.bool().contiguous(), [x.contiguous() for x in tensors]

@@ -1,6 +1,6 @@
 """The kernels as operators that autograd, `torch.compile` and fake tensors understand.
 
-The arguments of `wkv4` and `wkv7` are those of `recurrent.py`, in fp32. Their backward passes keep little more than them.
+The arguments of `wkv4` and `wkv7` are those of `recurrent.py`, in fp32. No state is kept for the backward pass.
 """
 
 from typing import Any
@@ -12,7 +12,6 @@ from torch import Tensor
 from llmtrain.models.rwkv.cpu.library import run
 
 _CHANNELS_PER_TASK = 64
-_HEAD_SIZE_MULTIPLE = 32  # Two of the widest vectors.
 
 
 def _like(*tensors: Tensor) -> list[Tensor]:
@@ -41,9 +40,14 @@ wkv4.register_autograd(
 )
 
 
+def head_padding(size: int) -> int:
+    """Version 7's kernels take 32 channels at a time. Channels of zeros change no result."""
+    return -size % 32
+
+
 def wkv7(r: Tensor, k: Tensor, v: Tensor, g: Tensor, a: Tensor, b: Tensor, starts: Tensor | None) -> Tensor:
     size, inputs = r.shape[-1], [r, k, v, g, a, b]
-    if padding := -size % _HEAD_SIZE_MULTIPLE:
+    if padding := head_padding(size):
         return _Wkv7.apply(starts, *(F.pad(x, (0, padding)) for x in inputs))[..., :size]
     return _Wkv7.apply(starts, *inputs)
 

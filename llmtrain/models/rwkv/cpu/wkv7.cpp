@@ -1,4 +1,4 @@
-// RWKV-7's recurrence, as in recurrent.py, and its gradient. A head's state stays in the processor's first cache.
+// RWKV-7's recurrence, as in recurrent.py, and its gradient. A head's state stays in the L1 cache.
 //
 // With S as [key, value], w = e^g - 1, and z for what a token reads along a:
 //     z[t] = a[t] S[t-1]      S[t] = (1 + w[t]) S[t-1] + b[t]' z[t] + k[t]' v[t]      y[t] = r[t] S[t]
@@ -24,13 +24,14 @@ struct State {
     Index size;
     std::vector<Row> rows = std::vector<Row>(size * size / (2 * LANES));
 
+    static Row load(const float* x) { return {{*(Vector*)x, *(Vector*)(x + LANES)}}; }
+
     // Decay the state, write to it twice, and then read it twice. Keys are its columns if it is transposed.
     template <bool is_transposed>
     void step(const float* w, Write first, Write second, Read one, Read other) {
         Row* row = rows.data();
         for (Index column = 0, n = size; column < n; column += 2 * LANES) {
-            const auto load = [=](const float* x) { return Row{{*(Vector*)(x + column), *(Vector*)(x + column + LANES)}}; };
-            const Row decay = load(w), x = load(first.columns), y = load(second.columns);
+            const Row decay = load(w + column), x = load(first.columns + column), y = load(second.columns + column);
             Row sums[2] = {};
 #pragma GCC unroll 4
             for (Index i = 0; i < n; i++, row++) {
@@ -94,8 +95,9 @@ static void gradients(const Segment& s) {
         if (t % INTERVAL == INTERVAL - 1) snapshots.push_back(state);
     }
 
-    // The gradient of g needs S and its gradient at once. But their product, summed over the values, changes from token
-    // to token by terms that are known. The snapshots keep the rounding errors of that running sum from adding up.
+    // Let P[t] be S[t] times its gradient, summed over the values. Then no stored state is needed, because
+    //     P[t] = dg[t+1] + r[t] dr[t] + a[t+1] da[t+1]      dg[t] = P[t] - k[t] dk[t] - b[t] db[t]
+    // Wherever there is a snapshot, P is computed directly, so that rounding errors do not add up along the sequence.
     d_state = State{s.size};
     for (Index t = s.length - 1; t >= 0; t--) {
         d_state.step<true>(w(t + 1), {dz(t + 1), a(t + 1)}, {dy(t), r(t)}, {v(t), dk(t)}, {z(t), db(t)});

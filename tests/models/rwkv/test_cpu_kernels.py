@@ -108,6 +108,15 @@ def test_the_memory_estimate_follows_the_form_that_runs(monkeypatch, version, he
 
 
 @pytest.mark.slow
+@each_version
+def test_the_kernels_compile_to_one_graph(version):
+    inputs = example_inputs(version, 2, 20, 2, 8, torch.Generator().manual_seed(0))
+    starts = (torch.arange(20) % 9 == 4).expand(2, 20)
+    compiled = torch.compile(lambda *arguments: CPU_KERNELS[version](*arguments), backend="aot_eager", fullgraph=True)
+    assert_close(results(compiled, inputs, starts), results(CPU_KERNELS[version], inputs, starts), 0)
+
+
+@pytest.mark.slow
 def test_builds_that_start_together_leave_one_library_which_is_then_reused(nothing_built, monkeypatch, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         assert all(built.forward for built in pool.map(library._library.__wrapped__, [4, 4]))

@@ -13,6 +13,7 @@ from llmtrain.distributed.tree import Tree
 from llmtrain.errors import Aborted, Failure, failure_from_status
 from llmtrain.result import TrainResult
 from llmtrain.system.console import logger
+from llmtrain.system.process import run_last_actions
 from llmtrain.system.rank_info import RankInfo
 from llmtrain.training.stopping import StopSignals, launchers
 
@@ -60,6 +61,7 @@ def _run_or_exit(work: Callable[[], TrainResult], tree: Tree, report: Report) ->
     heartbeat, rank = tree.heartbeat, tree.me.rank
 
     def exit_with(cause: Cause) -> NoReturn:
+        run_last_actions()
         # Local rank 0 reports for its node, or local rank 1 if that is the rank that was lost.
         lost_local_rank0 = cause.lost and (cause.lost.node, cause.lost.local_rank) == (tree.me.node, 0)
         is_reporter = tree.me.local_rank in ((0, 1) if lost_local_rank0 else (0,))

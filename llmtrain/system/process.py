@@ -55,6 +55,27 @@ def collect_garbage_rarely() -> None:
     atexit.register(gc.freeze)  # A last collection would delay the exit.
 
 
+_last_actions: list[Callable[[], None]] = []
+
+
+@contextmanager
+def on_abrupt_exit(action: Callable[[], None]) -> Iterator[None]:
+    """Within the block, have `run_last_actions` call `action`."""
+    _last_actions.append(action)
+    try:
+        yield
+    finally:
+        _last_actions.remove(action)
+
+
+def run_last_actions() -> None:
+    """Call this before `os._exit`. Each action gets a second, since it may hang on whatever ends the job."""
+    for action in list(_last_actions):
+        thread = threading.Thread(target=action, daemon=True)
+        thread.start()
+        thread.join(1)
+
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 

@@ -25,6 +25,7 @@ from llmtrain.monitor.monitor import Monitor, StepMetrics
 from llmtrain.monitor.profiling import profiling
 from llmtrain.result import TrainResult
 from llmtrain.system.console import logger
+from llmtrain.system.process import on_abrupt_exit
 from llmtrain.system.transfers import Download
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.recovery.divergence import DivergenceDetector
@@ -55,11 +56,10 @@ class Trainer:
     def train(self, initial: TrainState) -> TrainResult:
         """Train from `initial` to the last step, or until asked to stop. May raise `Diverged`."""
         try:
-            return self._run_steps(initial)
+            with on_abrupt_exit(self._log_after_failure):
+                return self._run_steps(initial)
         except Exception:
-            with suppress(RuntimeError, Failure):  # The device or the disk may be what has failed.
-                while self._unread:
-                    self._log_oldest_step()
+            self._log_after_failure()
             raise
 
     def _run_steps(self, initial: TrainState) -> TrainResult:
@@ -146,6 +146,12 @@ class Trainer:
             logger.warning(f"Step {step} was skipped: its gradient is not finite.")
         self.monitor.record_step(metrics, values, is_logged=is_skipped or self.timeline.logs_at(step))
         return step, values["loss"], values["grad_norm"]
+
+    def _log_after_failure(self) -> None:
+        """The device or the disk may be what has failed, and another thread may be emptying the queue too."""
+        with suppress(RuntimeError, Failure, IndexError):
+            while self._unread:
+                self._log_oldest_step()
 
     def _check_oldest_step(self) -> float:
         """Log the oldest unread step, check it for divergence and return its loss."""

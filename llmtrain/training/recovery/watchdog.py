@@ -13,6 +13,7 @@ from typing import TypeVar
 from llmtrain.distributed.groups import without_timeouts
 from llmtrain.distributed.rendezvous import connect_ranks
 from llmtrain.system.console import logger
+from llmtrain.system.process import run_last_actions
 from llmtrain.system.rank_info import RankInfo
 
 Item = TypeVar("Item")
@@ -94,6 +95,7 @@ class Watchdog:
         )
         # Write in a thread, since the file system may be what hangs.
         threading.Thread(target=path.write_text, args=[stacks], daemon=True).start()
+        run_last_actions()
         # Our exit ends the other ranks, so give them time to time out too and print their stacks.
         time.sleep(min(2 + _TIMEOUT_IN_STEP_TIMES * _TICK_SECONDS + self._timeout / 10, 60))
         os._exit(1)

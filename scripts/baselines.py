@@ -91,6 +91,7 @@ def train_forever(job: dict[str, Any]) -> None:
         run_trainer(model, batches, job, report)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if mode == "compiled" else model
+    previous_step = None
     for batch in cycle(batches):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bf16"):
             loss = loss_of(forward, batch)
@@ -98,7 +99,10 @@ def train_forever(job: dict[str, Any]) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
+        if DEVICE == "cuda":  # Like llmtrain, wait only for the step before, so that the GPU never runs out of work.
+            if previous_step is not None:
+                previous_step.synchronize()
+            previous_step = torch.cuda.current_stream().record_event()
         report()
 
 

@@ -170,14 +170,18 @@ def measure_peak_flops(precision: str) -> float:
     return 2 * size**3 / min(times)
 
 
+def write_random_tokens(data: Path, shape: Shape) -> None:
+    with closing(BinIdxWriter(data, shape.vocab_size)) as writer:
+        writer.append(np.random.default_rng(0).integers(shape.vocab_size, size=64 << 16), [1 << 16] * 64)
+        writer.finish()
+
+
 def run_benchmark(
     shape: Shape, names: list[str], options: argparse.Namespace, scratch: Path
 ) -> tuple[dict[str, tuple[float, int]], float]:
     """Return each trainer's median tokens per second and peak memory, and the machine's median peak FLOP/s."""
     data = scratch / "data"
-    with closing(BinIdxWriter(data, shape.vocab_size)) as writer:
-        writer.append(np.random.default_rng(0).integers(shape.vocab_size, size=64 << 16), [1 << 16] * 64)
-        writer.finish()
+    write_random_tokens(data, shape)
     results: dict[str, tuple[float, int]] = {}
     peak_flops = [measure_peak_flops(options.precision)]
     # On a GPU the trainers run one after another: its speed is steady, and they would not all fit at once.

@@ -1,4 +1,7 @@
-"""The CUDA path, against the CPU's results. Run with `scripts/test --gpu -n 0`."""
+"""The CUDA path, against the CPU's results. Run with `scripts/test --gpu -n 0`.
+
+A test that needs DeepSpeed has "stage" in its name or its parameters, which is how `scripts/gpu_report` selects it.
+"""
 
 import warnings
 from unittest.mock import patch
@@ -98,9 +101,14 @@ def test_too_large_a_model_is_refused_and_out_of_memory_comes_with_advice():
 def test_every_family_trains_in_half_precision_and_resumes_bit_for_bit(family):
     train("fp32", *FAMILIES[family], "train.precision=fp32")
     resume_and_compare(*FAMILIES[family])
+    assert curve("whole") == pytest.approx(curve("fp32"), abs=5e-2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_in_fp16_at_stage3(family):
+    train("fp32", *FAMILIES[family], "train.precision=fp32")
     train("zero", *FAMILIES[family], "zero=stage3", "train.precision=fp16", "train.deterministic=true")
-    for run in ("whole", "zero"):
-        assert curve(run) == pytest.approx(curve("fp32"), abs=5e-2)
+    assert curve("zero") == pytest.approx(curve("fp32"), abs=5e-2)
 
 
 @pytest.mark.parametrize("version", [4, 6, 7])

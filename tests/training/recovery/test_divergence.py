@@ -176,7 +176,7 @@ def test_fork_that_diverges_at_once_goes_back_to_where_it_began_and_keeps_a_sign
 
     def poison_and_signal(run, patch):
         poison(run, patch)
-        if run.detector._checked_through == 40:  # Step 42 begins, and step 41 has not been read yet.
+        if run.detector._checked_through == 40 and run._unread:  # Step 42 begins, and step 41 is unread.
             shutil.copytree(clean / "job_0_ckpt_90", "trunk/job_0_ckpt_90")
             signal.raise_signal(signal.SIGTERM)
 

@@ -16,7 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Baseline = tuple[nn.Module, Callable[[Any, Tensor], Tensor]]
 
 
-def transformers_model(shape: dict[str, int], family: str) -> Baseline:
+def transformers_model(shape: dict[str, int], family: str, mode: list[str]) -> Baseline:
     import transformers
 
     sizes = {
@@ -24,16 +24,23 @@ def transformers_model(shape: dict[str, int], family: str) -> Baseline:
         "hidden_size": shape["hidden_size"],
         "num_hidden_layers": shape["num_layers"],
     }
+    heads, options = shape["num_heads"], {}
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": shape["num_experts"], "num_experts_per_tok": shape["experts_per_token"]}
+        sizes |= {"moe_intermediate_size": shape["expert_size"], "norm_topk_prob": True, "output_router_logits": True}
+        options["experts_implementation"] = mode[0]
     if family == "rwkv4":
         config = transformers.RwkvConfig(**sizes, context_length=shape["seq_len"], use_cache=False)
     else:
-        inner = {"num_attention_heads": shape["num_heads"], "intermediate_size": shape["intermediate_size"]}
-        config = transformers.LlamaConfig(**sizes, **inner, use_cache=False, attn_implementation="sdpa")
-    model = transformers.AutoModelForCausalLM.from_config(config)
+        sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": shape["hidden_size"] // heads}
+        sizes["intermediate_size"] = shape["intermediate_size"]
+        config = transformers.AutoConfig.for_model(family or "llama", **sizes, use_cache=False)
+        options["attn_implementation"] = "sdpa"
+    model = transformers.AutoModelForCausalLM.from_config(config, **options)
     return model, lambda model, ids: model(input_ids=ids, labels=ids).loss
 
 
-def litgpt_model(shape: dict[str, int], family: str) -> Baseline:
+def litgpt_model(shape: dict[str, int], family: str, mode: list[str]) -> Baseline:
     """Build litgpt's LLaMA, with the loss function that its pretraining script uses."""
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
@@ -74,9 +81,9 @@ def run_trainer(model: nn.Module, batches: Tensor, job: dict[str, Any], report: 
 
 
 def train_forever(job: dict[str, Any]) -> None:
-    shape, (library, _, mode) = job["shape"], job["name"].partition(" ")
+    shape, (library, *mode) = job["shape"], job["name"].split()
     with torch.device(DEVICE):
-        model, loss_of = (litgpt_model if library == "litgpt" else transformers_model)(shape, job["family"])
+        model, loss_of = (litgpt_model if library == "litgpt" else transformers_model)(shape, job["family"], mode)
     ids = torch.from_numpy(np.fromfile(job["data"], np.uint16).astype(np.int64))
     batches = ids.view(-1, shape["batch_size"], shape["seq_len"]).to(DEVICE)
     Path(job["folder"]).mkdir()
@@ -87,10 +94,10 @@ def train_forever(job: dict[str, Any]) -> None:
         with Path(job["folder"], "metrics.jsonl").open("a") as metrics:
             print(json.dumps({"tokens_per_s": batches[0].numel() / (times[-1] - times[-2])}), file=metrics)
 
-    if mode == "Trainer":
+    if "Trainer" in mode:
         run_trainer(model, batches, job, report)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    forward = torch.compile(model) if mode == "compiled" else model
+    forward = torch.compile(model) if "compiled" in mode else model
     previous_step = None
     for batch in cycle(batches):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bf16"):

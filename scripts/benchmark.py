@@ -48,6 +48,11 @@ class Shape:
     batch_size: int
     seq_len: int
 
+    @property
+    def experts(self) -> dict[str, int]:
+        """A mixture in which a token's experts add up to the dense feed-forward layer."""
+        return {"num_experts": 16, "experts_per_token": 4, "expert_size": self.intermediate_size // 4}
+
 
 SHAPES = {
     "s": Shape(8192, 256, 4, 4, 704, 8, 256),
@@ -58,6 +63,8 @@ SHAPES = {
     "1.3b": Shape(32000, 2048, 24, 16, 5632, 4, 2048),
 }
 BASELINES = ["transformers", "transformers compiled", "transformers Trainer", "litgpt", "litgpt compiled"]
+# transformers' third way to run experts, `batched_mm`, copies an expert's weights for each token, and is for generation.
+MIXTURE_BASELINES = [f"transformers {way}{mode}" for way in ("eager", "grouped_mm") for mode in ("", " compiled")]
 OURS = ["llmtrain", "llmtrain compiled"]
 # Each benchmark has a shape, baselines, and the trainers to compare with the fastest baseline.
 # A trainer is named `trainer` or `family: trainer`.
@@ -65,6 +72,8 @@ BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
     "s": ("s", BASELINES, OURS),
     "m": ("m", BASELINES, OURS),
     "long": ("long", ["transformers"], OURS),
+    "qwen3": ("s", [f"qwen3: {name}" for name in BASELINES[:2]], [f"qwen3: {name}" for name in OURS]),
+    "mixture": ("s", [f"qwen3_moe: {name}" for name in MIXTURE_BASELINES], [f"qwen3_moe: {name}" for name in OURS]),
     "rwkv4": ("s", ["rwkv4: transformers"], [f"rwkv4: {name}" for name in OURS]),
     "rwkv7": ("s", ["llmtrain compiled"], [f"rwkv7: {name}" for name in OURS]),
     "rwkv7-8k": ("s8k", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),
@@ -73,21 +82,22 @@ BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
     "1.3b": ("1.3b", ["transformers", "litgpt compiled"], OURS),
     "rwkv7-370m": ("370m", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),
 }
-DEFAULT_BENCHMARKS = ["370m"] if ON_GPU else ["s", "m", "long", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
+DEFAULT_BENCHMARKS = ["370m"] if ON_GPU else ["s", "m", "long", "qwen3", "mixture", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
 LITGPT_FOLDER = Path(sys.prefix, "peers")
 LITGPT_PACKAGES = "litgpt==0.5.13 lightning lightning-utilities torchmetrics jsonargparse<=4.41 docstring-parser"
 
 
 def overrides(family: str, shape: Shape) -> list[str]:
     """Return the model's overrides. RWKV keeps its default number of heads and feed-forward width."""
-    keys = ["vocab_size", "hidden_size", "num_layers", *["num_heads", "intermediate_size"] * (family == "llama2")]
-    return [f"model={family}_tiny", *(f"model.{key}={getattr(shape, key)}" for key in keys)]
+    keys = ["vocab_size", "hidden_size", "num_layers", *["num_heads", "intermediate_size"] * ("rwkv" not in family)]
+    sizes = {key: getattr(shape, key) for key in keys} | (shape.experts if family == "qwen3_moe" else {})
+    return [f"model={family}_tiny", *(f"model.{key}={size}" for key, size in sizes.items())]
 
 
 def command(trainer: str, shape: Shape, precision: str, folder: Path, data: Path) -> list[str]:
     family, _, name = trainer.rpartition(": ")
     if not name.startswith("llmtrain"):
-        job = {"name": name, "family": family, "shape": asdict(shape), "precision": precision}
+        job = {"name": name, "family": family, "shape": asdict(shape) | shape.experts, "precision": precision}
         job |= {"data": f"{data}.bin", "folder": str(folder)}
         return [sys.executable, str(Path(__file__).with_name("baselines.py")), json.dumps(job)]
     settings = {

@@ -23,7 +23,7 @@ from llmtrain.config.values import (
     Text,
 )
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 ScheduleName = Literal[
     "cosine",
     "linear",
@@ -80,14 +80,21 @@ class TrainConfig:
     """Use `torch.compile`; `auto` turns it on when the run is long enough to repay the compilation time."""
     tf32: Free[Literal["auto"] | bool] = "auto"
     """On a GPU, use TF32 for fp32 matrix products; `auto` turns it on unless `precision` is fp32."""
-    gradient_checkpointing: Free[Count | bool] = False
-    """Recompute blocks in the backward pass, to save memory: `true` for all blocks, or n for every n-th."""
+    gradient_checkpointing: Free[Count | bool | Literal["selective"]] = False
+    """Recompute in the backward pass: `true` all blocks, n every n-th, `selective` all but products and attention."""
     grad_clip: Announced[Real] = 1.0
     """Clip the gradient to this norm; 0 does not clip."""
+    z_loss: Announced[Real] = 0.0
+    """Weight of the z-loss, which keeps the logits from drifting; 1e-4 is usual. The logged loss leaves it out."""
     deterministic: Free[bool] = False
     """Use only deterministic kernels, which a bit-for-bit resume on CUDA needs."""
     memory_check: Free[bool] = True
     """Refuse a run whose estimated memory does not fit."""
+
+    @property
+    def dtype(self) -> str:
+        """The precision of activations and gradients. With fp8, only the inputs of matrix products are rounded more."""
+        return "bf16" if self.precision == "fp8" else self.precision
 
     @property
     def ramp_is_in_fractions(self) -> bool:

@@ -167,7 +167,7 @@ class Engine(ABC):
     def __init__(self, model: LanguageModel, config: Config, world: World) -> None:
         self._model, self.specs = model, model.specs
         self._world = world
-        self._dtype = DTYPES[config.train.precision]
+        self._dtype = DTYPES[config.train.dtype]
         self._grad_clip = config.train.grad_clip
         self._optimizer_config = config.optimizer
 

@@ -48,7 +48,10 @@ def activation_bytes(model: LanguageModel, options: RunOptions, micro_batch_size
     block = model.block_activation_bytes(itemsize) + 2 * width * (residual_itemsize - itemsize)
     block += model.attention_score_bytes(options)
     checkpointed = options.checkpointed_blocks(layers)
-    stored = len(checkpointed) * width * residual_itemsize + (layers - len(checkpointed)) * block
+    kept = model.block_product_bytes(itemsize) + width * (residual_itemsize - itemsize)
+    kept = kept if options.checkpoints_selectively else block
+    stored = len(checkpointed) * width * residual_itemsize + (layers - len(checkpointed)) * kept
+    stored += block - kept  # One block at a time is recomputed.
     # The last block's backward pass needs extra room. Earlier blocks reuse the memory that later ones have freed.
     in_backward = block * (2 if layers - 1 in checkpointed else 1)
     tokens = micro_batch_size * options.seq_len

@@ -10,14 +10,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
+from llmtrain.models.layers import fp8
 from llmtrain.models.layers.head import Head, chunk_tokens, unchunked_loss
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.options import RunOptions
 from llmtrain.models.parallel import ModelParallel
+from llmtrain.models.recompute import checkpoint_selectively, run_checkpointed
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system import cpu
 
@@ -34,6 +35,8 @@ class LanguageModel(nn.Module, ABC):
     PARALLEL_AXES: tuple[str, ...] = ("shard",)
     """The `parallel.*` keys that the family supports."""
     parallel = ModelParallel()
+    z_loss = 0.0
+    """`train.z_loss`. A model that overrides `loss` must apply it."""
     heap_gaps = cpu.HEAP_GAPS  # Heap fragmentation on a CPU, as a fraction of the activation memory.
 
     def __init__(self, config: ModelConfig) -> None:
@@ -55,7 +58,8 @@ class LanguageModel(nn.Module, ABC):
 
         `segments` holds each token's document id, ascending within a row. A token then attends only to its document.
         """
-        return unchunked_loss(self.forward(tokens[:, :-1].contiguous()), tokens[:, 1:], weights)
+        logits = self.forward(tokens[:, :-1].contiguous())
+        return unchunked_loss(logits, tokens[:, 1:], weights, z_loss=self.z_loss)
 
     def head_module(self) -> nn.Module:
         return [module for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)][-1]
@@ -118,6 +122,11 @@ class LanguageModel(nn.Module, ABC):
         width = self.config.hidden_size
         return itemsize * (12 * width + 4 * (self.config.intermediate_size or 4 * width))
 
+    def block_product_bytes(self, itemsize: int) -> int:
+        """Of those, what selective checkpointing keeps: the input, and the results of matrix products and attention."""
+        width = self.config.hidden_size
+        return itemsize * (8 * width + 2 * (self.config.intermediate_size or 4 * width))
+
     def attention_score_bytes(self, options: RunOptions) -> int:
         """The extra bytes per token that one block keeps if its attention is not fused."""
         return 0
@@ -131,11 +140,23 @@ class LanguageModel(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, Linear) and options.device.type == "cpu":
                 module.matmul = cpu.faster_matmul(options.dtype)
-        blocks = self.repeated_blocks()
+        blocks, self.z_loss = self.repeated_blocks(), options.z_loss
+        if options.fp8:
+            function = fp8.linear_function(emulate=options.device.type != "cuda")
+            for layer in self._fp8_layers():
+                layer.fp8 = function
+        for block in blocks if options.checkpoints_selectively else []:
+            checkpoint_selectively(block)
         for block in blocks if options.compile else []:
             block.compile(dynamic=False)  # The blocks share one graph, so compile time does not grow with depth.
         self._recomputed = {blocks[number] for number in options.checkpointed_blocks(len(blocks))}
         return None
+
+    def _fp8_layers(self) -> list[Linear]:
+        layers = (one for block in self.repeated_blocks() for one in block.modules() if isinstance(one, Linear))
+        return [
+            layer for layer in layers if layer.in_features % fp8.ALIGNMENT == layer.out_features % fp8.ALIGNMENT == 0
+        ]
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         """Call one of `repeated_blocks`, with gradient checkpointing if that is on for it."""
@@ -155,6 +176,13 @@ class LanguageModel(nn.Module, ABC):
                 f"model.family={self.config.family} cannot mask packed documents. "
                 "Set data.pack=false for data=sft, else data.mask_documents=false."
             )
+        if options.fp8:
+            fp8.check_available(options.device)
+            if not self._fp8_layers():
+                raise InputError(
+                    f"train.precision=fp8 needs one of llmtrain's own models, with widths that {fp8.ALIGNMENT} "
+                    "divides. Set train.precision=bf16."
+                )
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         """The parameters under their checkpoint names, which omit peft's wrappers. A tied parameter appears once."""
@@ -264,17 +292,8 @@ class BlockModel(LanguageModel):
         return vocab_size * (chunk + gradient)
 
     def set_up_training(self, options: RunOptions) -> str | None:
-        self.head_module().set_up_training(options.device, options.compile)
+        self.head_module().set_up_training(options.device, options.compile, options.z_loss)
         return super().set_up_training(options)
-
-
-def run_checkpointed(block: Callable[..., Any], *inputs: Any) -> Any:
-    """Keep only the inputs, and run the block again in the backward pass."""
-    outputs = checkpoint(block, *inputs, use_reentrant=False)
-    # The graph's small nodes stay between the freed activations, and glibc does not fit the next block's into the gaps.
-    if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_cpu:
-        cpu.release_freed_memory()
-    return outputs
 
 
 def gradient_only(penalty: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ class RunOptions:
     checkpoint_every: int = 0
     """Gradient checkpointing applies to every n-th block; 0 is off."""
     deterministic: bool = False
+    checkpoints_selectively: bool = False
+    fp8: bool = False
+    z_loss: float = 0.0
 
     @staticmethod
     def of(config: Config, device: torch.device) -> "RunOptions":
@@ -28,10 +31,13 @@ class RunOptions:
             device,
             config.data.seq_len,
             config.data.needs_segments,
-            DTYPES[train.precision],
+            DTYPES[train.dtype],
             bool(train.compile),
-            int(train.gradient_checkpointing),
+            0 if train.gradient_checkpointing == "selective" else int(train.gradient_checkpointing),
             train.deterministic,
+            checkpoints_selectively=train.gradient_checkpointing == "selective",
+            fp8=train.precision == "fp8",
+            z_loss=train.z_loss,
         )
 
     def checkpointed_blocks(self, count: int) -> range:

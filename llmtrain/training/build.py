@@ -186,7 +186,7 @@ def _build_monitor(run: ResolvedRun, metrics: MetricsFile, world: World, stack: 
         sinks.append(stack.enter_context(closing(Wandb(config, run.start.history.run_id))))
     if config.log.tensorboard:
         sinks.append(stack.enter_context(closing(TensorBoard(Path(config.run.dir), steps_done))))
-    flops = cluster.size * peak_flops(DTYPES[config.train.precision], cluster.device)
+    flops = cluster.size * peak_flops(DTYPES[config.train.dtype], cluster.device)
     peak_tokens_per_s = flops / run.spec.flops_per_token
     return Monitor(sinks, run.timeline.tokens_through(steps_done), peak_tokens_per_s, world.device)
 

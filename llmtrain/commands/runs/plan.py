@@ -150,8 +150,8 @@ def _ranking_as_text(plan: dict[str, Any]) -> list[str]:
     return [table(rows), f"Fastest{fewer}: {' '.join(layouts[0]['overrides'])}", assumptions]
 
 
-def _checkpointing(every: bool | int) -> str:
-    return {0: "none", 1: "every block"}.get(every, f"1 block in {every}")
+def _checkpointing(every: bool | int | str) -> str:
+    return {0: "none", 1: "every block", "selective": "selective"}.get(every, f"1 block in {every}")
 
 
 def _hours(plan: dict[str, Any]) -> str:

@@ -44,7 +44,7 @@ class DeepSpeedBackend(Backend):
         return super().library_bytes() + (100 * MIB if self.device.type == "cpu" else 0)
 
     def gradient_traffic(self, model: LanguageModel, layout: BatchLayout) -> Traffic:
-        precision, compute = reduction_type(self.config), self.config.train.precision
+        precision, compute = reduction_type(self.config), self.config.train.dtype
         reductions = layout.accumulation_steps if self.stage >= 2 else 1
         size = super().gradient_traffic(model, layout).bytes * DTYPES[precision].itemsize // 4 * reductions
         if precision != "fp32" or compute == "fp32":

@@ -85,7 +85,7 @@ def deepspeed_settings(config: Config, layout: BatchLayout, device: torch.device
     """Build DeepSpeed's config, with the user's `zero.deepspeed` merged in."""
     zero, on_gpu, bucket = config.zero, device.type == "cuda", bucket_size(config.model)
     # Stage 0 keeps fp32 weights under autocast and clips as `ReplicatedEngine` does.
-    precision = config.train.precision if zero.stage else "fp32"
+    precision = config.train.dtype if zero.stage else "fp32"
     required: dict[str, Any] = {
         "train_batch_size": layout.micro_batch_size * layout.accumulation_steps * layout.data_parallel_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,

@@ -117,11 +117,18 @@ class RankMemory:
         """What these blocks keep of one micro-batch for the backward pass."""
         every = self._options.checkpoint_every
         recomputed = len(range(blocks.start + -blocks.start % every, blocks.stop, every)) if every else 0
-        return recomputed * self._residual + (len(blocks) - recomputed) * self._block_activations
+        return recomputed * self._residual + (len(blocks) - recomputed) * self._kept_by_a_block()
+
+    def _kept_by_a_block(self) -> int:
+        if not self._options.checkpoints_selectively:
+            return self._block_activations
+        partial_sums = 2 * (self._parallel.tensor - 1) * self._residual  # They have the whole sequence.
+        return self._tokens * self._model.block_product_bytes(self._itemsize) + partial_sums
 
     def _in_backward(self) -> int:
         """The gradients of a block's activations, and with checkpointing the recomputed activations."""
-        return self._block_activations // 2 + self._block_activations * (self._options.checkpoint_every == 1)
+        whole = self._block_activations
+        return whole // 2 + (whole if self._options.checkpoint_every == 1 else whole - self._kept_by_a_block())
 
     def _loss(self) -> int:
         """The logits, the head's fp32 gradient and a chunk's share of it, and the gathered input with its gradient."""

@@ -35,3 +35,10 @@ def block_activation_bytes(config: DecoderConfig, itemsize: int) -> int:
     mixture = itemsize * (routed + shared) + 4 * (width * (itemsize < 4) + 3 * config.num_experts)
     share = len(config.expert_layers) / config.num_layers
     return itemsize * attention + round(share * mixture + (1 - share) * dense)
+
+
+def block_product_bytes(config: DecoderConfig, itemsize: int) -> int:
+    width, share = config.hidden_size, len(config.expert_layers) / config.num_layers
+    attention = 2 * width + 2 * (config.num_heads + config.num_kv_heads) * config.head_size
+    mixture = (config.experts_per_token + config.shared_experts) * (2 * config.expert_size + width)
+    return round(itemsize * (attention + share * mixture + (1 - share) * (2 * config.intermediate_size + width)))

@@ -181,6 +181,9 @@ class Decoder(BlockModel):
     def block_activation_bytes(self, itemsize: int) -> int:
         return costs.block_activation_bytes(self.config, itemsize)
 
+    def block_product_bytes(self, itemsize: int) -> int:
+        return costs.block_product_bytes(self.config, itemsize)
+
     def attention_score_bytes(self, options: RunOptions) -> int:
         has_dropout = bool(self.config.attention_dropout)
         return score_bytes(options, self.config.num_heads, has_dropout=has_dropout, may_tile=True)

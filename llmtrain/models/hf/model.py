@@ -14,10 +14,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.families.hf import HfConfig
 from llmtrain.errors import InputError, did_you_mean, first_line
-from llmtrain.models.base import LanguageModel, gradient_only, run_checkpointed
+from llmtrain.models.base import LanguageModel, gradient_only
 from llmtrain.models.layers.attention import score_bytes
 from llmtrain.models.layers.head import unchunked_loss
 from llmtrain.models.options import RunOptions
+from llmtrain.models.recompute import run_checkpointed
 from llmtrain.storage import hub
 from llmtrain.storage.files import read_json_object
 
@@ -76,7 +77,7 @@ class HfModel(LanguageModel):
         inputs = {"input_ids": tokens[:, :-1].contiguous(), "attention_mask": is_real.long()}
         output = self.inner(**inputs, output_router_logits=True, use_cache=False)
         aux_loss = self._aux_loss_weight * weights.sum() * torch.as_tensor(output.aux_loss or 0.0)
-        return unchunked_loss(output.logits, tokens[:, 1:], weights) + gradient_only(aux_loss)
+        return unchunked_loss(output.logits, tokens[:, 1:], weights, z_loss=self.z_loss) + gradient_only(aux_loss)
 
     def idle_parameters(self) -> int:
         text = getattr(self.inner.config, "text_config", None) or self.inner.config

@@ -19,13 +19,13 @@ class Head(nn.Linear):
     def __init__(self, width: int, vocab_size: int, peak_penalty: float = 0.0) -> None:
         """In training, each position's top logit z gets the extra gradient `peak_penalty * z` (RWKV's L2Wrap)."""
         super().__init__(width, vocab_size, bias=False)
-        self.peak_penalty = peak_penalty
+        self.peak_penalty, self.z_loss = peak_penalty, 0.0
         self.kernel_device: torch.device | None = None  # Kernels are chosen for this device, or else for the input's.
         self.softmax = _softmax
         self.vocabulary_group = Group()  # The ranks that each hold a part of the vocabulary.
 
-    def set_up_training(self, device: torch.device, compile: bool) -> None:
-        self.kernel_device = device
+    def set_up_training(self, device: torch.device, compile: bool, z_loss: float = 0.0) -> None:
+        self.kernel_device, self.z_loss = device, z_loss
         self.softmax = torch.compile(_softmax, dynamic=False) if compile else _softmax
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
@@ -44,12 +44,17 @@ class Head(nn.Linear):
             return _ChunkedLoss.apply(*inputs, targets, weights, self, dtype)
 
 
-def unchunked_loss(logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0) -> Tensor:
+def unchunked_loss(
+    logits: Tensor, targets: Tensor, weights: Tensor, peak_penalty: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
     """The loss of `Head` from all the logits, for models whose logits are more than one matrix multiplication."""
     logits = logits.float()
     losses = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(weights)
     if peak_penalty:
         penalty = peak_penalty / 2 * logits.max(-1).values.square()
+        losses = losses + (penalty - penalty.detach())
+    if z_loss:
+        penalty = z_loss * logits.logsumexp(-1).square()
         losses = losses + (penalty - penalty.detach())
     return (losses * weights).sum()
 
@@ -103,6 +108,9 @@ class _ChunkedLoss(torch.autograd.Function):
             states = hidden[chunk]
             logits = matmul(states, matrix) if matmul else torch.mm(states, matrix.T, out=buffer[: len(states)])
             peak = logits.max(1, keepdim=True) if head.training and head.peak_penalty else None
+            if head.z_loss:  # Read them now, since the softmax overwrites the logits.
+                target_logits = logits.gather(1, targets[chunk]).float()
+                target_logits = group.all_reduce(target_logits * is_mine[chunk]) if group.size > 1 else target_logits
             if group.size > 1:
                 gradient, log_probs[chunk] = _split_softmax(logits, targets[chunk], is_mine[chunk], group)
             else:
@@ -110,7 +118,11 @@ class _ChunkedLoss(torch.autograd.Function):
             # The gradient at the target is its probability minus 1. Computed in fp32, that survives half precision.
             # It is set by indexing because, on a CPU, `scatter_` converts a whole half-precision tensor and back.
             each_row = torch.arange(len(states), device=states.device)[:, None]
-            at_target = log_probs[chunk].expm1().to(dtype)
+            at_target = log_probs[chunk].expm1()
+            if head.z_loss:  # The gradient of z * log(Z) ** 2 is 2 * z * log(Z) times the probabilities.
+                factor = 2 * head.z_loss * (target_logits - log_probs[chunk])
+                gradient, at_target = gradient.mul_(1 + factor), at_target + factor * log_probs[chunk].exp()
+            at_target = at_target.to(dtype)
             if group.size > 1:
                 at_target = at_target.where(is_mine[chunk], gradient[each_row, targets[chunk]])
             gradient[each_row, targets[chunk]] = at_target

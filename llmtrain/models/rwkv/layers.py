@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
-from llmtrain.models.layers.linear import Linear, _Multiply, compute_dtype
+from llmtrain.models.layers.linear import Linear, multiply
 from llmtrain.models.rwkv.operator import Wkv
 from llmtrain.system.cpu import Matmul
 
@@ -89,11 +89,7 @@ class TimeMix(Mixing):
 
     def times(self, x: Tensor, matrix: Tensor) -> Tensor:
         """`x @ matrix` for a low-rank factor, with the same matrix multiplication as a `Linear` has."""
-        if self.matmul is None:
-            return x @ matrix
-        x = x.to(compute_dtype(x))
-        with torch.autocast("cpu", enabled=False):
-            return _Multiply.apply(x.flatten(0, 1), matrix.T, self.matmul).unflatten(0, x.shape[:2])
+        return x @ matrix if self.matmul is None else multiply(x, matrix.T, self.matmul)
 
     def by_head(self, *tensors: Tensor) -> list[Tensor]:
         return [x.unflatten(-1, (self.heads, -1)) for x in tensors]

@@ -86,7 +86,7 @@ class Rwkv(BlockModel):
         if not self.config.head_qk:
             return self.head(self.ln_out(x), tokens[:, 1:], weights)
         logits = self._logits_with_copies(self.ln_out(x), tokens[:, :-1], segments)
-        return unchunked_loss(logits, tokens[:, 1:], weights, self.config.l2wrap if self.training else 0.0)
+        return unchunked_loss(logits, tokens[:, 1:], weights, self.config.l2wrap if self.training else 0.0, self.z_loss)
 
     def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
         if not self.config.head_qk:

@@ -26,7 +26,8 @@ def with_precision_and_lr(config: Config, saved: TrainState | None, device: torc
     precision = config.train.precision
     if precision == "auto":
         precision = _earlier_choice(saved, "precision", device) or _fastest_precision(config, device)
-    if not is_native_dtype(DTYPES[precision], device):
+    train = replace(config.train, precision=precision)
+    if not is_native_dtype(DTYPES[train.dtype], device) or (precision == "fp8" and device.type == "cpu"):
         if device.type == "cuda":
             raise InputError(f"This GPU has no {precision}. Set train.precision=fp16.")
         logger.warning(f"This CPU emulates {precision}; train.precision=fp32 is faster here.")
@@ -35,7 +36,7 @@ def with_precision_and_lr(config: Config, saved: TrainState | None, device: torc
     return replace(
         config,
         model=config.model.for_run(lr, config.data.seq_len),
-        train=replace(config.train, precision=precision, tf32=tf32),
+        train=replace(train, tf32=tf32),
         optimizer=replace(config.optimizer, lr=lr),
     )
 

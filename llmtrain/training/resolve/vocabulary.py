@@ -36,7 +36,8 @@ def new_tokens(base: Pretrained, tokenizer: Tokenizer, name: str) -> NewTokens |
     pairs = enumerate(zip(own.token_strings(), tokenizer.token_strings(), strict=False))
     if changed := next(((n, old, new) for n, (old, new) in pairs if old != new and n not in special), None):
         number, old, new = changed
-        extend = f"--extend {shlex.quote(str(base.weights.path) if base.checkpoint else base.name)} --vocab-size {own.vocab_size + 4096} --output extended"
+        source = shlex.quote(str(base.weights.path) if base.checkpoint else base.name)
+        extend = f"--extend {source} --vocab-size {own.vocab_size + 4096} --output extended"
         raise InputError(
             f"data.tokenizer={name} does not fit model.init_from={base.name}: id {number} is {new!r} in it, and "
             f"{old!r} to the model. Leave data.tokenizer out to use the model's own. To add tokens for your text, "

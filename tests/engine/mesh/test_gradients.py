@@ -31,6 +31,7 @@ AWKWARD = [
 DECODER = "model.num_heads=4 model.num_kv_heads=2 model.intermediate_size=45 model.down_bias=true model.qkv_bias=true"
 TIED, COMPILED, RECOMPUTED = "model.tie_embeddings=true", "train.compile=true", "train.gradient_checkpointing=true"
 UNPACKED, INTERLEAVED = "data.mask_documents=false", "parallel.virtual_stages=2"
+SELECTIVE = "train.gradient_checkpointing=selective"
 LORA = "lora.rank=2 lora.also_train=[biases,norms,head]"
 TELECHAT = "model=telechat_tiny model.num_heads=4 model.num_kv_heads=2 model.context_length=8 model.base_length=8"
 
@@ -83,6 +84,7 @@ def reference(config, batch):
     for parameter in parameters.values():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.detach().copy_(noise / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 0.5 + noise / 4)
+    model.z_loss = model.head_module().z_loss = config.train.z_loss
     loss = model.loss(*batch) / batch.weights.sum()
     loss.backward()
     return parameters, loss.item()
@@ -164,7 +166,9 @@ def test_later_architectures_and_mixtures():
                 for model in (qwen3, olmo2)
                 for sizes in (sequence_split, layout(shard=2, pipeline=2))
             ),
-            f"{qwen3} {UNPACKED} {sequence_split}",
+            f"{qwen3} {UNPACKED} {sequence_split} train.z_loss=0.1",
+            f"{mixture} {SELECTIVE} {experts} {layout(tensor=2)}",
+            f"{olmo2} {SELECTIVE} {COMPILED} {UNPACKED} {layout(shard=2, tensor=2)}",
             *(f"{mixture} {sizes}" for sizes in (layout(shard=4), layout(pipeline=4), sequence_split)),
             *(f"{mixture} {experts} {more}" for more in ("", *(layout(**{axis: 2}) for axis in AXES[1:]))),
             f"{mixture} {RECOMPUTED} {layout(shard=4, expert=2)}",

@@ -82,7 +82,9 @@ BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
     "1.3b": ("1.3b", ["transformers", "litgpt compiled"], OURS),
     "rwkv7-370m": ("370m", ["llmtrain compiled"], ["rwkv7: llmtrain compiled"]),
 }
-DEFAULT_BENCHMARKS = ["370m"] if ON_GPU else ["s", "m", "long", "qwen3", "mixture", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
+DEFAULT_BENCHMARKS = (
+    ["370m"] if ON_GPU else ["s", "m", "long", "qwen3", "mixture", "rwkv4", "rwkv7", "rwkv7-8k", "zero2"]
+)
 LITGPT_FOLDER = Path(sys.prefix, "peers")
 LITGPT_PACKAGES = "litgpt==0.5.13 lightning lightning-utilities torchmetrics jsonargparse<=4.41 docstring-parser"
 

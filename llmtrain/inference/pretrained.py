@@ -13,7 +13,7 @@ from llmtrain.checkpoint.layout import Checkpoint, DamagedError
 from llmtrain.checkpoint.starting_points import locate_base
 from llmtrain.checkpoint.state import BaseReference, TrainState
 from llmtrain.config.data import Template
-from llmtrain.config.families import family_named
+from llmtrain.config.families import family_of
 from llmtrain.data.chat.builtin import choose_template
 from llmtrain.errors import InputError, first_line
 from llmtrain.inference.defaults import InferenceDefaults
@@ -72,7 +72,7 @@ class Pretrained:
 
     def template(self, tokenizer: Tokenizer) -> Template:
         """The chat template that it was fine-tuned with, or else the one that fine-tuning would choose."""
-        return choose_template(self.last_template, family_named(self.weights.config.family), tokenizer)
+        return choose_template(self.last_template, family_of(self.weights.config), tokenizer)
 
     def default_seq_len(self) -> int:
         window = (self.defaults or InferenceDefaults.for_external_model(None)).eval_seq_len

@@ -108,7 +108,9 @@ def test_simulation_replaces_the_peak_and_a_layout_that_does_not_fit_exits_0(pla
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("recipe", ["llama2_13b", "llama2_70b", "telechat2_115b", "llama2_7b_128k"])
+@pytest.mark.parametrize(
+    "recipe", ["llama2_13b", "llama2_70b", "telechat2_115b", "llama2_7b_128k", "qwen3_0b6_long_context"]
+)
 def test_recipe_fits_the_cluster_that_it_names(recipe):
     text = (CONF / f"experiment/{recipe}.yaml").read_text()
     devices, gigabytes = map(int, re.search(r"for (\d+) GPUs of (\d+) GB", text).groups())

@@ -26,7 +26,15 @@ def waits_of(settings, run_dir="run"):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    ["", PACKED, "optimizer=muon train.precision=bf16", f"model=rwkv7_tiny {PACKED}", "train.batch_ramp=[[2,0.5]]"],
+    [
+        "",
+        PACKED,
+        "optimizer=muon train.precision=bf16",
+        f"model=rwkv7_tiny {PACKED}",
+        "train.batch_ramp=[[2,0.5]]",
+        "model=qwen3_moe_tiny optimizer=muon train.z_loss=1e-4",
+        "model=mistral_tiny model.sliding_window=8",
+    ],
 )
 def test_a_steady_step_never_waits_for_the_device(settings):
     assert waits_of(settings) == []

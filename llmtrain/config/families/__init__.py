@@ -4,6 +4,8 @@ To add a family, write a module like `rwkv.py` and list it in `FAMILIES`. Then w
 names, a `LanguageModel` and optionally a `PublishedFormat`, under `models/`, and add a preset to conf/model/.
 """
 
+from dataclasses import replace
+
 from llmtrain.config import plugins
 from llmtrain.config.families import hf, llama, rwkv, telechat
 from llmtrain.config.families.base import Family, ModelConfig
@@ -12,6 +14,11 @@ from llmtrain.errors import InputError
 FAMILIES = {family.config.family: family for family in (llama.FAMILY, telechat.FAMILY, rwkv.FAMILY, hf.FAMILY)}
 FALLBACK_FAMILY = hf.HfConfig.family  # It reads the folders that no other family recognises.
 CHAT_TEMPLATES = {name: template for family in FAMILIES.values() for name, template in family.chat_templates.items()}
+
+
+def family_of(model: ModelConfig) -> Family:
+    family = family_named(model.family)
+    return family if model.uses_family_templates else replace(family, chat_templates={})
 
 
 def family_named(name: object) -> Family:

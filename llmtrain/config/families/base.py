@@ -46,6 +46,11 @@ class ModelConfig:
         """The blocks whose experts llmtrain routes itself."""
         return []
 
+    @property
+    def uses_family_templates(self) -> bool:
+        """Whether the family's own chat template suits this model, if its tokenizer has none."""
+        return True
+
     def completed(self) -> Self:
         """Return a copy with every derived size filled in and checked."""
         return self

@@ -108,6 +108,12 @@ class DecoderConfig(ModelConfig):
     def expert_layers(self) -> list[int]:
         return [layer for layer in range(self.num_layers) if self.num_experts and layer not in self.dense_layers]
 
+    @property
+    def uses_family_templates(self) -> bool:
+        """LLaMA 2's template would be foreign to the later architectures."""
+        is_plain = self.qk_norm == self.rope_scaling == "none" and not (self.sliding_window or self.num_experts)
+        return is_plain and self.model_type in (None, "llama")
+
     def window_of(self, layer: int) -> int:
         return 0 if layer in self.full_attention_layers else self.sliding_window
 

@@ -10,7 +10,7 @@ import torch
 from llmtrain.checkpoint.load import read_architecture, read_tokenizer
 from llmtrain.config.compose import Job
 from llmtrain.config.data import DataConfig
-from llmtrain.config.families import family_named
+from llmtrain.config.families import family_of
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
@@ -129,7 +129,7 @@ class ModelResolver:
             )
             if config.data.tokenizer and tokenizer and self._differs_in_template(tokenizer):
                 base = replace(base, template="auto")
-        return resolve_text_format(config.data, tokenizer, family_named(model.family), base, saved)
+        return resolve_text_format(config.data, tokenizer, family_of(model), base, saved)
 
     def _differs_in_template(self, tokenizer: Tokenizer) -> bool:
         own = None

@@ -168,3 +168,9 @@ def test_options_that_cannot_work_are_refused_before_anything_is_written(options
     with pytest.raises(InputError, match=message):
         train("run", *options.split())
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("preset", "template"), [("llama2_tiny", "llama2"), ("olmo2_tiny", "plain")])
+def test_only_llama_2_defaults_to_its_chat_template(preset, template):
+    train("run", f"model={preset}", "data=sft", "train.steps=1", "eval.every=0")
+    assert f"template: {template}\n" in Path("run/config.yaml").read_text()

@@ -99,9 +99,8 @@ def test_muon_treats_each_experts_matrix_as_torch_treats_a_lone_one(experts_at_o
     assert set(state["model.layers.0.mlp.gate.weight"]) == {"exp_avg", "exp_avg_sq"}
     for stack, shape in (("gate_up_proj", (8, 96, 64)), ("down_proj", (4, 64, 96))):
         name = f"model.layers.0.mlp.experts.{stack}"
-        for step, momentum in zip(
-            (after[name] - before[name]).view(shape), state[name]["momentum_buffer"].view(shape), strict=True
-        ):
+        steps, momenta = (after[name] - before[name]).view(shape), state[name]["momentum_buffer"].view(shape)
+        for step, momentum in zip(steps, momenta, strict=True):
             alone = torch.zeros_like(step, requires_grad=True)
             alone.grad = momentum / momentum.norm()
             torch.optim.Muon([alone], lr=0.1, adjust_lr_fn="match_rms_adamw").step()  # It works in bf16.

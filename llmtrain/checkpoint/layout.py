@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from llmtrain.errors import InputError
 from llmtrain.storage.files import checksum, file_checksum, json_bytes, json_object, read_bytes, safe_glob
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 INDEX_ENDING, PART_ENDING = ".index.json", ".safetensors"
 FOLDER = re.compile(r"job_.*_ckpt_(?P<step>\d+)")
 OPTIMIZER_FILE = re.compile(r".*-(?P<step>\d+)\.rank-\d+\.opt")

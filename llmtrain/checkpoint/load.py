@@ -88,7 +88,7 @@ def read_base_files(checkpoint: Checkpoint) -> BaseFiles:
     elif state.init_from:  # Format 1 has only the base's name.
         with suppress(InputError):
             base_files = BaseFiles.from_folder(hub.locate(state.init_from, INHERITED_FILES, "model"))
-    return replace(base_files, seq_len=max(base_files.seq_len, state.config["data"]["seq_len"]))
+    return replace(base_files, seq_len=max(base_files.seq_len, *(phase.seq_len for phase in state.phases)))
 
 
 def load_weights(tensors: Mapping[str, LazyTensor], state: NamedState, world: World) -> None:

@@ -81,5 +81,5 @@ class TrainState:
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "TrainState":
-        phases = [Phase.from_plain(phase) for phase in plain["phases"]]
+        phases = [Phase.from_plain(phase, plain["config"]["data"]["seq_len"]) for phase in plain["phases"]]
         return replace(TrainState(**plain), phases=phases, config=migrate_config(plain["config"]))

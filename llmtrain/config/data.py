@@ -38,7 +38,7 @@ class DataConfig:
     """For a `.tiktoken` file: the pre-tokenisation regular expression, or a name such as `cl100k_base`."""
     start_token: SelectsData[Literal["auto"] | bool] = "auto"
     """Put the start (BOS) token before each document; `auto` turns this on if `init_from` was trained with it."""
-    seq_len: Fixed[Positive] = 128
+    seq_len: SelectsData[Positive] = 128
     """The sequence length, in tokens."""
     seed: Fixed[Count | None] = None
     """Seeds the order of samples; by default `run.seed`, altered so as not to repeat the order of `init_from`."""

@@ -6,7 +6,7 @@ An exact resume depends on these results never changing; tests/data/test_order.p
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -36,6 +36,16 @@ def shuffled(index: int, size: int, seed: int, epoch: int) -> int:
 
 
 @dataclass(frozen=True)
+class Split:
+    """A source as the run first divided it into training and held-out samples."""
+
+    seq_len: int
+    fingerprint: str
+    samples: int
+    held_out: int
+
+
+@dataclass(frozen=True)
 class Share:
     """One source's size, weight and starting position in a phase."""
 
@@ -47,26 +57,39 @@ class Share:
     weight: float
     offset: int = 0
     """The number of samples consumed from this source before the phase."""
+    split: Split | None = None
+    """Set if the source was split at another sequence length than the phase's."""
 
     @property
     def identity(self) -> tuple[str, int, int]:
         return self.fingerprint, self.samples, self.held_out
 
+    @property
+    def source(self) -> tuple[str, int, int]:
+        """Like `identity`, but it stays the same when the sequence length changes."""
+        return astuple(self.split)[1:] if self.split else self.identity
+
 
 @dataclass(frozen=True)
 class Phase:
-    """A range of steps with one blend of sources, and after its ramp one batch size."""
+    """A range of steps with one blend of sources, one sequence length, and after its ramp one batch size."""
 
     first_step: int
     batch_size: int
     shares: tuple[Share, ...]
     ramp: Ramp = ()
     """Skipped batches count towards it, so that a batch holds the same samples whatever else is skipped."""
+    seq_len: int = 0
+    """0 if it is not known, as in the `run_state.json` of a run from before format 4."""
 
     @staticmethod
-    def from_plain(plain: dict[str, Any]) -> "Phase":
-        shares = tuple(Share(**share) for share in plain["shares"])
-        return Phase(plain["first_step"], plain["batch_size"], shares, tuple(map(tuple, plain.get("ramp", ()))))
+    def from_plain(plain: dict[str, Any], seq_len: int) -> "Phase":
+        """Before format 4, a run had one `seq_len`, which only its config records."""
+        shares = (
+            Share(**one | {"split": Split(**one["split"]) if one.get("split") else None}) for one in plain["shares"]
+        )
+        ramp = tuple(map(tuple, plain.get("ramp", ())))
+        return Phase(plain["first_step"], plain["batch_size"], tuple(shares), ramp, plain.get("seq_len", seq_len))
 
     def samples_in(self, batches: int) -> int:
         """Return how many samples the phase's first `batches` batches hold."""
@@ -157,6 +180,9 @@ class Order:
         """Return how many samples steps 1 to `step` train on."""
         return sum(self._samples_in(number, step) for number in range(len(self.phases)))
 
+    def tokens_through(self, step: int) -> int:
+        return sum(self._samples_in(number, step) * phase.seq_len for number, phase in enumerate(self.phases))
+
     def consumed_through(self, step: int) -> dict[tuple[str, int, int], int]:
         """Return how many samples have been consumed by the end of `step`, for each source of any phase."""
         consumed: dict[tuple[str, int, int], int] = {}
@@ -173,6 +199,15 @@ class Order:
         step = in_ramp.start + bisect_left(in_ramp, samples, key=self.samples_through)
         return step + max(-(-(samples - self.samples_through(step)) // phase.batch_size), 0)
 
+    def steps_for_tokens(self, tokens: int) -> int:
+        before, seq_len = self.phases[-1].first_step - 1, self.phases[-1].seq_len
+        return self.steps_for_samples(self.samples_through(before) - (self.tokens_through(before) - tokens) // seq_len)
+
+    def tokens_for_epochs(self, epochs: float) -> int:
+        before, seq_len = self.phases[-1].first_step - 1, self.phases[-1].seq_len
+        rest = self.samples_for_epochs(epochs) - self.samples_through(before)
+        return max(self.tokens_through(before) + rest * seq_len, 1)
+
     def samples_for_epochs(self, epochs: float) -> int:
         """Return how many samples the whole run has trained on after `epochs` epochs of the current sources."""
         shares = [share for share in self.phases[-1].shares if share.weight]
@@ -180,11 +215,16 @@ class Order:
         missing = max(wanted, 1) - sum(share.offset for share in shares)
         return max(self.samples_through(self.phases[-1].first_step - 1) + missing, 1)
 
-    def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share]) -> "Order":
-        """Return this order plus a new phase after `steps_done`, in which each source resumes where it stopped."""
-        consumed = self.consumed_through(steps_done)
-        placed = tuple(replace(share, offset=consumed.get(share.identity, 0)) for share in shares)
-        return Order(self.seed, [*self.phases, Phase(steps_done + 1, batch_size, placed)], self.skipped)
+    def continued(self, steps_done: int, batch_size: int, shares: Sequence[Share], seq_len: int = 0) -> "Order":
+        """Return this order plus a new phase after `steps_done`, in which each source resumes where it stopped.
+
+        At a new `seq_len`, a source has other samples in another order, and keeps only its count of epochs.
+        """
+        consumed, earlier = self.consumed_through(steps_done), (one for phase in self.phases for one in phase.shares)
+        epochs = {share.source: Fraction(consumed[share.identity], share.samples) for share in earlier}
+        placed = tuple(replace(one, offset=math.ceil(epochs.get(one.source, 0) * one.samples)) for one in shares)
+        phase = Phase(steps_done + 1, batch_size, placed, seq_len=seq_len or self.phases[-1].seq_len)
+        return Order(self.seed, [*self.phases, phase], self.skipped)
 
     def _samples_in(self, number: int, step: int) -> int:
         """Count the samples that phase `number` has trained on through `step`."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,13 @@ class Windows(Samples):
     def position(self, number: int) -> int:
         run = bisect_right(self._firsts, number) - 1
         return self._run_starts[run] + (number - self._firsts[run]) * self.seq_len
+
+    def run_spans(self) -> list[tuple[int, int]]:
+        """Return the start and the length of each run that has windows."""
+        counts = [last - first for first, last in pairwise(self._firsts)]
+        return [
+            (start, count * self.seq_len + 1) for start, count in zip(self._run_starts, counts, strict=True) if count
+        ]
 
     def read(self, number: int, vocab_size: int, *, masked: bool = False) -> Sample:
         start = self.position(number)

@@ -39,7 +39,8 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
     run_dir = run_dir.resolve()
     start, latest = _find_start(run_dir, step, abandoned)
     config = parse_config(start["config"])
-    order = Order(config.order_seed, [Phase.from_plain(phase) for phase in start["phases"]], start["skipped"])
+    phases = [Phase.from_plain(phase, config.data.seq_len) for phase in start["phases"]]
+    order = Order(config.order_seed, phases, start["skipped"])
     phase = order.phases[-1]
     given = [str(Path(path).expanduser().absolute()) for path in data_path or []]
     with in_working_directory(latest):
@@ -49,14 +50,14 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
         if config.data.val_path or config.data.val_split:  # Nothing was held out, and those files need not be there.
             moved.update(val_path=None, val_split=None, val_fraction=0.0)
         moved["revisions"] = {name: pin for name, pin in config.data.revisions.items() if name in listed(moved["path"])}
-        config = replace(config, data=replace(config.data, **moved))
+        config = replace(config, data=replace(config.data, seq_len=phase.seq_len, **moved))
         try:
             files = CorpusFiles.find(config.data, held_out)
         except InputError as error:
             raise InputError(f"{error} If the run's data has moved, say where with --data.") from None
         saved = checkpoints_in(run_dir)[0]
         tokenizer = read_tokenizer(saved[0]) if saved else ModelResolver.of_new_run(Job(config, [])).tokenizer(files)
-        corpus = Corpus(config.data, files, tokenizer)
+        corpus = Corpus(config.data, files, tokenizer, phases)
         if [share.identity for share in corpus.shares] != [share.identity for share in phase.shares]:
             names = ", ".join(share.name for share in phase.shares)
             problem = f"The data is no longer what step {step} read from {names}. Name a copy of that with --data."

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from llmtrain.config.compose import Job
+from llmtrain.config.validation import flatten, to_plain
 from llmtrain.data.corpus import Corpus
 from llmtrain.distributed.world import World
 from llmtrain.errors import Failure, first_line
@@ -21,11 +22,12 @@ from llmtrain.training import summary
 from llmtrain.training.build import build_trainer, initial_train_state
 from llmtrain.training.recovery.divergence import Diverged
 from llmtrain.training.recovery.rollback import roll_back
-from llmtrain.training.resolve.run import NothingToDo, resolve
+from llmtrain.training.resolve.run import NothingToDo, ResolvedRun, resolve
 from llmtrain.training.stopping import StopSignals
 
 
 class _RolledBack(NamedTuple):
+    job: Job
     corpus: Corpus
 
 
@@ -34,7 +36,7 @@ def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
         outcome = _attempt(job, world, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next engine needs the memory.
-            outcome = _attempt(_resuming_after_rollback(job), world, lock, signals, outcome.corpus)
+            outcome = _attempt(outcome.job, world, lock, signals, outcome.corpus)
     if isinstance(outcome, NothingToDo):
         summary.announce_nothing_to_do(outcome)
         state, checkpoint = outcome.newest.state, outcome.newest.checkpoint
@@ -44,8 +46,11 @@ def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
     return outcome
 
 
-def _resuming_after_rollback(job: Job) -> Job:
-    """A rollback may return to the step at which the data was changed, so it allows that change again."""
+def _resuming_after_rollback(job: Job, run: ResolvedRun) -> Job:
+    """A rollback may return to the step at which the data or the context was changed, so it makes that change again."""
+    if run.start.resumed and job.config.model.init_from:  # The command need not name the context that the run has.
+        keys = list(flatten({"model": to_plain(run.config.model)}))
+        job = replace(job, config=replace(job.config, model=run.config.model), recipe_keys=keys)
     checkpoint = job.config.checkpoint
     resume = "auto" if checkpoint.resume == "never" else checkpoint.resume
     return replace(job, config=replace(job.config, checkpoint=replace(checkpoint, resume=resume, new_data=True)))
@@ -63,7 +68,7 @@ def _attempt(
             return trainer.train(initial_train_state(run))
     except Diverged as diverged:
         world.run_on_rank0(partial(roll_back, diverged, run.config, run.timeline.order, run.run_state))
-        return _RolledBack(run.corpus)
+        return _RolledBack(_resuming_after_rollback(job, run), run.corpus)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise

@@ -78,8 +78,7 @@ def _training_rows(run: ResolvedRun) -> Rows:
     config, timeline, device, backend = run.config, run.timeline, run.cluster.device, run.cluster.backend(run.config)
     warmup, stages = format_count(round(timeline.schedule.warmup), "warm-up step"), timeline.stages
     if config.scheduler.warmup_tokens or config.train.batch_ramp:
-        step_tokens = timeline.order.phases[0].batch_size * config.data.seq_len
-        warmup = format_count(round(timeline.schedule.warmup * step_tokens), "warm-up token")
+        warmup = format_count(round(timeline.schedule.warmup * timeline.step_tokens), "warm-up token")
     mode = f"{config.train.precision}, {'compiled' if config.train.compile else 'not compiled'}, {backend.description}"
     ranks = format_count(backend.world_size, "rank")
     memory = format_bytes(backend.estimate_memory(run.spec.model, run.layout).total_on(device))
@@ -127,7 +126,11 @@ def _announce_order(start: Start, timeline: Timeline, config: Config) -> None:
         if saved.format_version == 1 and timeline.scheduler_steps_through(saved.step) != saved.step:
             logger.warning("This run has changed its batch size. Its learning rate now follows tokens, not steps.")
         if len(phases) > len(saved.phases):
-            logger.info(f"A new phase starts at step {saved.step + 1}; each source continues where it was.")
+            is_recut = phases[-1].seq_len != saved.phases[-1].seq_len
+            position = (
+                "is cut and shuffled anew, and keeps its count of epochs" if is_recut else "continues where it was"
+            )
+            logger.info(f"A new phase starts at step {saved.step + 1}; each source {position}.")
             _warn_of_new_splits(saved.phases, phases[-1])
     if skipped:
         logger.info(f"Batches that are skipped: {', '.join(f'{first} to {last}' for first, last in skipped)}.")
@@ -136,8 +139,8 @@ def _announce_order(start: Start, timeline: Timeline, config: Config) -> None:
 def _warn_of_new_splits(earlier_phases: list[Phase], new_phase: Phase) -> None:
     earlier = [share for phase in earlier_phases for share in phase.shares]
     for share in new_phase.shares:
-        has_same_tokens = any(share.fingerprint == one.fingerprint for one in earlier)
-        if has_same_tokens and all(share.identity != one.identity for one in earlier):
+        has_same_tokens = any(share.source[0] == one.source[0] for one in earlier)
+        if has_same_tokens and all(share.source != one.source for one in earlier):
             logger.warning(f"{share.name} starts a new epoch: its held-out part has changed, and may have been seen.")
 
 

@@ -1,9 +1,11 @@
 """How long the run is, and what happens at which step."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 from llmtrain.checkpoint.layout import Reason
 from llmtrain.checkpoint.state import TrainState
@@ -16,6 +18,14 @@ from llmtrain.optim.schedules import Schedule
 DEFAULT_STEPS = 200
 
 
+class _Stretch(NamedTuple):
+    unchanged: "Timeline"
+    """The run as it would be without its last change of `data.seq_len`."""
+    start: int
+    pace: float
+    """After `start` tokens, each token advances the schedule by this many."""
+
+
 @dataclass(frozen=True)
 class Timeline:
     config: Config
@@ -23,27 +33,27 @@ class Timeline:
     steps: int
     limit: str
     """The key that sets the run's length."""
-    samples: int | None
-    """The length in samples, if the schedule follows samples and not steps."""
+    tokens: int | None
+    """The length in tokens, if the schedule follows tokens and not steps."""
     finished_warmup: float | None = None
     """The length of a warm-up that has ended, which must not grow when the run is extended."""
 
     @staticmethod
     def of(config: Config, order: Order, finished_warmup: float | None = None) -> "Timeline":
-        train, samples = config.train, {}
+        train, tokens = config.train, {}
         if train.tokens:
-            samples["train.tokens"] = -(-train.tokens // config.data.seq_len)
+            tokens["train.tokens"] = train.tokens
         if train.epochs:
-            samples["train.epochs"] = order.samples_for_epochs(train.epochs)
+            tokens["train.epochs"] = order.tokens_for_epochs(train.epochs)
         limits = {"train.steps": train.steps} if train.steps else {}
-        limits |= {key: order.steps_for_samples(count) for key, count in samples.items()}
+        limits |= {key: order.steps_for_tokens(count) for key, count in tokens.items()}
         limits = limits or {"the default length": DEFAULT_STEPS}
         limit = min(limits, key=lambda key: limits[key])
-        length, scheduler = samples.get(limit), config.scheduler
+        length, scheduler = tokens.get(limit), config.scheduler
         if scheduler.warmup_tokens or scheduler.decay_tokens or any(phase.ramp for phase in order.phases):
             # Skips are left out, or a rollback would change the learning rate of the steps that it repeats.
             unskipped = Order(order.seed, order.phases)
-            length = min(samples.get(key) or unskipped.samples_through(steps) for key, steps in limits.items())
+            length = min(tokens.get(key) or unskipped.tokens_through(steps) for key, steps in limits.items())
         return Timeline(config, order, limits[limit], limit, length, finished_warmup)
 
     @staticmethod
@@ -51,16 +61,46 @@ class Timeline:
         config = parse_config(state.config)
         return Timeline.of(config, Order(config.order_seed, state.phases, state.skipped), state.warmup_steps)
 
+    @property
+    def step_tokens(self) -> int:
+        """If the schedule follows tokens, one of its steps is a full batch of the run's first phase."""
+        return self.order.phases[0].batch_size * self.order.phases[0].seq_len
+
     @cached_property
     def schedule(self) -> Schedule:
-        """If the length is in samples, one scheduler step is one batch of the run's first `global_batch_size`."""
-        config, batch_size = self.config, self.order.phases[0].batch_size
-        steps = -(-self.samples // batch_size) if self.samples else self.steps
-        step_tokens = batch_size * config.data.seq_len
-        return Schedule(config.scheduler, config.optimizer.lr or 0.0, steps, self.finished_warmup, step_tokens)
+        if self._stretch:
+            return self._stretch.unchanged.schedule
+        config, steps = self.config, -(-self.tokens // self.step_tokens) if self.tokens else self.steps
+        return Schedule(config.scheduler, config.optimizer.lr or 0.0, steps, self.finished_warmup, self.step_tokens)
 
     def scheduler_steps_through(self, step: int) -> float:
-        return self.order.samples_through(step) / self.order.phases[0].batch_size if self.samples else step
+        return self._scheduler_steps_in(self.tokens_through(step)) if self.tokens else step
+
+    def _scheduler_steps_in(self, tokens: float) -> float:
+        if not self._stretch:
+            return tokens / self.step_tokens
+        unchanged, start, pace = self._stretch
+        return unchanged._scheduler_steps_in(min(tokens, start) + max(tokens - start, 0) * pace)
+
+    @cached_property
+    def _stretch(self) -> "_Stretch | None":
+        """A new `data.seq_len` changes how many tokens a length in steps or epochs has.
+
+        So that the learning rate does not jump, the rest of the schedule is spread over the tokens that remain.
+        """
+        order, scheduler = self.order, self.config.scheduler
+        changes = [(old, new) for old, new in pairwise(order.phases) if old.seq_len != new.seq_len]
+        if not (changes and self.tokens) or scheduler.decay_tokens:
+            return None
+        old, new = changes[-1]
+        if self.limit == "train.epochs" and [one.source for one in old.shares] != [one.source for one in new.shares]:
+            return None  # Epochs of other data are another length.
+        before = Order(order.seed, order.phases[: order.phases.index(new)], order.skipped)
+        unchanged = Timeline.of(self.config, before, self.finished_warmup)
+        start = max(self.tokens_through(new.first_step - 1), scheduler.warmup_tokens or 0)
+        if not unchanged.tokens or unchanged.tokens == self.tokens or min(unchanged.tokens, self.tokens) <= start:
+            return None
+        return _Stretch(unchanged, start, (unchanged.tokens - start) / (self.tokens - start))
 
     def learning_rate(self, step: int) -> float:
         return self.schedule(self.scheduler_steps_through(step - 1) + 1)
@@ -91,10 +131,16 @@ class Timeline:
         """The steps whose checkpoints always stay. WSD adds the start of its decay, where an extended run resumes."""
         steps = set(self.config.checkpoint.milestones)
         if self.config.scheduler.name == "wsd":
-            start, first_batch = self.schedule.decay_start, self.order.phases[0].batch_size
-            samples = math.ceil(round(start * first_batch, 6))
-            steps.add(self.order.steps_for_samples(samples) if self.samples else int(start))
+            steps.add(self._step_reaching(self.schedule.decay_start))
         return steps
+
+    def _step_reaching(self, scheduler_steps: float) -> int:
+        if not self.tokens:
+            return int(scheduler_steps)
+        if self._stretch:
+            return bisect_left(range(self.steps), scheduler_steps, key=self.scheduler_steps_through)
+        first = self.order.phases[0]
+        return self.order.steps_for_tokens(math.ceil(round(scheduler_steps * first.batch_size, 6) * first.seq_len))
 
     @property
     def total_tokens(self) -> int:
@@ -114,7 +160,7 @@ class Timeline:
         return [(size, steps) for size, steps in [*stages, (phase.batch_size, self.steps - step)] if steps]
 
     def tokens_through(self, step: int) -> int:
-        return self.order.samples_through(step) * self.config.data.seq_len
+        return self.order.tokens_through(step)
 
     def logs_at(self, step: int) -> bool:
         return step % self.config.log.every == 0 or step == self.steps

@@ -30,7 +30,7 @@ def test_layout_is_the_documented_one():
 def test_files_open_without_llmtrain_and_match_the_manifest():
     folder = train("run", "run.name=demo", "train.stop_at=5", "train.precision=bf16").checkpoint
     manifest = json.loads((folder / "demo-5.success").read_text())
-    assert manifest["format_version"] == 3
+    assert manifest["format_version"] == 4
     for base, records in ((folder, manifest["files"]), (folder.parent, manifest["optimizer_files"])):
         for name, record in records.items():
             content = (base / name).read_bytes()

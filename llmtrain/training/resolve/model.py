@@ -12,6 +12,7 @@ from llmtrain.config.compose import Job
 from llmtrain.config.data import DataConfig
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
 from llmtrain.data.corpus import Corpus, CorpusFiles
@@ -74,7 +75,8 @@ class ModelResolver:
         config = self._with_data_seed_and_eval_length(replace(self.job.config, data=self._text_format(tokenizer)))
         if files.is_prepared_with_special_tokens:  # Inference must then encode text in the same way.
             config = replace(config, data=replace(config.data, special_tokens=True))
-        open_corpus = cache(partial(Corpus, config.data, files, tokenizer))
+        phases = self.saved.state.phases if self.saved else []
+        open_corpus = cache(partial(Corpus, config.data, files, tokenizer, phases))
         name = config.data.tokenizer
         added = new_tokens(self.base, tokenizer, name) if self.base and tokenizer and name else None
         architecture = self._architecture(tokenizer, files, open_corpus, added).completed().exportable()
@@ -108,6 +110,8 @@ class ModelResolver:
         seed, eval_length = config.run.seed, config.data.seq_len
         if self.saved:
             seed, eval_length = self.saved.state.config["data"]["seed"], self.saved.state.config["eval"]["seq_len"]
+            if config.data.seq_len != self.saved.state.phases[-1].seq_len:
+                eval_length = max(eval_length, config.data.seq_len)
         elif self.base:
             defaults = self.base.defaults
             eval_length = max(eval_length, (defaults or InferenceDefaults.for_external_model(None)).eval_seq_len)
@@ -187,10 +191,16 @@ class ModelResolver:
             if added:
                 padded_to = wanted.vocab_size * ("model.vocab_size" in self.job.overridden_keys + self.job.recipe_keys)
                 existing = existing.with_vocab_size(max(existing.vocab_size, added.end, padded_to))
+            if isinstance(existing, RwkvConfig) and (existing.context_length or 0) < self.job.config.data.seq_len:
+                existing = replace(existing, context_length=None)  # It follows `data.seq_len`, unless it is given.
             model = adopted_architecture(existing, wanted, self.job.overridden_keys, self.job.recipe_keys)
             if self.saved:
                 refuse_other_architecture(existing, model.completed(), self.job.config)
             return model
+        if existing and existing.family == wanted.family:  # Rotary scaling takes its defaults from the earlier context.
+            given = {key: value for key, value in vars(wanted).items() if key in wanted.CONTEXT_KEYS}
+            extended = existing.with_context(given)
+            wanted = replace(wanted, **{key: getattr(extended, key) for key in given})
         # With the tokenizer unchanged, an unset vocabulary size is the one that the run already has.
         vocab_size = wanted.vocab_size or (existing.vocab_size if existing else tokenizer and tokenizer.vocab_size)
         if not vocab_size:

@@ -1,14 +1,14 @@
 """Checks what has changed between a checkpoint and its resume. `OnResume` lists the rules."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, LoraConfig
-from llmtrain.config.validation import flatten, to_plain
+from llmtrain.config.validation import flatten, parse_config, to_plain
 from llmtrain.config.values import OnResume, resume_rules
 from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
@@ -22,12 +22,9 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def resume_error(changes: Changes, config: Config) -> InputError:
-    listing = ", ".join(
-        f"{key} (was {_format_value(old)}, now {_format_value(new)})" for key, (old, new) in changes.items()
-    )
     return InputError(
-        f"A resume cannot change {listing}. Set it back to resume the run in {config.run.dir}. To start afresh, "
-        "choose another run.name or run.dir, or move the old run aside with checkpoint.resume=never."
+        f"A resume cannot change {_listing(changes)}. Set it back to resume the run in {config.run.dir}. To start "
+        "afresh, choose another run.name or run.dir, or move the old run aside with checkpoint.resume=never."
     )
 
 
@@ -72,6 +69,9 @@ def refuse_fixed_keys(saved: TrainState, config: Config) -> None:
     refused |= {key: change for key, change in differences(saved.config, to_plain(config)).items() if key in also_fixed}
     if refused:
         raise resume_error(refused, config)
+    _refuse_new_context(
+        differences({"data.seq_len": saved.phases[-1].seq_len}, {"data.seq_len": config.data.seq_len}), config
+    )
 
 
 def refuse_other_architecture(saved: ModelConfig, model: ModelConfig, config: Config) -> None:
@@ -79,12 +79,34 @@ def refuse_other_architecture(saved: ModelConfig, model: ModelConfig, config: Co
     changes = differences({"model": saved.architecture()}, {"model": model.architecture()})
     if fixed := {key: change for key, change in changes.items() if not model.is_context_key(key)}:
         raise resume_error(fixed, config)
+    _refuse_new_context(_context_differences(saved, model), config)
+
+
+def _refuse_new_context(changes: Changes, config: Config) -> None:
     if changes and not config.checkpoint.new_data:
-        raise InputError(f"{resume_error(changes, config)} To extend its context, add checkpoint.new_data=true.")
+        raise InputError(
+            f"A resume cannot change {_listing(changes)}, unless you add checkpoint.new_data=true. That continues the "
+            f"run in {config.run.dir} with the new context and keeps its optimizer. Otherwise set it back, or start "
+            "afresh with another run.name or checkpoint.resume=never."
+        )
+
+
+def _context_differences(saved: ModelConfig, model: ModelConfig) -> Changes:
+    """Unlike `differences`, this counts a key that only one of them has."""
+    old, new = (flatten({"model": to_plain(one)}) for one in (saved, model))
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new if model.is_context_key(key)}
+    return {key: (was, now) for key, (was, now) in pairs.items() if was != now}
+
+
+def _context_changes(saved: TrainState, config: Config) -> Changes:
+    before = parse_config(saved.config)
+    length = differences({"data.seq_len": before.data.seq_len}, {"data.seq_len": config.data.seq_len})
+    return length | _context_differences(before.model, config.model)
 
 
 def announcements(saved: TrainState, config: Config) -> list[str]:
     changed = _changes_under([OnResume.ANNOUNCED, OnResume.CHANGES_LOSS], saved, config)
+    changed |= _context_changes(saved, config)
     return [f"{key} {_format_value(old)} -> {_format_value(new)}" for key, (old, new) in changed.items()]
 
 
@@ -92,7 +114,7 @@ def timeline_after(resumed: CheckpointInfo | None, history: History, config: Con
     """Build the timeline of a job that resumes from `resumed`, or starts at step 0."""
     saved, newest = resumed.state if resumed else None, history.newest_state
     if not resumed:
-        _refuse_new_data_from_step_0(newest.phases if newest else history.run_state.first_phase, config, shares)
+        _refuse_new_data_from_step_0(history, config, shares)
     order = order_after(saved, config, shares, newest)
     if resumed and not history.origin:
         _refuse_to_hide_a_divergence(resumed.state, resumed.checkpoint.folder, config, shares)
@@ -110,13 +132,14 @@ def order_after(
 
     `newest` is the run's latest checkpoint. Data that it was trained on does not count as new.
     """
-    batch_size = config.train.global_batch_size
+    batch_size, seq_len = config.train.global_batch_size, config.data.seq_len
     if saved is None:
         return ramp.first_order(config, shares)
     order = Order(config.order_seed, saved.phases, saved.skipped)
     phase = order.phases[-1]
-    change = _describe_data_change(phase.shares, shares)
-    may_change = config.checkpoint.new_data or (newest and not _describe_data_change(newest.phases[-1].shares, shares))
+    change = _describe_data_change(phase, seq_len, shares)
+    is_known = newest and not _describe_data_change(newest.phases[-1], seq_len, shares)
+    may_change = config.checkpoint.new_data or is_known
     if not may_change and (reason := explain_changed_tokens(saved, config, shares)):
         raise InputError(
             f"This run cannot resume as it is. {reason} Add checkpoint.new_data=true to continue from step "
@@ -128,7 +151,7 @@ def order_after(
             f"A resume cannot change {change}. Set it back, or add checkpoint.new_data=true to resume from step "
             f"{saved.step} with the new data, or start afresh with another run.name or checkpoint.resume=never."
         )
-    continued = order.continued(saved.step, batch_size, shares)
+    continued = order.continued(saved.step, batch_size, shares, seq_len)
     stages = ramp.ramp_after(saved, config, continued)
     is_same = not change and (batch_size, stages) == (phase.batch_size, order.ramp_after(saved.step))
     return order if is_same else continued.with_ramp(stages)
@@ -138,7 +161,8 @@ def explain_changed_tokens(saved: TrainState, config: Config, shares: list[Share
     """If a run of an earlier release now gets different tokens from the same `data.path`, explain why."""
     is_same_path = saved.config["data"]["path"] == config.data.path
     has_same_tokens = [share.fingerprint for share in saved.phases[-1].shares] == [one.fingerprint for one in shares]
-    if saved.format_version > 1 or has_same_tokens or not is_same_path:
+    is_recut = any(share.split for share in shares)
+    if saved.format_version > 1 or has_same_tokens or is_recut or not is_same_path:
         return None
     return (
         f"{', '.join(share.name for share in shares)} no longer gives the tokens that the run trained on. Unless the "
@@ -163,8 +187,8 @@ def _with_skips(order: Order, steps_done: int, config: Config, from_rollbacks: l
 
 def _refuse_to_hide_a_divergence(saved: TrainState, folder: Path, config: Config, shares: list[Share]) -> None:
     """A change that alters the probe's loss would keep the detector from confirming a suspected divergence."""
-    keys = list(_changes_under([OnResume.CHANGES_LOSS], saved, config))
-    if saved.is_worse and (keys or _describe_data_change(saved.phases[-1].shares, shares)):
+    keys = list(_changes_under([OnResume.CHANGES_LOSS], saved, config) | _context_changes(saved, config))
+    if saved.is_worse and (keys or _describe_data_change(saved.phases[-1], config.data.seq_len, shares)):
         raise InputError(
             f"The run may have diverged: the model in {folder} is worse than it has been. Resume without the change of "
             f"{', '.join(keys) or 'the data'} for {config.divergence.patience} steps or more, so that it can roll "
@@ -172,22 +196,29 @@ def _refuse_to_hide_a_divergence(saved: TrainState, folder: Path, config: Config
         )
 
 
-def _refuse_new_data_from_step_0(earlier: list[Phase], config: Config, shares: list[Share]) -> None:
+def _refuse_new_data_from_step_0(history: History, config: Config, shares: list[Share]) -> None:
     """Redoing a run's steps on other data would replace its model with one that never saw the first data."""
-    if any(_describe_data_change(phase.shares, shares) for phase in earlier):
+    newest = history.newest_state
+    earlier = newest.phases if newest else history.run_state.first_phase
+    has_new_context = newest and _context_changes(newest, config)
+    if has_new_context or any(_describe_data_change(phase, config.data.seq_len, shares) for phase in earlier):
+        what = "context" if has_new_context else "data"
         raise InputError(
-            f"The run has changed its data, so it needs optimizer state to resume, and {config.run.dir} has none. "
+            f"The run has changed its {what}, so it needs optimizer state to resume, and {config.run.dir} has none. "
             f"Start a new run.dir from its weights, with model.init_from={config.run.dir}, or start again on its first "
-            "data with checkpoint.resume=never."
+            f"{what} with checkpoint.resume=never."
         )
 
 
 def first_phase_if_data_changed(order: Order) -> list[Phase]:
     first = order.phases[0]
-    return [first] if any(_describe_data_change(first.shares, list(phase.shares)) for phase in order.phases) else []
+    return [first] if any(_describe_data_change(first, one.seq_len, one.shares) for one in order.phases) else []
 
 
-def _describe_data_change(old: tuple[Share, ...], new: list[Share]) -> str | None:
+def _describe_data_change(phase: Phase, seq_len: int, new: Sequence[Share]) -> str | None:
+    old = phase.shares
+    if phase.seq_len not in (0, seq_len):
+        return f"data.seq_len (was {phase.seq_len}, now {seq_len})"
     if [share.fingerprint for share in old] != [share.fingerprint for share in new]:
         was, now = (", ".join(share.name for share in shares) for shares in (old, new))
         return f"data.path: the tokens of {now} are not those that the run read from {was}"
@@ -196,6 +227,12 @@ def _describe_data_change(old: tuple[Share, ...], new: list[Share]) -> str | Non
     if any(abs(before.weight - after.weight) > 1e-12 for before, after in zip(old, new, strict=True)):
         return f"data.weights (were {', '.join(f'{share.weight:.4g}' for share in old)})"
     return None
+
+
+def _listing(changes: Changes) -> str:
+    return ", ".join(
+        f"{key} (was {_format_value(old)}, now {_format_value(new)})" for key, (old, new) in changes.items()
+    )
 
 
 def _format_value(value: Any) -> str:

@@ -156,8 +156,8 @@ class Corpus:
         for number, share in enumerate(self.shares):
             if twin := next((other for other in self.shares[:number] if other.identity == share.identity), None):
                 # A large source's fingerprint covers only some of its tokens, so two equal ones can be other data.
-                is_probed, earlier = len(self._streams[number]) > READ_AT_START, files.training[:number]
-                if is_probed and all(other.files != files.training[number].files for other in earlier):
+                is_probed, before = len(self._streams[number]) > READ_AT_START, files.training[:number]
+                if is_probed and all(other.files != files.training[number].files for other in before):
                     kept = share.split and replace(share.split, fingerprint=f"{share.split.fingerprint}-{number}")
                     self.shares[number] = replace(share, fingerprint=f"{share.fingerprint}-{number}", split=kept)
                     continue

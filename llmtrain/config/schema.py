@@ -249,7 +249,7 @@ class CheckpointConfig:
     resume: Free[Text] = "auto"
     """`auto` resumes from the newest checkpoint, `never` moves the old run aside, and a path starts from there."""
     new_data: Free[bool] = False
-    """Allow a resume to continue on other data sources or blend weights."""
+    """Allow a resume to continue on other data sources or blend weights, or with another context length."""
 
 
 @dataclass

@@ -34,6 +34,12 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each dotted key in which two trees differ. It must be in both."""
+    old, new = flatten(old), flatten(new)
+    return {key: (old[key], value) for key, value in new.items() if key in old and old[key] != value}
+
+
 def defaults(family: Any) -> dict[str, Any]:
     """Every key of a run of that model family, at its default."""
     return to_plain(Config(model=family_named(family).config()))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from llmtrain.config.validation import differences
 from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.export.config import configs
 from llmtrain.export.tokenizer import ExportedTokenizer
@@ -85,6 +86,13 @@ def _adapter(pretrained: Pretrained) -> Published:
     lora, config = pretrained.lora, pretrained.weights.config
     if lora is None or lora.base is None:
         raise InputError("--format adapter needs the checkpoint of a LoRA that was trained on model.init_from.")
+    of_base = pretrained.base.weights.config.architecture() if pretrained.base else {}
+    for key, (old, new) in differences({"model": of_base}, {"model": config.architecture()}).items():
+        if config.is_context_key(key) and key != "model.context_length":
+            raise InputError(
+                f"This LoRA was trained with {key}={new}, but peft would load its base with {old}. "
+                "Leave out --format adapter to export the merged model."
+            )
     if Path(lora.base.name, ADAPTER_CONFIG).is_file():
         logger.warning(f"peft cannot stack this adapter on the one in {lora.base.name}. Load it on an export of that.")
     theirs = {format_of(config.family).published_name(name): tensor for name, tensor in lora.tensors.items()}

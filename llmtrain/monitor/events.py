@@ -12,7 +12,7 @@ from llmtrain.errors import InputError
 from llmtrain.storage.files import reporting_read_errors, reporting_write_errors
 
 EVENTS_FILE = "events.jsonl"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Event = dict[str, Any]
 

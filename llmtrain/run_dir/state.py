@@ -15,7 +15,7 @@ from llmtrain.monitor.events import Event
 from llmtrain.storage.files import json_bytes, json_object, read_bytes, write_atomically
 
 RUN_STATE_FILE = "run_state.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -126,3 +126,9 @@ def test_a_recipe_changes_the_rotary_base_and_a_preset_does_not():
     assert main(["repeat", "recipe"]) == 0
     bases = [llmtrain.load_model(run).config.rope_theta for run in ("preset", "recipe", "recipe-repeat")]
     assert bases == [50, 1e7, 1e7]
+
+
+def test_an_adapter_that_would_lose_its_rotary_base_is_refused(bases, capsys):
+    train("run", f"model.init_from={bases['llama']}", "lora.rank=2", "model.rope_theta=500", *STILL)
+    assert main(["export", "run", "out", "--format=adapter"]) == 2
+    assert "model.rope_theta=500" in capsys.readouterr().err

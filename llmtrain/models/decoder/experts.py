@@ -53,7 +53,7 @@ class Router(nn.Module):
         if self.z_loss:
             loss = loss + self.z_loss * (logits.logsumexp(-1).square() * weights).sum()
         # The bias's gradient is its expert's excess load. Every engine then sums that over the whole step, and the
-        # optimizer lowers the bias of a busy expert by about the learning rate. No other parameter is affected.
+        # optimizer lowers the bias of a busy expert. No other parameter is affected.
         if (bias := self.e_score_correction_bias) is not None:
             loss = loss + _BIAS_GRADIENT_SCALE / self.top_k * (bias * (load - load.mean())).sum()
         return loss, load

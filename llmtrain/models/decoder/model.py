@@ -130,6 +130,8 @@ class Decoder(BlockModel):
                 specs[name] = replace(spec, is_hidden_matrix=True, stacked_matrices=matrices)
             elif name.endswith("gate.weight"):  # A router is an output layer, like the head.
                 specs[name] = replace(spec, is_hidden_matrix=False)
+            elif name.endswith("correction_bias"):  # It has to outpace the router, or the experts collapse.
+                specs[name] = replace(spec, lr_multiplier=10.0)
         return specs
 
     def tensor_parallel_dim(self, name: str) -> int | None:

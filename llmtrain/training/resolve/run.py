@@ -8,7 +8,7 @@ from typing import TypeVar
 from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.compose import Job
 from llmtrain.config.schema import Config
-from llmtrain.config.validation import flatten, to_plain
+from llmtrain.config.validation import differences, flatten, to_plain
 from llmtrain.data.batches import BatchLayout
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.sources.corpus_files import CorpusFiles, pinned_revisions
@@ -169,5 +169,5 @@ def _check_ranks_agree(config: Config, corpus: Corpus, world: World) -> None:
     mine["the tokens of data.val_path"] = [samples.stream.fingerprint for samples in corpus.validation]
     of_rank0 = world.run_on_rank0(lambda: mine)
     with world.fail_together():
-        if different := changes.differences(of_rank0, mine):
+        if different := differences(of_rank0, mine):
             raise InputError(f"Rank 0 differs in {', '.join(different)}. Give every node the same command and data.")

@@ -8,7 +8,7 @@ from typing import Any
 from llmtrain.checkpoint.state import TrainState
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.schema import Config, LoraConfig
-from llmtrain.config.validation import flatten, parse_config, to_plain
+from llmtrain.config.validation import differences, flatten, parse_config, to_plain
 from llmtrain.config.values import OnResume, resume_rules
 from llmtrain.data.order import Order, Phase, Share, Span
 from llmtrain.errors import InputError
@@ -26,12 +26,6 @@ def resume_error(changes: Changes, config: Config) -> InputError:
         f"A resume cannot change {_listing(changes)}. Set it back to resume the run in {config.run.dir}. To start "
         "afresh, choose another run.name or run.dir, or move the old run aside with checkpoint.resume=never."
     )
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
-    """Compare the keys that both trees have."""
-    old, new = flatten(old), flatten(new)
-    return {key: (old[key], value) for key, value in new.items() if key in old and old[key] != value}
 
 
 def absolute(init_from: str | None) -> str | None:

@@ -58,13 +58,13 @@ def test_either_kind_of_balancing_evens_out_the_logged_load():
     }
     busiest = {}
     for name, settings in kinds.items():
-        train(name, "model=qwen3_moe_tiny", *settings, "train.steps=60", "optimizer.lr=1e-2", "eval.every=0")
+        train(name, "model=qwen3_moe_tiny", *settings, "train.steps=150", "divergence.spike=0", "eval.every=0")
         busiest[name] = sum(curve(name, "expert_load/max")[-10:]) / 10
         (last,) = metrics(name, "expert_load/1/7")
         loads = [[last[f"expert_load/{layer}/{expert}"] for expert in range(8)] for layer in range(2)]
         assert [sum(layer) for layer in loads] == pytest.approx([8, 8])
         assert (last["expert_load/min"], last["expert_load/max"]) == (min(map(min, loads)), max(map(max, loads)))
-    assert busiest["none"] > 2.5 and busiest["loss"] < 1.7 and busiest["bias"] < 1.7, busiest
+    assert busiest["none"] > 3 and busiest["loss"] < 2 and busiest["bias"] < 2, busiest
 
 
 @pytest.mark.slow

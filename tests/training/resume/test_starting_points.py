@@ -138,7 +138,7 @@ def test_further_training_never_replays_the_order_of_its_base(model, exported, c
 
 
 @pytest.mark.parametrize(
-    "key", ["model.rope_theta=5", "model.num_layers=7", "model.init_std=0.5", "model.tie_embeddings=true"]
+    "key", ["model.norm_eps=0.1", "model.num_layers=7", "model.init_std=0.5", "model.tie_embeddings=true"]
 )
 def test_an_architecture_key_that_was_typed_beside_init_from_is_refused(key):
     with pytest.raises(InputError, match=key.partition("=")[0]):

@@ -123,6 +123,8 @@ class OptimizerConfig:
     """Adam's epsilon."""
     weight_decay: Announced[Real] = 0.1
     """Decoupled weight decay; biases and norm weights get none."""
+    embedding_lr_factor: Announced[Real] = 1.0
+    """The embedding's learning rate, as a multiple of `lr`."""
     momentum: Announced[BelowOne] = 0.95
     """Muon's Nesterov momentum; `betas` and `eps` apply to the other parameters, which AdamW trains."""
 

@@ -198,6 +198,7 @@ class LanguageModel(nn.Module, ABC):
                 decays=parameter.ndim >= 2,
                 trains=parameter.requires_grad,
                 is_hidden_matrix=parameter.ndim == 2 and parameter not in outer,
+                is_embedding=any(parameter is table.weight for table in tables),
             )
             for name, parameter in self.parameters_by_name().items()
         }

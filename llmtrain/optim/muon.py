@@ -1,7 +1,8 @@
 """The Muon optimizer, which orthogonalises each matrix's momentum. The ranks divide the matrices among them."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.schema import OptimizerConfig
-from llmtrain.distributed.sharding import Box, Piece, Shape, Sharding
+from llmtrain.distributed.sharding import Box, Piece, Shape, Sharding, Turn
 from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system.hardware import is_native_dtype
 
@@ -84,16 +85,33 @@ class Muon(torch.optim.AdamW):
             for rows in row_ranges(self.specs[name]):
                 piece = Piece(name, "update", Box.whole(shapes[name])._replace(top=rows.start, bottom=rows.stop))
                 costs[piece] = orthogonalisation_cost(sharding.shape_of(piece))
-        for turn in zip_longest(*world.assign(costs)):
-            update, mine = sharding.gather(turn, self._gradient, dtype), turn[world.rank]
-            if update is not None:
-                is_stack, shape = update.ndim > 2, self.specs[mine.name].matrix_shape
-                update = orthogonalised(update.reshape(-1, *shape) if is_stack else update)
-            for piece, weight, part in sharding.scatter(turn, update, lambda one: shards[one.name].master, dtype):
+        turns = list(zip_longest(*world.assign(costs)))
+        largest = max((math.prod(piece.box.shape) for piece in costs), default=1)
+        at_once = max(_STACK_ELEMENTS // largest, 1)
+        for first in range(0, len(turns), at_once):
+            self._update(turns[first : first + at_once], lr, applies, dtype)
+
+    def _update(self, turns: Sequence[Turn], lr: float, applies: Tensor, dtype: torch.dtype) -> None:
+        """Gather this rank's matrices of these turns, orthogonalise those of one shape together, and send them back."""
+        sharding, by_shape = self.sharding, defaultdict[Shape, dict[int, Tensor]](dict)
+        for number, turn in enumerate(turns):
+            gathered = sharding.gather(turn, self._gradient, dtype)
+            if gathered is not None and (mine := turn[sharding.world.rank]):
+                shape = self.specs[mine.name].matrix_shape
+                by_shape[shape][number] = gathered.reshape(-1, *shape)
+        updates: dict[int, Tensor] = {}
+        for stacks in by_shape.values():
+            joined = orthogonalised(torch.cat([*stacks.values()]))
+            updates.update(zip(stacks, joined.split([len(stack) for stack in stacks.values()]), strict=True))
+        for number, turn in enumerate(turns):
+            for piece, weight, part in sharding.scatter(turn, updates.get(number), self._master, dtype):
                 scale = lr * _ADAMW_UPDATE_SIZE * math.sqrt(max(self.specs[piece.name].matrix_shape))
                 weight.addcmul_(part.to(weight), applies, value=-scale)
 
+    def _master(self, piece: Piece) -> Tensor:
+        return self.sharding.shards[piece.name].master
+
     def _gradient(self, piece: Piece) -> Tensor:
-        gradient = self.sharding.shards[piece.name].master.grad
+        gradient = self._master(piece).grad
         assert gradient is not None
         return gradient

@@ -35,15 +35,15 @@ def parameter_groups(
     members = defaultdict(list)
     for name, spec in specs.items():
         if spec.trains:
-            members[spec.decays, spec.lr_multiplier, uses_muon(spec, config)].append(parameters[name])
+            orthogonal = uses_muon(spec, config)
+            # muP keeps the spectral norm of a matrix's update the same at every width. That of Adam's update grows
+            # with the width, and that of Muon's with its square root. The weight decay of a step stays the same too.
+            narrowing = spec.width_ratio ** (0.5 if orthogonal else 1)
+            multiplier = spec.lr_multiplier * (config.embedding_lr_factor if spec.is_embedding else 1) / narrowing
+            members[config.weight_decay * narrowing, spec.decays, multiplier, orthogonal].append(parameters[name])
     return [
-        {
-            "params": group,
-            "weight_decay": config.weight_decay if decays else 0.0,
-            "lr_multiplier": multiplier,
-            "orthogonal": orthogonal,
-        }
-        for (decays, multiplier, orthogonal), group in members.items()
+        {"params": group, "weight_decay": decay * decays, "lr_multiplier": multiplier, "orthogonal": orthogonal}
+        for (decay, decays, multiplier, orthogonal), group in members.items()
     ]
 
 

@@ -14,6 +14,9 @@ class ParameterSpec:
     trains: bool = True  # False for a frozen parameter.
     is_hidden_matrix: bool = False
     """True for the weight matrices inside the blocks, and false for the embedding and the head."""
+    is_embedding: bool = False
+    width_ratio: float = 1.0
+    """For muP, how many times wider the matrix's input is than in the model that the learning rate was tuned on."""
     stacked_matrices: int = 0
     """For a mixture's experts, how many matrices of one shape lie one below another. Otherwise 0."""
 

@@ -51,6 +51,11 @@ class ModelConfig:
         """Whether the family's own chat template suits this model, if its tokenizer has none."""
         return True
 
+    @property
+    def width_ratio(self) -> float:
+        """Under muP, the width as a multiple of the one that the settings were tuned at."""
+        return 1.0
+
     def completed(self) -> Self:
         """Return a copy with every derived size filled in and checked."""
         return self

@@ -7,7 +7,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from llmtrain.config.families.architectures import ARCHITECTURES, architecture_for
 from llmtrain.config.families.base import BuiltinTemplate, Family, ModelConfig, checked_heads, divisors, nearest
-from llmtrain.config.values import BelowOne, ChangesLoss, Count, Free, OneOrMany, Positive, PositiveReal, Real, one_of
+from llmtrain.config.values import (
+    Announced,
+    BelowOne,
+    ChangesLoss,
+    Count,
+    Free,
+    OneOrMany,
+    Positive,
+    PositiveReal,
+    Real,
+    one_of,
+)
 from llmtrain.errors import InputError
 
 _TEMPLATE = r"""
@@ -95,6 +106,12 @@ class DecoderConfig(ModelConfig):
     """Weight of the router's z-loss; by default 0.001, or 0 with `router=sigmoid` or published weights."""
     init_std: Free[PositiveReal] = 0.02
     """Standard deviation of the initial weights, divided by sqrt(2 * num_layers) for the output projections."""
+    embedding_init_std: Free[PositiveReal | None] = None
+    """Standard deviation of the initial embedding; by default `init_std`."""
+    zero_init: Free[bool] = False
+    """Start the blocks' output projections and an untied head at zero."""
+    mup_base_width: Announced[Positive | None] = None
+    """Use muP: `optimizer.lr` and `init_std` are those of a model of this width, and are scaled to `hidden_size`."""
     attention_dropout: ChangesLoss[BelowOne | None] = None
     """Dropout on attention weights; by default 0, or that of `init_from`."""
     hidden_dropout: ChangesLoss[BelowOne | None] = None
@@ -113,6 +130,10 @@ class DecoderConfig(ModelConfig):
         """LLaMA 2's template would be foreign to the later architectures."""
         is_plain = self.qk_norm == self.rope_scaling == "none" and not (self.sliding_window or self.num_experts)
         return is_plain and self.model_type in (None, "llama")
+
+    @property
+    def width_ratio(self) -> float:
+        return self.hidden_size / (self.mup_base_width or self.hidden_size)
 
     def window_of(self, layer: int) -> int:
         return 0 if layer in self.full_attention_layers else self.sliding_window
@@ -139,6 +160,10 @@ class DecoderConfig(ModelConfig):
                 raise InputError(f"model.{key} has {last}, but the blocks are 0 to {self.num_layers - 1}. Remove it.")
         if not self.sliding_window:
             self._refuse_unused(["full_attention_layers"], "model.sliding_window=0")
+        if self.zero_init and self.post_norm:
+            raise InputError(
+                "model.zero_init would give model.post_norm only zeros to normalise. Turn one of them off."
+            )
         if (self.padding_id or 0) >= self.vocab_size > 0:
             raise InputError(f"model.padding_id={self.padding_id} is not in the vocabulary of {self.vocab_size}.")
         return self._with_sizes()._with_rope_scaling()._with_experts()

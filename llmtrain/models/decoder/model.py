@@ -27,6 +27,9 @@ from llmtrain.optim.parameters import ParameterSpec
 _SPLIT_BY_OUTPUT = re.compile(r"(embed_tokens|lm_head|\.(q|k|v|kv|gate|up)_proj)(\.lora_B)?\.(weight|bias)$")
 _SPLIT_BY_INPUT = re.compile(r"\.(o|down)_proj(\.lora_A)?\.weight$")
 
+# A tied head cannot have muP's smaller weights, so the norm before it has them. An export needs no extra multiplier.
+_FINAL_NORM = "model.norm.weight"
+
 
 class Trunk(nn.Module):
     """The embedding, blocks and final norm, which are `LlamaModel` in transformers and have the prefix `model.`."""
@@ -124,8 +127,13 @@ class Decoder(BlockModel):
 
     def parameter_specs(self) -> dict[str, ParameterSpec]:
         specs, experts = super().parameter_specs(), self.config.num_experts
+        ratio = self.config.width_ratio
         for name, spec in specs.items():
-            if ".experts." in name:
+            if len(spec.shape) > 1 and not spec.is_embedding and ".lora_" not in name:
+                spec = specs[name] = replace(spec, width_ratio=ratio)
+            if name == _FINAL_NORM and self.config.tie_embeddings:
+                specs[name] = replace(spec, lr_multiplier=1 / ratio)
+            elif ".experts." in name:
                 matrices = 2 * experts if name.endswith("gate_up_proj") else experts
                 specs[name] = replace(spec, is_hidden_matrix=True, stacked_matrices=matrices)
             elif name.endswith("gate.weight"):  # A router is an output layer, like the head.
@@ -161,11 +169,18 @@ class Decoder(BlockModel):
         return DecoderCache(self.config.num_layers)
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        config = self.config
+        if name == _FINAL_NORM and config.tie_embeddings:
+            return torch.ones(shape) / config.width_ratio
         if len(shape) == 1:
             return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-        deviation = self.config.init_std
-        if name.removesuffix(".weight").endswith(("o_proj", "down_proj")):
-            deviation /= math.sqrt(2 * self.config.num_layers)
+        deviation = config.init_std / math.sqrt(config.width_ratio)
+        if name.endswith("embed_tokens.weight"):
+            deviation = config.embedding_init_std or config.init_std
+        elif name == "lm_head.weight":
+            deviation = 0.0 if config.zero_init else config.init_std / config.width_ratio
+        elif name.removesuffix(".weight").endswith(("o_proj", "down_proj")):
+            deviation = 0.0 if config.zero_init else deviation / math.sqrt(2 * config.num_layers)
         return torch.empty(shape).normal_(std=deviation, generator=generator)
 
     def set_up_training(self, options: RunOptions) -> str | None:

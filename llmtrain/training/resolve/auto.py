@@ -44,7 +44,7 @@ def with_precision_and_lr(config: Config, saved: TrainState | None, device: torc
 def _default_lr(config: Config) -> float:
     if config.lora.rank:
         return 3e-4
-    from_scratch = min(0.4 / config.model.hidden_size, 3e-3)
+    from_scratch = min(0.4 * config.model.width_ratio / config.model.hidden_size, 3e-3)
     return float(f"{from_scratch / 10 if config.model.init_from else from_scratch:.1e}")
 
 

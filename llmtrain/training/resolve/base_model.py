@@ -20,7 +20,7 @@ from llmtrain.run_dir.state import RunState
 from llmtrain.training.resume.changes import absolute, resume_error
 from llmtrain.training.resume.history import BaseWeights, CheckpointInfo
 
-_INITIALISATION_KEYS = ("model.init_std", "model.embedding_init")
+_INITIALISATION_KEYS = ("model.init_std", "model.embedding_init", "model.embedding_init_std", "model.zero_init")
 
 
 def names_of(init_from: str | None) -> list[str]:

@@ -17,6 +17,7 @@ from llmtrain.system.rank_info import RankInfo
 # Maps each command to its package under `commands/`.
 COMMANDS = {
     **dict.fromkeys(("train", "check", "plan", "trace", "inspect", "report", "repeat"), "runs"),
+    "clean": "data",
     "prepare": "data",
     **dict.fromkeys(("eval", "generate", "export"), "models"),
 }

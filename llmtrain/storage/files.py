@@ -85,7 +85,7 @@ def backup_name(path: Path, suffix: str = "") -> Path:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, new_checksum).hexdigest()
+        return hashlib.file_digest(file, new_checksum).hexdigest()  # type: ignore[type-var]
 
 
 def json_bytes(content: Any) -> bytes:

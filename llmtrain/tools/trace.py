@@ -14,6 +14,7 @@ from llmtrain.data.binidx.reader import Part, locate_document
 from llmtrain.data.binidx.sidecar import Sidecar
 from llmtrain.data.corpus import Corpus, CorpusFiles
 from llmtrain.data.order import Order, Phase
+from llmtrain.data.sources.cleaned import origins
 from llmtrain.data.sources.paths import SourceFiles, find_source
 from llmtrain.data.stream import Excerpt
 from llmtrain.errors import InputError
@@ -74,6 +75,7 @@ def trace(run_dir: Path, step: int, *, abandoned: int | None, data_path: list[st
             sources = [_describe_excerpt(excerpt, sidecars.get(excerpt.shard.bin_path)) for excerpt in excerpts]
             tokens, weights = batch.tokens[0].tolist(), batch.weights[0].tolist()
             samples.append({"tokens": tokens, "weights": weights, "sources": sources})
+        _follow_through_clean([source for sample in samples for source in sample["sources"]])
     return Trace(order.batch_of(step), samples, tokenizer)
 
 
@@ -127,3 +129,12 @@ def _describe_excerpt(excerpt: Excerpt, sidecar: Sidecar | None) -> dict[str, An
         file, document = locate_document(parts, document)
         result["prepared_from"] = {"file": file, "document": document}
     return result
+
+
+def _follow_through_clean(sources: list[dict[str, Any]]) -> None:
+    """Add `cleaned_from` to each source whose document is in a shard that `clean` wrote."""
+    places = [source.get("prepared_from", source) for source in sources]
+    found = origins((place["file"], place["document"]) for place in places)
+    for source, place in zip(sources, places, strict=True):
+        if origin := found.get((place["file"], place["document"])):
+            source["cleaned_from"] = origin

@@ -62,8 +62,8 @@ def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.binidx.writer import with_ending
     from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
     from llmtrain.data.prepare.preparation import prepare
-    from llmtrain.data.sources.paths import find_source, looks_like_a_dataset, shard_prefix
-    from llmtrain.data.sources.selection import find_held_out, is_documentation, without_copies
+    from llmtrain.data.sources.named import find_named_sources
+    from llmtrain.data.sources.paths import shard_prefix
     from llmtrain.tokenizers import absolute_name, load_tokenizer
 
     given = {key.name: vars(options)[key.name] for key in fields(DataConfig) if vars(options).get(key.name)}
@@ -76,19 +76,8 @@ def _prepare(options: argparse.Namespace) -> None:
         raise InputError(f"--output {whole} is a folder. Give the start of the files' names, as in {whole / 'data'}.")
     whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
 
-    is_dataset = options.subset or options.split or options.revision
-    formats = {name: "hf" if is_dataset or looks_like_a_dataset(name) else "jsonl" for name in options.inputs}
-    sources = [find_source(name, formats[name], "INPUT", config, config.split, trains=True) for name in options.inputs]
-    files = list(dict.fromkeys(file for source in sources for file in source.files))
-    if len(sources) > 1:
-        files = without_copies(files, config)
-        # The shell expands `download/*` into file names, which then count as explicitly named.
-        named = [Path(Path(name).name) for name in options.inputs if Path(name).is_file()]
-        if suspects := sorted({*filter(is_documentation, named), *find_held_out(named, Path())}):
-            logger.warning(
-                f"{suspects[0]} is read because you named it, but does not look like training data. "
-                "Name its folder instead."
-            )
+    is_dataset = bool(options.subset or options.split or options.revision)
+    sources, files = find_named_sources(options.inputs, config, is_dataset=is_dataset)
     if len({source.kind for source in sources}) > 1:
         raise InputError("Some inputs hold text, and others token ids. Prepare them separately.")
     prefix = shard_prefix(whole, *options.shard) if options.shard else whole

@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         "trace",
         "Print what a step trained on: each sample's tokens, and the files and documents that they came from.\n"
-        "Documents and offsets count from 0.",
+        "Documents and offsets count from 0, and lines from 1.",
         "llmtrain trace runs/llama2_tiny --step 120",
     )
     parser.add_argument("run", metavar="RUN", help="the run's folder")
@@ -24,6 +24,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     run_dir = run_folder(options.run)
 
+    from llmtrain.data.sources.cleaned import format_origin
     from llmtrain.tools.trace import trace
 
     result = trace(run_dir, options.step, abandoned=options.abandoned, data_path=options.data)
@@ -40,6 +41,8 @@ def main(arguments: list[str]) -> int:
             where = "{file}, document {document}".format(**source)
             if "prepared_from" in source:
                 where += " (from {file}, document {document})".format(**source["prepared_from"])
+            if "cleaned_from" in source:
+                where += f" (cleaned from {format_origin(source['cleaned_from'])})"
             print(f"  {where}: {len(ids)} tokens from offset {source['offset']}")
             # repr keeps a document's control characters from affecting the terminal.
             text = repr(result.tokenizer.decode(shown) if result.tokenizer else shown)

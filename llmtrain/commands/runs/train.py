@@ -21,6 +21,7 @@ _DESCRIPTION = """Train a language model, or resume: running the same command ag
 With no arguments, a small LLaMA learns from the embedded corpus.
 
 other commands, each with its own --help:
+  clean       filter, deduplicate and decontaminate a corpus
   prepare     tokenise a corpus ahead of training
   plan        print a run's size and memory, and what fits
   check       test a run: a few steps, a save and a resume

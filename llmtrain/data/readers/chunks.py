@@ -47,19 +47,30 @@ class Chunk:
 
     def records(self) -> Iterator[tuple[str, Any]]:
         """Yield each record's location, for messages, and the record: a JSON value, a `Document` or a `BadRecord`."""
-        for number, record in chain(self.parsed, line_records(self.lines, self.first_line)):
+        for number, record in self.numbered_records():
             yield f"{self.name}, {self.unit} {number}", record
+
+    def numbered_records(self) -> Iterator[tuple[int, Any]]:
+        return chain(self.parsed, line_records(self.lines, self.first_line))
 
 
 def read_chunks(
-    file: InputFile, config: DataConfig, advance: Advance = int, end_token: str | None = None
+    file: InputFile,
+    config: DataConfig,
+    advance: Advance = int,
+    end_token: str | None = None,
+    *,
+    all_columns: bool = False,
 ) -> Iterator[Chunk]:
-    """Detect the file's format and return its chunks. `advance` is called with each number of bytes read."""
+    """Detect the file's format and return its chunks. `advance` is called with each number of bytes read.
+
+    Of a Parquet or Arrow file, only the columns that training needs are read, unless `all_columns` is set.
+    """
     name = str(file)
     if ending(file) in plugins.formats():
         return to_chunks(name, "document", _read_with_plugin(file, advance))
     if ending(file) in TABLE_ENDINGS:
-        return _table_chunks(file, config, advance)
+        return _table_chunks(file, config, advance, all_columns)
     beginning, pieces = _peek_text(file, config, advance)
     start = beginning.lstrip(BLANK)
     if ending(file) in DELIMITED_ENDINGS and start:
@@ -178,11 +189,11 @@ def _without_blank_edges(content: bytes) -> bytes:
     return content[start : end if end >= 0 else None]
 
 
-def _table_chunks(file: InputFile, config: DataConfig, advance: Advance) -> Iterator[Chunk]:
+def _table_chunks(file: InputFile, config: DataConfig, advance: Advance, all_columns: bool) -> Iterator[Chunk]:
     ignored: list[str] = []
 
     def choose(columns: list[str]) -> list[str]:
-        if config.format == "sft":
+        if all_columns or config.format == "sft":
             return columns
         if "input_ids" in columns and not config.text_field:
             chosen = [column for column in columns if column in TOKEN_FIELDS]

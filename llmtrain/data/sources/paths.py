@@ -18,6 +18,7 @@ from llmtrain.data.readers.chunks import JSON_ENDINGS, TEXT_ENDINGS, holds_token
 from llmtrain.data.readers.delimited import DELIMITED_ENDINGS
 from llmtrain.data.readers.inputs import InputFile, ending
 from llmtrain.data.readers.tables import TABLE_ENDINGS
+from llmtrain.data.sources.cleaned import is_report, refuse_unfinished
 from llmtrain.data.sources.hub_datasets import dataset_files, is_saved_dataset
 from llmtrain.data.sources.selection import aliases, find_held_out, is_documentation, leave_out, without_copies
 from llmtrain.errors import InputError, did_you_mean
@@ -97,17 +98,19 @@ def find_source(
     *,
     trains: bool = False,
     held_out: Collection[object] = (),
+    more_endings: Collection[str] = (),
 ) -> SourceFiles:
     """Find the files of a file name, binidx prefix, glob, folder or dataset. `key` is the config key that named it.
 
     With `trains`, files named like a validation or test split are left out. `held_out` has `aliases` to leave out too.
+    A folder's files also count as data if they have one of `more_endings`.
     """
     config = replace(config or DataConfig(), format=data_format)  # type: ignore[arg-type]
     files: list[InputFile]
     if is_dataset(name, data_format):
         files = leave_out(dataset_files(name, config, split), is_documentation, _DOCUMENTATION)
     else:
-        files = [*_expand(name, data_format, key, trains)]
+        files = [*_expand(name, data_format, key, trains, more_endings)]
     if held_out:
         names = {file: aliases(file) for file in files}
         unwanted = {alias for own in names.values() if any(one in held_out for one in own) for alias in own}
@@ -142,7 +145,7 @@ def _is_indexed(file: Path) -> bool:
     return file.suffix == ".bin" and any(file.with_suffix(other).exists() for other in (".idx", ENDING))
 
 
-def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
+def _expand(name: str, data_format: str, key: str, trains: bool, more_endings: Collection[str]) -> list[Path]:
     path = Path(name).expanduser()
     # A prefix may share its name with the text or the folder that it was made from.
     if data_format == "binidx" or not path.exists():
@@ -155,6 +158,8 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
                 return [pair_paths(prefix)[0]]
         if shards:
             return shards
+    if is_report(path):
+        raise InputError(f"{key}={name} is the report of `llmtrain clean`, not data. Name its folder instead.")
     if path.exists() and not path.is_dir():
         return [_without_index(path)]
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -163,11 +168,12 @@ def _expand(name: str, data_format: str, key: str, trains: bool) -> list[Path]:
         hint = did_you_mean(str(path), siblings) or " Check the path."
         raise InputError(f"{key}={name} does not exist as a file, folder, glob or binidx prefix.{hint}")
     found = (file for match in matches for file in (sorted(_visible_files(match)) if match.is_dir() else [match]))
-    files = list(dict.fromkeys(_without_index(file) for file in found if not _is_sidecar(file)))
+    files = list(dict.fromkeys(_without_index(file) for file in found if not (_is_sidecar(file) or is_report(file))))
+    refuse_unfinished({path, *(file.parent for file in files)})
     # A glob such as `*/README.md` asks for just such files.
     if path.is_dir() or not (all(map(is_documentation, files)) and re.match("[A-Za-z]", path.name)):
         files = leave_out(files, is_documentation, _DOCUMENTATION)
-    matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *plugins.formats())
+    matched, endings = set(map(_without_index, matches)), (*_DATA_ENDINGS, *more_endings, *plugins.formats())
     files = leave_out(
         files, lambda file: file not in matched and ending(file) not in endings, "of unknown type (use a glob)"
     )

@@ -1,0 +1,106 @@
+"""Finds and checks the inputs, plans the job, and runs or resumes it."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from llmtrain.cleaning import folder
+from llmtrain.cleaning.job import Job, Options, consecutive_shares, log_folder, work_folder
+from llmtrain.cleaning.reading import WARC_ENDINGS, FileReader
+from llmtrain.config.data import DataConfig
+from llmtrain.data.prepare.converter import text_bytes
+from llmtrain.data.readers.inputs import InputFile, file_stamp, size_of
+from llmtrain.data.sources.named import find_named_sources
+from llmtrain.data.sources.paths import find_source, looks_like_a_dataset
+from llmtrain.errors import InputError
+from llmtrain.storage.files import checksum, reporting_write_errors
+from llmtrain.system.console import format_bytes, format_count, progress_logger
+
+# Increase this when the same input starts to give other work files or documents, so that no job resumes across it.
+VERSION = 1
+_MIN_TASK_BYTES = 1 << 19
+_PROBED_FILES, _PROBED_CHUNKS = 20, 4
+
+
+def clean(
+    names: Sequence[str],
+    against: Sequence[str],
+    output: Path,
+    options: Options,
+    datasets: DataConfig | None,
+    execute: Callable[[Job], None],
+    *,
+    overwrite: bool,
+) -> dict[str, Any] | None:
+    """Return the summary, or None if `execute` has only submitted the job. `datasets` has the hub's options, if any."""
+    folder.refuse_overlap(output, [*names, *against])
+    # With a text field named, finding the files reads none of them, so a broken one cannot stop the others.
+    config = replace(datasets or DataConfig(), text_field="text")
+    files = find_named_sources(names, config, is_dataset=bool(datasets), more_endings=WARC_ENDINGS)[1]
+    benchmarks = [file for name in against for file in find_source(name, "jsonl", "--against", config).files]
+    folder.refuse_inputs_inside(output, [*files, *benchmarks])
+    folder.refuse_foreign(output)
+    _refuse_unreadable(files, options)
+
+    settings = asdict(options) | {"against": list(map(_absolute, against))}
+    settings["datasets"] = datasets and [datasets.subset, datasets.split]
+    stamps = [list(map(file_stamp, some)) for some in (files, benchmarks)]
+    request = folder.Request(
+        list(map(_absolute, names)), settings, checksum(json.dumps([VERSION, settings, stamps]).encode())
+    )
+    output = output.absolute()
+    with reporting_write_errors(output), folder.locked(output):
+        if folder.needs_new_job(output, request, overwrite=overwrite):
+            _start(_plan(output, options, files, benchmarks), benchmarks, request)
+        if not folder.read_summary(output):
+            size = format_bytes(sum(map(size_of, files)))
+            progress_logger.info(f"Cleaning {format_count(len(files), 'file')} ({size}) into {output}")
+            execute(Job.load(output))
+        if summary := folder.read_summary(output):
+            for leftover in (work_folder(output), log_folder(output)):
+                shutil.rmtree(leftover, ignore_errors=True)
+        return summary
+
+
+def _absolute(name: str) -> str:
+    return name if looks_like_a_dataset(name) else str(Path(name).expanduser().resolve())
+
+
+def _refuse_unreadable(files: Sequence[InputFile], options: Options) -> None:
+    """Stop at once if none of a sample of the files starts with a document, as when the text field is wrong."""
+    problems = []
+    for file in files[:: math.ceil(len(files) / _PROBED_FILES)]:
+        reader = FileReader(file, 0, options.reading)
+        if any(islice(reader.chunks(), _PROBED_CHUNKS)):
+            return
+        problems += [*reader.broken_records[:1], *filter(None, [reader.failure])]
+    if problems or len(files) <= _PROBED_FILES:
+        reason = problems[0] if problems else "Check the inputs."
+        raise InputError(f"No document could be read from {format_count(len(files), 'file')}. {reason}")
+
+
+def _plan(output: Path, options: Options, files: Sequence[InputFile], benchmarks: Sequence[InputFile]) -> Job:
+    # Tasks and their number both grow as the square root: a gigabyte makes about 90 tasks, and a terabyte 2,800.
+    total = text_bytes(files)
+    task_bytes = max(math.isqrt(total << 17), _MIN_TASK_BYTES)
+    tasks = max(math.ceil(total / task_bytes), 1)
+    first_files = sorted(set(consecutive_shares([size_of(file) + 1 for file in files], tasks)))
+    absolute = [file.absolute() if isinstance(file, Path) else file for file in files]
+    return Job(output, options, absolute, list(map(str, benchmarks)), tasks, task_bytes, first_files)
+
+
+def _start(job: Job, benchmarks: Sequence[InputFile], request: folder.Request) -> None:
+    index = None
+    if benchmarks:  # First, so that a broken benchmark leaves an earlier output as it is.
+        from llmtrain.cleaning.stages.contamination import BenchmarkIndex
+
+        index = BenchmarkIndex.build(benchmarks, job.options.encoding)
+    folder.start_again(job.output, request)
+    if index:
+        index.save(job)
+    job.save()

@@ -102,7 +102,8 @@ def _warc_entries(file: InputFile) -> Iterator[Entry]:
             for number, record in enumerate(records, start=1):
                 page = _read_page(record) if record.rec_type in ("response", "resource", "conversion") else None
                 records.read_to_end()
-                if record.length is None or record.raw_stream.tell() < record.length or records.err_count:
+                has_length = record.rec_headers.get_header("Content-Length", "").isdigit()
+                if not has_length or record.raw_stream.tell() < record.length or records.err_count:
                     raise EOFError(f"record {number} does not have its stated length")
                 if page:
                     yield number, page, 0

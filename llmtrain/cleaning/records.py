@@ -58,6 +58,7 @@ def json_line(value: Any) -> bytes:
 def write_records(path: Path, records: Iterable[Record], limit: float = float("inf")) -> bool:
     """Write a work file. Return whether it stopped at `limit` bytes, with the rest of `records` left unread."""
     with BufferedWriter(zstd.ZstdFile(path, "wb", level=1), _BUFFER) as file:
+        file.raw.write(b"")  # Otherwise a file of no records would have no frame, and look truncated.
         for record in records:
             if (limit := limit - file.write(json_line(record))) <= 0:
                 return True

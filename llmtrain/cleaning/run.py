@@ -12,6 +12,7 @@ from typing import Any
 from llmtrain.cleaning import folder
 from llmtrain.cleaning.job import Job, Options, consecutive_shares, log_folder, work_folder
 from llmtrain.cleaning.reading import WARC_ENDINGS, FileReader
+from llmtrain.cleaning.stages.contamination import BenchmarkIndex
 from llmtrain.config.data import DataConfig
 from llmtrain.data.prepare.converter import text_bytes
 from llmtrain.data.readers.inputs import InputFile, file_stamp, size_of
@@ -46,6 +47,7 @@ def clean(
     folder.refuse_inputs_inside(output, [*files, *benchmarks])
     folder.refuse_foreign(output)
     _refuse_unreadable(files, options)
+    index = BenchmarkIndex.build(benchmarks, options.encoding) if benchmarks else None
 
     settings = asdict(options) | {"against": list(map(_absolute, against))}
     settings["datasets"] = datasets and [datasets.subset, datasets.split]
@@ -56,7 +58,11 @@ def clean(
     output = output.absolute()
     with reporting_write_errors(output), folder.locked(output):
         if folder.needs_new_job(output, request, overwrite=overwrite):
-            _start(_plan(output, options, files, benchmarks), benchmarks, request)
+            folder.start_again(output, request)
+            job = _plan(output, options, files, benchmarks)
+            if index:
+                index.save(job)
+            job.save()
         if not folder.read_summary(output):
             size = format_bytes(sum(map(size_of, files)))
             progress_logger.info(f"Cleaning {format_count(len(files), 'file')} ({size}) into {output}")
@@ -84,23 +90,15 @@ def _refuse_unreadable(files: Sequence[InputFile], options: Options) -> None:
         raise InputError(f"No document could be read from {format_count(len(files), 'file')}. {reason}")
 
 
+def _task_bytes(total: int) -> int:
+    """A task's size and their number both grow as the square root: a gigabyte makes 88 tasks, and a terabyte 2,763."""
+    return max(math.isqrt(total << 17), _MIN_TASK_BYTES)
+
+
 def _plan(output: Path, options: Options, files: Sequence[InputFile], benchmarks: Sequence[InputFile]) -> Job:
-    # Tasks and their number both grow as the square root: a gigabyte makes about 90 tasks, and a terabyte 2,800.
     total = text_bytes(files)
-    task_bytes = max(math.isqrt(total << 17), _MIN_TASK_BYTES)
+    task_bytes = _task_bytes(total)
     tasks = max(math.ceil(total / task_bytes), 1)
     first_files = sorted(set(consecutive_shares([size_of(file) + 1 for file in files], tasks)))
     absolute = [file.absolute() if isinstance(file, Path) else file for file in files]
     return Job(output, options, absolute, list(map(str, benchmarks)), tasks, task_bytes, first_files)
-
-
-def _start(job: Job, benchmarks: Sequence[InputFile], request: folder.Request) -> None:
-    index = None
-    if benchmarks:  # First, so that a broken benchmark leaves an earlier output as it is.
-        from llmtrain.cleaning.stages.contamination import BenchmarkIndex
-
-        index = BenchmarkIndex.build(benchmarks, job.options.encoding)
-    folder.start_again(job.output, request)
-    if index:
-        index.save(job)
-    job.save()

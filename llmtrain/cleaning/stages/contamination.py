@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import regex
-from datatrove.utils.hashing import HashConfig, create_hash_func
+import xxhash
 
 from llmtrain.cleaning.job import Job
 from llmtrain.cleaning.records import UNITS, Record, Removal
@@ -26,7 +26,6 @@ from llmtrain.system.console import format_count, logger
 
 WORDS = 13
 _WINDOW, _OVERLAP = 1 << 20, 1 << 12
-_hash = create_hash_func(HashConfig())
 
 # Where words have no spaces between them, characters are counted, in sixths of a word.
 _WHOLE = 6
@@ -57,7 +56,7 @@ def _passages(text: str) -> list[str]:
 
 
 def _hashes(passages: Sequence[str]) -> np.ndarray:
-    return np.fromiter(map(_hash, passages), np.uint64, len(passages))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, passages)), np.uint64, len(passages))
 
 
 def _windows(text: str) -> Iterator[str]:

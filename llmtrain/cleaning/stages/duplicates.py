@@ -5,12 +5,11 @@ so join unlike documents by chance or through a chain of similar ones. Here a do
 earlier one that stays.
 """
 
-import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from difflib import SequenceMatcher
 from functools import lru_cache, partial
 from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,20 +22,22 @@ from fsspec.implementations.local import LocalFileSystem
 
 from llmtrain.cleaning.job import NEAR_BUCKETS, Job
 from llmtrain.cleaning.records import Record, Removal, Stage, origin
-from llmtrain.cleaning.stages.quality import WORDS
 from llmtrain.cleaning.stages.shingles import PASSAGES, shingles
+from llmtrain.cleaning.stages.text import Splitter
 from llmtrain.data.sources.cleaned import format_origin
 from llmtrain.system.process import raise_file_limit
 
 MIN_SIMILARITY = 0.75
-_MIN_SHARED_PASSAGES = 0.25
-_CONFIGS = {
+_MIN_SHARED_PASSAGES = 0.3
+CONFIGS = {
     "exact": MinhashConfig(num_buckets=1, hashes_per_bucket=4, hash_config=HashConfig(32)),
     # At a similarity of 0.85, two documents share a bucket 999 times in 1,000.
     "near": MinhashConfig(num_buckets=NEAR_BUCKETS, hashes_per_bucket=7, hash_config=HashConfig(32)),
 }
 _SKETCH = np.dtype([("minhash", "u2", NEAR_BUCKETS * 7), ("passages", "u2", PASSAGES)])
-_VERDICT = struct.Struct("<Q?Qf")  # The document, whether it is an exact copy, its original, and their similarity.
+_PLACE = np.dtype((np.uint64, 3))  # The start of a `Record`.
+_VERDICT = np.dtype([("kind", "S5"), ("original", "i8"), ("similarity", "f4")])  # The kind is empty if it stays.
+_NO_WORDS = Splitter(str.split)  # Unused here, but datatrove would otherwise load spaCy.
 # A document's id is its task's number times 2^32, plus its index among the task's documents.
 _TASK_SHIFT, _INDEX_MASK = 32, (1 << 32) - 1
 
@@ -50,7 +51,7 @@ class ExactSignature(MinhashDedupSignature):
     """One bucket that holds the text's checksum. Unlike datatrove's exact stage, it tells which document was copied."""
 
     def __init__(self, folder: DataFolder) -> None:
-        super().__init__(folder, _CONFIGS["exact"], WORDS)
+        super().__init__(folder, CONFIGS["exact"], _NO_WORDS)
 
     def get_shingles(self, text: str) -> np.ndarray:
         return np.frombuffer(xxhash.xxh3_128_digest(text.encode()), np.uint32) >> 1  # The buckets skip 2^32 - 1.
@@ -63,7 +64,7 @@ class NearSignature(MinhashDedupSignature):
     """MinHash over runs of characters. It also writes each document's sketch, with which a pair is checked."""
 
     def __init__(self, folder: DataFolder, sketches: BinaryIO) -> None:
-        super().__init__(folder, _CONFIGS["near"], WORDS)
+        super().__init__(folder, CONFIGS["near"], _NO_WORDS)
         self._sketches = sketches
 
     def get_shingles(self, text: str) -> np.ndarray:
@@ -83,56 +84,44 @@ def sign(job: Job, task: int, records: Callable[[], Iterator[Record]]) -> None:
     if job.options.near_dedup:
         with job.work(f"sketches/{task:05}").open("wb") as sketches:
             NearSignature(data_folder(job.work("near/signatures")), sketches).run(records(), task)
-    if job.options.buckets:
-        places = array("Q", (number for record in records() for number in record[:3]))
-        job.work(f"places/{task:05}").write_bytes(places.tobytes())
+    places = array("Q", (number for record in records() for number in record[:3]))
+    job.work(f"places/{task:05}").write_bytes(places.tobytes())
 
 
 def match(job: Job, task: int) -> None:
     raise_file_limit()  # datatrove opens one file for each task.
     kind, bucket = [(kind, bucket) for kind, count in job.options.buckets.items() for bucket in range(count)][task]
     signatures, pairs = (data_folder(job.work(f"{kind}/{name}")) for name in ("signatures", "pairs"))
-    step = MinhashDedupBuckets(signatures, pairs, config=_CONFIGS[kind], lines_to_buffer=256)
+    step = MinhashDedupBuckets(signatures, pairs, config=CONFIGS[kind], lines_to_buffer=256)
     step.run(None, bucket, job.options.buckets[kind])
 
 
 def choose(job: Job) -> None:
     """Decide which documents go, in the order of the input, and write each task's verdicts."""
-    sketch = _row_reader(job, "sketches", _SKETCH)
-    originals: list[dict[int, int] | np.ndarray] = []
-    _sort_pairs_by_task(job)
-    for task in range(job.tasks):
-        removed: dict[int, int] = {}
-        originals.append(removed)
+    sketch, earlier_verdict = _row_reader(job, "sketches", _SKETCH), _row_reader(job, "verdicts", _VERDICT)
+
+    def choose_for(task: int) -> np.ndarray:
+        verdicts = np.zeros(job.work(f"places/{task:05}").stat().st_size // _PLACE.itemsize, _VERDICT)
 
         def kept_for(document: int) -> int:
-            while (original := _look_up(originals[document >> _TASK_SHIFT], document)) is not None:
-                document = original
-            return document
+            is_own = document >> _TASK_SHIFT == task
+            verdict = verdicts[document & _INDEX_MASK] if is_own else earlier_verdict(document)
+            return int(verdict["original"]) if verdict["kind"] else document
 
-        exact = dict(_pairs_of(job, "exact", task).tolist())
-        near = {later: [pair[1] for pair in pairs] for later, pairs in _grouped(_pairs_of(job, "near", task))}
-        with job.work(f"verdicts/{task:05}").open("wb") as verdicts:
-            for document in sorted(exact.keys() | near.keys()):
-                is_exact = document in exact
-                for original in sorted(set(map(kept_for, [exact[document]] if is_exact else near[document]))):
-                    similarity = 1.0 if is_exact else _similarity(sketch(original), sketch(document))
-                    if similarity >= MIN_SIMILARITY:
-                        removed[document] = original
-                        verdicts.write(_VERDICT.pack(document, is_exact, original, similarity))
-                        break
-        originals[task] = np.array([list(removed), list(removed.values())], np.int64)  # A sixth of the dict's size.
+        exact, near = _candidates(job, "exact", task), _candidates(job, "near", task)
+        for document in sorted(exact.keys() | near.keys()):
+            if document in exact:
+                verdicts[document & _INDEX_MASK] = "exact", kept_for(exact[document][0]), 1.0
+                continue
+            for original in sorted(set(map(kept_for, near[document]))):
+                if (similarity := _similarity(sketch(original), sketch(document))) >= MIN_SIMILARITY:
+                    verdicts[document & _INDEX_MASK] = "near", original, similarity
+                    break
+        return verdicts
 
-
-def _look_up(originals: dict[int, int] | np.ndarray, document: int) -> int | None:
-    if isinstance(originals, dict):
-        return originals.get(document)
-    index = originals[0].searchsorted(document)
-    return int(originals[1, index]) if index < originals.shape[1] and originals[0, index] == document else None
-
-
-def _grouped(pairs: np.ndarray) -> Iterator[tuple[int, Iterator[list[int]]]]:
-    return groupby(map(np.ndarray.tolist, pairs), itemgetter(0))
+    _sort_pairs_by_task(job)
+    for task in range(job.tasks):
+        job.work(f"verdicts/{task:05}").write_bytes(choose_for(task).tobytes())
 
 
 def _sort_pairs_by_task(job: Job) -> None:
@@ -150,18 +139,21 @@ def _sort_pairs_by_task(job: Job) -> None:
                             target.write(some.tobytes())
 
 
-def _pairs_of(job: Job, kind: str, task: int) -> np.ndarray:
-    """Return the distinct pairs of (later, earlier) whose later document is in this task, sorted."""
+def _candidates(job: Job, kind: str, task: int) -> dict[int, list[int]]:
+    """Map each of a task's documents to the earlier ones that it was paired with."""
     if kind not in job.options.buckets:
-        return np.empty((0, 2), np.int64)
-    return np.unique(np.fromfile(job.work(f"{kind}/by_task/{task:05}"), np.int64).reshape(-1, 2), axis=0)
+        return {}
+    pairs = np.fromfile(job.work(f"{kind}/by_task/{task:05}"), np.int64).reshape(-1, 2)
+    ordered = map(np.ndarray.tolist, pairs[pairs[:, 0].argsort()])
+    return {later: list({pair[1] for pair in group}) for later, group in groupby(ordered, lambda pair: pair[0])}
 
 
 def _similarity(one: np.ndarray, other: np.ndarray) -> float:
-    passages = [set(sketch["passages"].tolist()) for sketch in (one, other)]
-    if len(passages[0] & passages[1]) < _MIN_SHARED_PASSAGES * max(map(len, passages)):
-        return 0.0
-    return np.count_nonzero(one["minhash"] == other["minhash"]) / len(one["minhash"])
+    similarity = np.count_nonzero(one["minhash"] == other["minhash"]) / len(one["minhash"])
+    if similarity < MIN_SIMILARITY:
+        return similarity
+    in_order = SequenceMatcher(None, one["passages"].tolist(), other["passages"].tolist()).ratio()
+    return similarity if in_order >= _MIN_SHARED_PASSAGES else 0.0
 
 
 def _row_reader(job: Job, name: str, dtype: np.dtype) -> Callable[[int], np.ndarray]:
@@ -178,23 +170,19 @@ class Verdicts:
     """Applies the choices of `choose` to one task's documents."""
 
     def __init__(self, job: Job, task: int) -> None:
-        stored = _VERDICT.iter_unpack(job.work(f"verdicts/{task:05}").read_bytes())
-        self._verdicts = {document & _INDEX_MASK: verdict for document, *verdict in stored}
-        self._files, self._place = job.files, _row_reader(job, "places", np.dtype((np.uint64, 3)))
-        self._current: list | None = None
-        self.stages: dict[str, Stage] = {
-            f"{kind}-dedup": partial(self._judge, kind == "exact") for kind in job.options.buckets
-        }
+        self._verdicts = np.fromfile(job.work(f"verdicts/{task:05}"), _VERDICT)
+        self._files, self._place = job.files, _row_reader(job, "places", _PLACE)
+        self.stages: dict[str, Stage] = {f"{kind}-dedup": partial(self._judge, kind) for kind in job.options.buckets}
 
     def follow(self, records: Iterable[Record]) -> Iterator[Record]:
         """Yield the task's records. The stages judge the one that was yielded last."""
-        for index, record in enumerate(records):
-            self._current = self._verdicts.get(index)
+        for record, verdict in zip(records, self._verdicts, strict=True):
+            self._current = verdict.item()
             yield record
 
-    def _judge(self, wants_exact: bool, record: Record) -> Record | Removal:
-        if not self._current or self._current[0] != wants_exact:
+    def _judge(self, kind: str, record: Record) -> Record | Removal:
+        found, original, similarity = self._current
+        if found.decode() != kind:
             return record
-        is_exact, original, similarity = self._current
         kept = f"the copy that stays is {format_origin(origin(self._files, *self._place(original)))}"
-        return Removal("exact copy", kept) if is_exact else Removal("near copy", f"{similarity:.0%} similar; {kept}")
+        return Removal(f"{kind} copy", kept if kind == "exact" else f"{similarity:.0%} similar; {kept}")

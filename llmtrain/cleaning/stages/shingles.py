@@ -22,26 +22,23 @@ class Shingles(NamedTuple):
     short: np.ndarray
     """Hashes of runs of 8 characters. Each repeat of a run has a hash of its own."""
     passages: np.ndarray
-    """Hashes of runs of 32 characters that occur only once. Texts of few distinct words, such as tables of 0 and 1,
-    have the same short runs by chance, but not these."""
+    """Hashes of runs of 32 characters that occur only once, in the text's order. Texts of few distinct words, such as
+    tables of 0 and 1, have the same short runs by chance, but not these."""
 
 
 def shingles(text: str) -> Shingles:
-    short, passages = [], []
+    short, passages = [], [np.empty(0, np.uint64)]
     for start in range(0, len(text) or 1, _WINDOW):
         window = " ".join(text[start : start + _WINDOW].casefold().split())
-        whole = np.array([xxhash.xxh3_64_intdigest(window.encode())], np.uint64)
         if len(window) < MIN_LENGTH:
-            short.append(whole)
-            passages.append(whole)
+            short.append(np.array([xxhash.xxh3_64_intdigest(window.encode())], np.uint64))
             continue
         eights = _joined(np.frombuffer(window.encode("utf-32-le"), np.uint32).astype(np.uint64), (1, 2, 4))
         short.append(_smallest(_numbered(np.sort(eights)), _SAMPLE))
-        long = np.sort(_joined(eights, (8, 16)))
-        is_new = np.concatenate([[True], long[1:] != long[:-1], [True]])
-        singles = long[is_new[:-1] & is_new[1:]][:PASSAGES]
-        passages.append(singles if len(singles) else whole)
-    return Shingles(_smallest(np.concatenate(short), _SAMPLE), _smallest(np.concatenate(passages), PASSAGES))
+        passages.append(_smallest_singles(_joined(eights, (8, 16))))
+    sample, singles = _smallest(np.concatenate(short), _SAMPLE), _smallest_singles(np.concatenate(passages))
+    # A text that has no passages can then match only one with the same shingles.
+    return Shingles(sample, singles if len(singles) else sample.sum(keepdims=True))
 
 
 def _mixed(hashes: np.ndarray) -> np.ndarray:
@@ -64,3 +61,14 @@ def _numbered(ordered: np.ndarray) -> np.ndarray:
 
 def _smallest(hashes: np.ndarray, count: int) -> np.ndarray:
     return np.partition(hashes, count)[:count].copy() if len(hashes) > count else hashes
+
+
+def _smallest_singles(hashes: np.ndarray) -> np.ndarray:
+    """Return the smallest hashes that occur only once, in their given order."""
+    if not len(hashes):
+        return hashes
+    ordered = np.sort(hashes)
+    is_new = np.concatenate([[True], ordered[1:] != ordered[:-1], [True]])
+    singles = ordered[is_new[:-1] & is_new[1:]][:PASSAGES]
+    small = hashes[hashes <= singles.max(initial=0)]
+    return small[singles[singles.searchsorted(small)] == small] if len(singles) else singles

@@ -25,7 +25,7 @@ class Request:
     inputs: list[str]
     settings: dict[str, Any]
     checksum: str
-    """Of the settings, and the names, sizes and times of all the files."""
+    """Of the settings, and the names, sizes, times and readability of all the files."""
 
 
 def refuse_overlap(output: Path, names: Sequence[str]) -> None:
@@ -73,13 +73,11 @@ def needs_new_job(output: Path, request: Request, *, overwrite: bool) -> bool:
     if overwrite or not (path := output / STATE / "request.json").exists():
         return True
     earlier, summary = Request(**read_json_object(path)), read_summary(output)
-    broken = summary["broken"] if summary else []
     if earlier.checksum == request.checksum:
-        # A file that could not be read may be readable now, with the same size and time.
-        return any(entry["failure"] for entry in broken) if summary else not Job.is_saved(output)
+        return not (summary or Job.is_saved(output))
     # The message about a broken file asks the user to fix it, to leave it out, or to add an option.
     is_update = set(earlier.inputs) <= set(request.inputs) and earlier.settings == request.settings
-    is_fix = broken and set(request.inputs) <= set(earlier.inputs)
+    is_fix = summary and summary["broken"] and set(request.inputs) <= set(earlier.inputs)
     if not (is_update or is_fix):
         what = "inputs" if earlier.settings == request.settings else "options"
         raise InputError(f"{output} was made with other {what}. Use another --output, or --overwrite.")

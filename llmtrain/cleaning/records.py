@@ -31,7 +31,8 @@ class Record(NamedTuple):
     text: str
     fields: dict[str, Any]
     """The user's other fields."""
-    media_type: str = "text/plain"
+    media_type: str
+    """As in `warc.Page`."""
 
     def as_output(self, files: Sequence[InputFile]) -> dict[str, Any]:
         """A record that has been cleaned before keeps its first origin."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -11,8 +12,9 @@ from typing import Any
 
 from llmtrain.cleaning import folder
 from llmtrain.cleaning.job import Job, Options, consecutive_shares, log_folder, work_folder
-from llmtrain.cleaning.reading import WARC_ENDINGS, FileReader
+from llmtrain.cleaning.reading import FileReader
 from llmtrain.cleaning.stages.contamination import BenchmarkIndex
+from llmtrain.cleaning.warc import WARC_ENDINGS
 from llmtrain.config.data import DataConfig
 from llmtrain.data.prepare.converter import text_bytes
 from llmtrain.data.readers.inputs import InputFile, file_stamp, size_of
@@ -47,11 +49,12 @@ def clean(
     folder.refuse_inputs_inside(output, [*files, *benchmarks])
     folder.refuse_foreign(output)
     _refuse_unreadable(files, options)
-    index = BenchmarkIndex.build(benchmarks, options.encoding) if benchmarks else None
+    index = BenchmarkIndex.build(benchmarks) if benchmarks else None
 
     settings = asdict(options) | {"against": list(map(_absolute, against))}
     settings["datasets"] = datasets and [datasets.subset, datasets.split]
-    stamps = [list(map(file_stamp, some)) for some in (files, benchmarks)]
+    unreadable = [str(file) for file in files if isinstance(file, Path) and not os.access(file, os.R_OK)]
+    stamps = [list(map(file_stamp, files)), list(map(file_stamp, benchmarks)), unreadable]
     request = folder.Request(
         list(map(_absolute, names)), settings, checksum(json.dumps([VERSION, settings, stamps]).encode())
     )

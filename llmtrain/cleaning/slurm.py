@@ -26,7 +26,7 @@ class _Executor(SlurmPipelineExecutor):
             del sbatch_args["mem-per-cpu"]
         quoted = {key: f'"{value}"' if " " in str(value) else value for key, value in sbatch_args.items()}
         pickled = self.logging_dir.resolve_paths("executor.pik")
-        command = shlex.join([sys.executable, "-m", "datatrove.tools.launch_pickled_pipeline", pickled])
+        command = shlex.join([sys.executable, "-P", "-m", "datatrove.tools.launch_pickled_pipeline", pickled])
         return super().get_launch_file_contents(quoted, command)
 
     def launch_merge_stats(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from llmtrain.cleaning.job import REMOVED, Job, consecutive_shares, work_folder
 from llmtrain.cleaning.ledger import Ledger, merged
-from llmtrain.cleaning.reading import WARC_ENDINGS, FileReader
+from llmtrain.cleaning.reading import FileReader
 from llmtrain.cleaning.records import Record, Stage, read_records, write_records, writing_jsonl
 from llmtrain.cleaning.report import BROKEN_LOG, SUMMARY_VERSION, page
 from llmtrain.cleaning.stages import duplicates
@@ -20,7 +20,7 @@ from llmtrain.cleaning.stages.contamination import BenchmarkIndex
 from llmtrain.cleaning.stages.masking import mask
 from llmtrain.cleaning.stages.pages import extract_text
 from llmtrain.cleaning.stages.quality import QualityFilter
-from llmtrain.data.readers.inputs import ending
+from llmtrain.cleaning.warc import is_warc
 from llmtrain.data.sources.cleaned import REPORT, SUMMARY
 from llmtrain.storage.files import file_checksum, json_bytes, reporting_write_errors, write_atomically
 from llmtrain.system.console import logger
@@ -57,6 +57,8 @@ def _read(job: Job, task: int) -> None:
                 result["broken"].append(entry)
             result["notes"] += reader.notes.counts
 
+    for piece in job.work("pieces").glob(f"{task:05}-*"):  # From an attempt that was killed.
+        piece.unlink()
     logger.addHandler(warnings := BufferingHandler(1 << 30))  # Nobody watches a task's terminal.
     try:
         with job.work(f"broken/{task:05}.log").open("w", encoding="utf-8", errors="backslashreplace") as log:
@@ -73,7 +75,7 @@ def _filter(job: Job, task: int) -> None:
     """Apply the stages that look at one document at a time, and compute the signatures of the documents that pass."""
     options = job.options
     stages: dict[str, Stage] = {}
-    if any(ending(file) in WARC_ENDINGS for file in job.files):
+    if any(map(is_warc, job.files)):
         stages["extraction"] = extract_text
     if options.filters != "none":
         stages["quality"] = QualityFilter(options.filters)

@@ -4,7 +4,7 @@
 
 Each file is measured by itself, and so is Python's standard library. The paragraphs or records are judged by the
 filters as they are. For the rest they are joined into documents of 300 to 3,000 characters. A tenth of those become the
-benchmark, and a passage of each is planted in another tenth. The planted documents come in another file, shuffled.
+benchmark, and exactly 13 words of each are planted in another tenth, in capitals and on lines of their own.
 """
 
 import argparse
@@ -38,6 +38,15 @@ def removed(files: dict[str, list[str]], left: dict[str, int]) -> dict[str, str]
     return {key: f"{len(texts) - left[key]:,} of {len(texts):,}" for key, texts in files.items()}
 
 
+def words(text: str) -> list[str]:
+    return re.findall(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+", text.lower().replace("'", ""))
+
+
+def runs_of_13(text: str) -> set[tuple[str, ...]]:
+    found = words(text)
+    return {tuple(found[start : start + 13]) for start in range(len(found) - 12)}
+
+
 def measure(file: Path | None) -> dict[str, str]:
     rng, parts = random.Random(0), paragraphs(file)
     filtered = {"clean text": parts if file else embedded.documents()}
@@ -50,13 +59,12 @@ def measure(file: Path | None) -> dict[str, str]:
     questions, hosts, distinct = documents[:tenth], documents[tenth : 2 * tenth], documents[2 * tenth :]
     copies = {"distinct": distinct, "exact copies": rng.sample(distinct, len(distinct))}
     copies["near copies"] = [near_copy(text, rng) for text in copies["exact copies"]]
-    result |= removed(copies, kept(copies, []))
+    result |= removed(copies, kept(copies, [], "--filters=none"))
 
-    # Exactly 13 words, or 13 Chinese characters, in capitals and on lines of their own.
-    words = (re.findall(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+", text.replace("'", "")) for text in questions)
-    passages = ["\n".join(some[5:18]).upper() for some in words if len(some) >= 18]
+    passages = ["\n".join(some[5:18]).upper() for some in map(words, questions) if len(some) >= 18]
     leaks = {"leaks": [f"{host[:150]} {one} {host[150:]}" for host, one in zip(hosts, passages, strict=False)]}
-    leaks["distinct, with --against"] = distinct
+    known = {run for text in questions for run in runs_of_13(text)}
+    leaks["documents without a leak"] = [text for text in distinct if known.isdisjoint(runs_of_13(text))]
     return result | removed(leaks, kept(leaks, questions, "--filters=none", "--no-exact-dedup", "--no-near-dedup"))
 
 

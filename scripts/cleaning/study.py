@@ -2,9 +2,9 @@
 
     .venv/bin/python -m scripts.cleaning.study [FILE] [--steps 300] [--seeds 0 1 2]
 
-The text is FILE, or Python's standard library, in documents of about 1,000 characters. Every tenth run of 20 documents is
-held out. To the rest come as many copies, half of them edited, all of a twentieth of the documents; and as many junk
-documents. A byte-level LLaMA of width 128 and 4 layers trains on batches of 16 x 128 under a cosine schedule.
+The text is FILE, or Python's standard library, in documents of about 1,000 characters. Every tenth run of 20 documents
+is held out. The rest is mixed with as many junk documents, and with as many copies of a twentieth of it, half of them
+edited. A byte-level LLaMA of width 128 and 4 layers trains on batches of 16 x 128 under a cosine schedule.
 """
 
 import argparse

@@ -101,6 +101,15 @@ def test_leaks_are_found_in_any_language_field_format_and_spelling():
     assert verdict["reason"] == "shares 13 words with b/languages.jsonl" and "line 2 " in verdict["detail"]
 
 
+def test_the_encoding_of_the_corpus_is_not_that_of_the_benchmark(capsys):
+    write("benchmark.jsonl", [PROSE["chinese"]])
+    Path("in.txt").write_text(f"{PROSE['chinese']}\n{PROSE['mixed']}", "gb18030")
+    assert clean("in.txt", "--encoding=gb18030", "--text-split=lines", "--against", "benchmark.jsonl") == 0
+    assert texts() == [PROSE["mixed"]]
+    assert clean("benchmark.jsonl", "--against", "in.txt", output="other") == 2
+    assert capsys.readouterr().err.endswith("in.txt, line 1: the bytes are not utf-8. Save it as UTF-8.\n")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [('{"q": "Too short."}\n', "no record of 13 words"), ('{"q": "a"}\n{"q": oops}\n', "benchmark.jsonl, line 2")],

@@ -16,6 +16,8 @@ from warcio.statusandheaders import StatusAndHeaders
 from warcio.warcwriter import WARCWriter
 
 import llmtrain
+from llmtrain.cleaning.job import Options
+from llmtrain.cleaning.reading import FileReader
 from llmtrain.cli import main
 from tests.cleaning.corpora import PROSE, chinese, clean, english, kept, removed, texts, write, written
 from tests.helpers import snapshot, train
@@ -104,9 +106,6 @@ def test_warc_and_wet_files():
 
 @pytest.mark.parametrize("name", ["a.warc", "a.warc.gz"])
 def test_a_warc_file_that_is_cut_anywhere_is_named_and_gives_no_partial_page(name):
-    from llmtrain.cleaning.job import Options
-    from llmtrain.cleaning.reading import FileReader
-
     write_warc(name, [("200 OK", "text/plain", english(seed, 20).encode()) for seed in range(2)])
     whole = Path(name).read_bytes()
     last = whole.rindex(b"\x1f\x8b\x08" if name.endswith(".gz") else b"WARC/1.0")

@@ -41,6 +41,7 @@ JUNK = {
     "menu or list of links": [
         *(separator.join(links) for separator in ("\n", " | ", " > ", "\n\n") for links in (LINKS, CHINESE_LINKS)),
         " ".join(CHINESE_LINKS),
+        "\n".join(f"Category {number}" for number in range(20)),
         "\n".join(f"- {link}" for link in LINKS),
         "\n".join([*LINKS, *reversed(LINKS[2:]), "© 2024 Example Inc. All rights reserved."]),
         "Home | News | Sport\nLogin | Register | Help\nAbout | Jobs | Press\nTerms | Privacy | Cookies",

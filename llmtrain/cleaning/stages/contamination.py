@@ -82,13 +82,17 @@ def _spellings(record: Any) -> set[str]:
     return texts | {_PUNCTUATION.sub(replacement, text) for text in texts for replacement in ("", " ")}
 
 
-def _records(file: InputFile, encoding: str | None) -> Iterator[tuple[str, int, Any]]:
-    if ending(file) in JSON_ENDINGS:  # Whole, since the reader for documents skips what is outside a list of records.
-        entries = Scanner(str(file), read_text(file, encoding, int)).values()
-        yield from (("line", line, record) for line, record, _ in entries)
-        return
-    for chunk in read_chunks(file, DataConfig(encoding=encoding), all_columns=True):
-        yield from ((chunk.unit, number, record) for number, record in chunk.numbered_records())
+def _records(file: InputFile) -> Iterator[tuple[str, int, Any]]:
+    """`--encoding` is the corpus's and does not apply. A benchmark that it garbled would match nothing."""
+    try:
+        if ending(file) in JSON_ENDINGS:  # Whole, since `read_chunks` skips what is outside a list of records.
+            entries = Scanner(str(file), read_text(file, None, int)).values()
+            yield from (("line", line, record) for line, record, _ in entries)
+        else:
+            for chunk in read_chunks(file, DataConfig(), all_columns=True):
+                yield from ((chunk.unit, number, record) for number, record in chunk.numbered_records())
+    except InputError as error:
+        raise InputError(re.sub(r"[^.]*data\.encoding.*", " Save it as UTF-8.", f"--against {error}")) from None
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,12 @@ class BenchmarkIndex:
     """For each hash, its record's file, unit and number."""
 
     @staticmethod
-    def build(files: Sequence[InputFile], encoding: str | None) -> "BenchmarkIndex":
+    def build(files: Sequence[InputFile]) -> "BenchmarkIndex":
         hashes: list[np.ndarray] = []
         places = []
         for index, file in enumerate(files):
             before, short = len(hashes), 0
-            for unit, number, record in _records(file, encoding):
+            for unit, number, record in _records(file):
                 if isinstance(record, BadRecord):
                     raise InputError(f"--against {file}, {unit} {number}: {record.reason}")
                 found = [_hashes(_passages(part)) for text in _spellings(record) for part in _windows(text)]

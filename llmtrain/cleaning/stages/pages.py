@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
-from llmtrain.cleaning.reading import HTML
 from llmtrain.cleaning.records import Record, Removal
+from llmtrain.cleaning.warc import HTML, PLAIN
 from llmtrain.errors import first_line
 
 
@@ -17,7 +17,7 @@ def _extractor() -> Any:
 
 
 def extract_text(record: Record) -> Record | Removal:
-    if record.media_type == "text/plain":
+    if record.media_type == PLAIN:
         return record
     if record.media_type != HTML:
         return Removal("not a text page", record.media_type)
@@ -26,4 +26,4 @@ def extract_text(record: Record) -> Record | Removal:
         text = extractor.extract(record.text)  # Not `run`, whose time limit would make the output depend on the load.
     except Exception as error:  # One page must not end the job, whatever the parser makes of it.
         return Removal("unreadable HTML", first_line(error))
-    return record._replace(text=text, media_type="text/plain") if text else Removal("no main text")
+    return record._replace(text=text, media_type=PLAIN) if text else Removal("no main text")

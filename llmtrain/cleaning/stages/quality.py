@@ -88,7 +88,7 @@ def _windows(text: str, size: int) -> Iterator[str]:
 def _is_noise(text: str) -> bool:
     if len(text) < _MIN_NOISE_LENGTH:
         return not any(map(str.isalnum, text))
-    if sum(map(str.isalnum, text)) > 0.7 * len(text):  # Most prose ends here, without being cut into words.
+    if sum(map(str.isalnum, text)) > 0.7 * len("".join(text.split())):  # Most text need not be cut into words.
         return False
     return _has_few_words(text) and (_lacks_words(text) or not is_code_or_table(text))
 

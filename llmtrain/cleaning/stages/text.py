@@ -20,6 +20,7 @@ _CODE_LINE = re.compile(
       | [A-Za-z_$][\w.\[\]-]* \s* [-+*/|:]?= \s* [\w"'\[{($-]   # An assignment.
       | [A-Za-z_][\w.]+ \( (?:[^\d]|$)                          # A call, but not "Comments(3)".
       | "?[a-z_][\w.-]*"? : (?:\s|$)                            # A key of JSON or YAML.
+      | (['"])[\w.]+\1,                                         # A list of names.
       | \#\s?[a-z] | \#!/ | //\s\w                              # A comment.
       | </?\w+[ >] | \\[a-z]{3} | \([a-z][\w-]+\s               # XML, LaTeX or Lisp.
       | [\[{]+\s*(?:"\w|\d) | [\[\]{}()]{1,3}[;,]?$             # Data, or a lone bracket.
@@ -69,9 +70,11 @@ def is_code_or_table(text: str, share: float = 0.25) -> bool:
 
 def _is_table(text: str, lines: list[str]) -> bool:
     """Most rows of a table have the same number of cells. Unlike a menu, it has numbers or a ruler, or is CSV."""
-    has_data = 20 * sum(map(str.isdigit, text)) > len(text) or bool(_RULER.search(text))
-    for separator in (",", "\t", "|", ";", None):
+    digits = sum(map(str.isdigit, text)) / len(text)
+    has_data = digits > 0.05 or bool(_RULER.search(text))
+    is_possible = {"\t": True, ",": has_data or ", " not in text, "|": has_data, ";": has_data, None: digits > 0.25}
+    for separator in filter(is_possible.get, is_possible):
         cells, rows = Counter(len(line.split(separator)) for line in lines).most_common(1)[0]
-        if cells > 1 and rows >= max(3, 0.7 * len(lines)) and (has_data or separator in (",", "\t")):
+        if cells > 1 and rows >= max(3, 0.7 * len(lines)):
             return True
     return False

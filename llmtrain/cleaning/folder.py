@@ -1,5 +1,6 @@
 """The output folder: who may write to it, and whether an earlier job in it is resumed, kept or replaced."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,14 @@ from filelock import FileLock, Timeout
 
 from llmtrain.cleaning.job import REMOVED, Job, log_folder, work_folder
 from llmtrain.cleaning.report import SUMMARY_VERSION
-from llmtrain.data.readers.inputs import InputFile
+from llmtrain.data.readers.inputs import InputFile, file_stamp
 from llmtrain.data.sources.cleaned import REPORT, SHARD, STATE, SUMMARY
+from llmtrain.data.sources.paths import looks_like_a_dataset
 from llmtrain.errors import InputError, first_line
-from llmtrain.storage.files import json_bytes, read_json_object, write_atomically
+from llmtrain.storage.files import checksum, json_bytes, read_json_object, write_atomically
+
+# Increase this when the same input starts to give other work files or documents, so that no job resumes across it.
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,16 @@ class Request:
     settings: dict[str, Any]
     checksum: str
     """Of the settings, and the names, sizes, times and readability of all the files."""
+
+    @staticmethod
+    def of(names: list[str], against: list[str], settings: dict[str, Any], files: Sequence[InputFile]) -> "Request":
+        settings = settings | {"against": list(map(_absolute, against))}
+        stamps = [(file_stamp(file), not isinstance(file, Path) or os.access(file, os.R_OK)) for file in files]
+        return Request(list(map(_absolute, names)), settings, checksum(json_bytes([VERSION, settings, stamps])))
+
+
+def _absolute(name: str) -> str:
+    return name if looks_like_a_dataset(name) else str(Path(name).expanduser().resolve())
 
 
 def refuse_overlap(output: Path, names: Sequence[str]) -> None:

@@ -1,11 +1,8 @@
-"""Finds and checks the inputs, plans the job, and runs or resumes it."""
+"""Checks the inputs, plans the job, and runs or resumes it."""
 
-import json
 import math
-import os
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,50 +11,32 @@ from llmtrain.cleaning import folder
 from llmtrain.cleaning.job import Job, Options, consecutive_shares, log_folder, work_folder
 from llmtrain.cleaning.reading import FileReader
 from llmtrain.cleaning.stages.contamination import BenchmarkIndex
-from llmtrain.cleaning.warc import WARC_ENDINGS
-from llmtrain.config.data import DataConfig
 from llmtrain.data.prepare.converter import text_bytes
-from llmtrain.data.readers.inputs import InputFile, file_stamp, size_of
-from llmtrain.data.sources.named import find_named_sources
-from llmtrain.data.sources.paths import find_source, looks_like_a_dataset
+from llmtrain.data.readers.inputs import InputFile, size_of
 from llmtrain.errors import InputError
-from llmtrain.storage.files import checksum, reporting_write_errors
+from llmtrain.storage.files import reporting_write_errors
 from llmtrain.system.console import format_bytes, format_count, progress_logger
 
-# Increase this when the same input starts to give other work files or documents, so that no job resumes across it.
-VERSION = 1
 _MIN_TASK_BYTES = 1 << 19
 _PROBED_FILES, _PROBED_CHUNKS = 20, 4
 
 
 def clean(
-    names: Sequence[str],
-    against: Sequence[str],
+    files: Sequence[InputFile],
+    benchmarks: Sequence[InputFile],
     output: Path,
     options: Options,
-    datasets: DataConfig | None,
+    request: folder.Request,
     execute: Callable[[Job], None],
     *,
     overwrite: bool,
 ) -> dict[str, Any] | None:
-    """Return the summary, or None if `execute` has only submitted the job. `datasets` has the hub's options, if any."""
-    folder.refuse_overlap(output, [*names, *against])
-    # With a text field named, finding the files reads none of them, so a broken one cannot stop the others.
-    config = replace(datasets or DataConfig(), text_field="text")
-    files = find_named_sources(names, config, is_dataset=bool(datasets), more_endings=WARC_ENDINGS)[1]
-    benchmarks = [file for name in against for file in find_source(name, "jsonl", "--against", config).files]
+    """Return the summary, or None if `execute` has only submitted the job."""
     folder.refuse_inputs_inside(output, [*files, *benchmarks])
     folder.refuse_foreign(output)
     _refuse_unreadable(files, options)
     index = BenchmarkIndex.build(benchmarks) if benchmarks else None
 
-    settings = asdict(options) | {"against": list(map(_absolute, against))}
-    settings["datasets"] = datasets and [datasets.subset, datasets.split]
-    unreadable = [str(file) for file in files if isinstance(file, Path) and not os.access(file, os.R_OK)]
-    stamps = [list(map(file_stamp, files)), list(map(file_stamp, benchmarks)), unreadable]
-    request = folder.Request(
-        list(map(_absolute, names)), settings, checksum(json.dumps([VERSION, settings, stamps]).encode())
-    )
     output = output.absolute()
     with reporting_write_errors(output), folder.locked(output):
         if folder.needs_new_job(output, request, overwrite=overwrite):
@@ -74,10 +53,6 @@ def clean(
             for leftover in (work_folder(output), log_folder(output)):
                 shutil.rmtree(leftover, ignore_errors=True)
         return summary
-
-
-def _absolute(name: str) -> str:
-    return name if looks_like_a_dataset(name) else str(Path(name).expanduser().resolve())
 
 
 def _refuse_unreadable(files: Sequence[InputFile], options: Options) -> None:

@@ -37,6 +37,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--text-split", choices=splits, default="none", help="how to split plain text into documents")
         self.add_argument("--skip-bad", action="store_true", help="skip broken records, and report them")
 
+    def add_dataset_arguments(self) -> None:
+        add = self.add_argument
+        add("--subset", metavar="NAME", help="a dataset's configuration")
+        add("--split", metavar="NAME", help="a dataset's split; train by default")
+        add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest")
+
     def add_model_arguments(self, *, several: bool = False) -> None:
         kinds = "a run, a checkpoint, a Hugging Face folder or name, or a .pth"
         self.add_argument("models" if several else "model", nargs="+" if several else None, metavar="MODEL", help=kinds)

@@ -78,7 +78,7 @@ def test_leaks_are_found_in_any_language_field_format_and_spelling():
     question = "Which of these isn't a well-known way to cross the strait in winter"
     choices = ["by ferry", "on foot", "by air"]
     write("b/languages.jsonl", [{"id": 1, "turns": [{"content": text}]} for text in PROSE.values()])
-    Path("b/one.json").write_text(json.dumps({"q": question, "id": "x7", "c": [{"text": one} for one in choices]}))
+    Path("b/one.json").write_text(json.dumps({"c": [{"text": one} for one in choices], "id": "x7", "q": question}))
     parquet.write_table(pa.table({"n": [1], "steps": [[english(1, 10), english(2, 10)]]}), "b/test.parquet")
     Path("b/no_header.csv").write_text(f"{english(3, 20)},A\n{english(4, 20)},B\n")
     Path("b/plain.txt").write_text(english(5, 20).replace(" ", "\n"))
@@ -91,6 +91,7 @@ def test_leaks_are_found_in_any_language_field_format_and_spelling():
         *(f"{question}? {choices[0]}".replace("'", mark) for mark in ("’", "", " ")),
         f"{question} {choices[0]}".replace("-", ""),
         f"{english(1, 10)}\n{english(2, 10)}",
+        f"{' '.join(question.split()[4:])} {' '.join(choices)}",
         *(english(seed, 20) for seed in (3, 4, 5)),
     ]
     fragments = [PROSE["japanese"][12:30], PROSE["thai"][:24], PROSE["chinese"][:12]]  # Each is only a few words.

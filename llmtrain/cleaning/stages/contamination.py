@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from llmtrain.errors import InputError
 from llmtrain.system.console import format_count, logger
 
 WORDS = 13
+_JOINED_FIELDS, _JOINT = 3, 120
 _WINDOW, _OVERLAP = 1 << 20, 1 << 12
 
 # Where words have no spaces between them, characters are counted, in sixths of a word.
@@ -74,10 +76,13 @@ def _values(value: Any) -> Iterator[str]:
 def _spellings(record: Any) -> set[str]:
     """Return the ways in which a record's text may turn up in a document."""
     values = list(_values(record))
+    parts = [" ".join(_values(value)) for value in record.values()] if isinstance(record, dict) else []
+    longest = sorted(parts, key=len)[-_JOINED_FIELDS:]
     texts = {
+        *(f"{one[-_JOINT:]} {other[:_JOINT]}" for one, other in permutations(longest, 2)),  # Keys have no order.
         " ".join(values),
         " ".join(value for value in values if len(_words(value[:200])) > 1),  # Without the ids and labels in between.
-        " ".join(record) if isinstance(record, dict) else "",  # The first row of a CSV file that has no header.
+        " ".join(record) if parts else "",  # The first row of a CSV file that has no header.
     }
     return texts | {_PUNCTUATION.sub(replacement, text) for text in texts for replacement in ("", " ")}
 

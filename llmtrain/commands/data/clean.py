@@ -6,14 +6,13 @@ import re
 import shlex
 import shutil
 import signal
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from llmtrain.commands.arguments import Parser, positive
-from llmtrain.config.data import DataConfig
-from llmtrain.config.validation import check_data
+from llmtrain.commands.data.corpus_options import find_inputs, reading_config
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.system.console import format_count, logger, progress_logger
 from llmtrain.system.process import handling_stop_signals, usable_cores
@@ -59,9 +58,7 @@ def _parser() -> Parser:
     add("--against", nargs="+", action="extend", default=[], metavar="FILE", help=against)
     add("--mask-pii", action="store_true", help="replace the e-mail and IP addresses in the text")
     parser.add_reading_arguments()
-    add("--subset", metavar="NAME", help="a dataset's configuration")
-    add("--split", metavar="NAME", help="a dataset's split; train by default")
-    add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest commit")
+    parser.add_dataset_arguments()
     add("--workers", type=positive, metavar="N", help="tasks at a time, one per core by default; output is the same")
     add("--slurm", metavar="PARTITION", help="submit the work to this Slurm partition, and return")
     add("--sbatch", type=_setting, action="append", default=[], metavar="KEY=VALUE", help="such as account=lab")
@@ -81,9 +78,12 @@ def _stop(number: int) -> None:
 
 
 def _clean(options: argparse.Namespace) -> dict[str, Any] | None:
+    from llmtrain.cleaning.folder import Request, refuse_overlap
     from llmtrain.cleaning.job import Job, Options, log_folder
     from llmtrain.cleaning.local import run_locally
     from llmtrain.cleaning.run import clean
+    from llmtrain.cleaning.warc import WARC_ENDINGS
+    from llmtrain.data.sources.paths import find_source
 
     def execute(job: Job) -> None:
         if not options.slurm:
@@ -96,15 +96,16 @@ def _clean(options: argparse.Namespace) -> dict[str, Any] | None:
             "When they have ended, run the same command again. It prints the report, or resumes after a failure."
         )
 
+    config = reading_config(options)
+    refuse_overlap(options.output, [*options.inputs, *options.against])
+    # With a text field named, finding the files reads none of them, so a broken one cannot stop the others.
+    config = replace(config, text_field="text")
+    files = find_inputs(options, config, WARC_ENDINGS)[1]
+    benchmarks = [file for name in options.against for file in find_source(name, "jsonl", "--against", config).files]
     chosen = Options(**{key.name: vars(options)[key.name] for key in fields(Options)})
-    check_data(chosen.reading)
-    datasets = None
-    if options.subset or options.split or options.revision:
-        revisions = dict.fromkeys(options.inputs, options.revision) if options.revision else {}
-        datasets = DataConfig(subset=options.subset, split=options.split or "train", revisions=revisions)
-    return clean(
-        options.inputs, options.against, options.output, chosen, datasets, execute, overwrite=options.overwrite
-    )
+    settings = asdict(chosen) | {"subset": config.subset, "split": config.split}
+    request = Request.of(options.inputs, options.against, settings, [*files, *benchmarks])
+    return clean(files, benchmarks, options.output, chosen, request, execute, overwrite=options.overwrite)
 
 
 def _report(summary: dict[str, Any], options: argparse.Namespace) -> None:

@@ -5,12 +5,11 @@ import json
 import re
 import shlex
 import signal
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llmtrain.commands.arguments import Parser, positive
-from llmtrain.config.data import DataConfig
-from llmtrain.config.validation import check_data
+from llmtrain.commands.data.corpus_options import find_inputs, reading_config
 from llmtrain.errors import InputError, Interrupted
 from llmtrain.system.console import format_count, logger
 from llmtrain.system.process import handling_stop_signals
@@ -37,9 +36,7 @@ def _parser() -> Parser:
     add("--eod-token", metavar="TOKEN", help="the end-of-document token, if the tokenizer does not define one")
     add("--split-pattern", metavar="PATTERN", help="for a .tiktoken file: a regular expression, or a name like gpt2")
     add("--special-tokens", action="store_true", help="encode a special token that occurs in a text as that token")
-    add("--subset", metavar="NAME", help="a dataset's configuration")
-    add("--split", metavar="NAME", help="a dataset's split; train by default")
-    add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest commit")
+    parser.add_dataset_arguments()
     add("--workers", type=positive, metavar="N", help="worker processes, one per core by default; output is the same")
     add("--shard", type=_shard, metavar="I/N", help="run task I of N, counted from 0, and write PREFIX-0000I-of-0000N")
     add("--overwrite", action="store_true", help="replace an output that was made from other inputs")
@@ -62,22 +59,16 @@ def _prepare(options: argparse.Namespace) -> None:
     from llmtrain.data.binidx.writer import with_ending
     from llmtrain.data.prepare.encoders import TextEncoder, TokenIdEncoder
     from llmtrain.data.prepare.preparation import prepare
-    from llmtrain.data.sources.named import find_named_sources
     from llmtrain.data.sources.paths import shard_prefix
     from llmtrain.tokenizers import absolute_name, load_tokenizer
 
-    given = {key.name: vars(options)[key.name] for key in fields(DataConfig) if vars(options).get(key.name)}
-    config = replace(DataConfig(**given), tokenizer=absolute_name(options.tokenizer))
-    if options.revision:
-        config = replace(config, revisions=dict.fromkeys(options.inputs, options.revision))
-    check_data(config)
+    config = replace(reading_config(options), tokenizer=absolute_name(options.tokenizer))
     whole = options.output.expanduser()
     if whole.name in ("", ".."):
         raise InputError(f"--output {whole} is a folder. Give the start of the files' names, as in {whole / 'data'}.")
     whole = whole.with_suffix("") if whole.suffix in (".bin", ".idx") else whole
 
-    is_dataset = bool(options.subset or options.split or options.revision)
-    sources, files = find_named_sources(options.inputs, config, is_dataset=is_dataset)
+    sources, files = find_inputs(options, config)
     if len({source.kind for source in sources}) > 1:
         raise InputError("Some inputs hold text, and others token ids. Prepare them separately.")
     prefix = shard_prefix(whole, *options.shard) if options.shard else whole

@@ -15,6 +15,7 @@ from llmtrain.data.readers.json_records import BadRecord
 from llmtrain.errors import InputError
 
 REMOVAL_FIELD = "llmtrain_removed"
+_CONFIG_KEY = re.compile(r"\bdata\.(text_field|text_split|encoding)=")
 _RESERVED_FIELDS = ("text", "content", "input_ids")  # `prepare` would take any of them for the document.
 
 
@@ -73,6 +74,4 @@ class FileReader:
 
 def _with_flags(error: InputError) -> str:
     """The readers' messages name config keys, and these messages also go into the report."""
-    return re.sub(
-        r"\bdata\.(text_field|text_split|encoding)=", lambda key: f"--{key[1].replace('_', '-')} ", str(error)
-    )
+    return _CONFIG_KEY.sub(lambda key: f"--{key[1].replace('_', '-')} ", str(error))

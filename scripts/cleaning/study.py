@@ -1,6 +1,6 @@
 """Compare a model trained on a noisy corpus with one trained on its cleaned copy, at equal tokens.
 
-    .venv/bin/python -m scripts.cleaning.study [FILE] [--steps 300] [--seeds 0 1 2]
+    .venv/bin/python -m scripts.cleaning.study [FILE] [--steps 300] [--seeds 0 1]
 
 The text is FILE, or Python's standard library, in documents of about 1,000 characters. Every tenth run of 20 documents
 is held out. The rest is mixed with as many junk documents, and with as many copies of a twentieth of it, half of them
@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="clean text, as jsonl or plain text")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     options = parser.parse_args()
 
     rng, documents = random.Random(0), joined(paragraphs(options.file), 1000)

@@ -21,6 +21,7 @@ def numbers(separator, high=1000):
 
 NOT_PROSE = {
     "a word": "Yes.",
+    "a title": "How The Ferry Came To The Islands",
     "a short Chinese line": "“好。”",
     "verse without punctuation": "床前明月光\n疑是地上霜\n举头望明月\n低头思故乡\n白日依山尽\n黄河入海流",
     "segmented Chinese": "渡船 在 天亮 之前 就 开 了 ， 我们 看 着 港口 的 灯光 渐渐 远去 。",
@@ -41,6 +42,7 @@ JUNK = {
     "menu or list of links": [
         *(separator.join(links) for separator in ("\n", " | ", " > ", "\n\n") for links in (LINKS, CHINESE_LINKS)),
         " ".join(CHINESE_LINKS),
+        " ".join(LINKS).title(),
         "\n".join(f"Category {number}" for number in range(20)),
         "\n".join(f"- {link}" for link in LINKS),
         "\n".join([*LINKS, *reversed(LINKS[2:]), "© 2024 Example Inc. All rights reserved."]),

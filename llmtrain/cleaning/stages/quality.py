@@ -28,7 +28,7 @@ _CLAUSE_ENDS = (*TERMINAL_PUNCTUATION, *",;:，、；：،؛”」』")
 
 def _only(kind: type, split: Callable[[str], list[str]], off: tuple[str, ...], **limits: Any) -> Callable[[str], bool]:
     """Return a test for junk that uses only some of a datatrove filter's rules."""
-    rules = kind(language=Splitter(split), **dict.fromkeys(off, ()) | limits)
+    rules = kind(language=Splitter(split), **dict.fromkeys(off, ()) | limits)  # An empty value turns a rule off.
     return lambda text: rules.filter(Document(text, "")) is not True
 
 
@@ -99,14 +99,22 @@ def _is_repetitive(text: str) -> bool:
 
 def _is_menu(text: str) -> bool:
     """A menu has many items of a word or two, and hardly any of them ends as a clause does."""
-    is_spaced_chinese = not text.isascii() and "，" not in text and "。" not in text
-    items = _MENU_SEPARATOR.split(_SPACE_IN_CHINESE.sub("\n", text) if is_spaced_chinese else text)
-    items = [item for item in items if any(map(str.isalpha, item))]
+    items = [item for item in _menu_items(text) if any(map(str.isalpha, item))]
     is_chinese_verse = 5 * sum(map(bool, map(_VERSE.search, items))) > len(items)  # It may lack punctuation too.
     if len(items) < _MIN_MENU_ITEMS or is_chinese_verse:
         return False
     lines = "\n".join(items) + "\n"
     return _lacks_punctuation(lines) and _is_list(lines) and not is_code_or_table(text)
+
+
+def _menu_items(text: str) -> list[str]:
+    """Spaces separate items too, in Chinese without punctuation and in a long row of capitalised words."""
+    if not text.isascii() and "，" not in text and "。" not in text:
+        text = _SPACE_IN_CHINESE.sub("\n", text)
+    spaced = text.split()
+    if len(spaced) >= 10 and all(word[0].isupper() and word.isalpha() for word in spaced) and not text.isupper():
+        return spaced
+    return _MENU_SEPARATOR.split(text)
 
 
 def _is_english_prose(text: str) -> bool:

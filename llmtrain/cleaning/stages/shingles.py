@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-MIN_LENGTH = 100
+_MIN_LENGTH = 100
 """In a shorter text, even one character is 1%. It is a near copy only if it differs in case or spacing alone."""
 PASSAGES = 32
 _SAMPLE = 512  # The smallest hashes are the same sample of any text, and bound the time and memory for a long one.
@@ -30,7 +30,7 @@ def shingles(text: str) -> Shingles:
     short, passages = [], [np.empty(0, np.uint64)]
     for start in range(0, len(text) or 1, _WINDOW):
         window = " ".join(text[start : start + _WINDOW].casefold().split())
-        if len(window) < MIN_LENGTH:
+        if len(window) < _MIN_LENGTH:
             short.append(np.array([xxhash.xxh3_64_intdigest(window.encode())], np.uint64))
             continue
         eights = _joined(np.frombuffer(window.encode("utf-32-le"), np.uint32).astype(np.uint64), (1, 2, 4))

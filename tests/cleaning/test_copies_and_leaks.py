@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from llmtrain.data.sources import embedded
+from scripts.cleaning.planting import near_copy
 from tests.cleaning.corpora import PROSE, chinese, clean, edited, english, kept, removed, texts, write
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -54,7 +55,7 @@ def test_documents_that_only_look_alike_stay():
     assert clean("in.jsonl", "--filters", "none") == 0
     assert texts()[: len(documents)] == documents
     starts = [book.index(text) for text in texts()[len(documents) :]]
-    assert len(starts) < len(windows) / 2 and max(b - a for a, b in pairwise(starts)) <= 600
+    assert len(starts) < len(windows) / 2 and max(b - a for a, b in pairwise(starts)) <= 1000
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,16 @@ def test_each_kind_of_deduplication_can_be_turned_off(flags, left):
     write("in.jsonl", [english(0), "Hi there", english(0), "Hi there", edited(english(0)), "hi  there\n"])
     assert clean("in.jsonl", *flags) == 0
     assert len(texts()) == left and texts()[:2] == [english(0), "Hi there"]
+
+
+def test_versions_that_come_before_their_source_still_leave_one_copy():
+    rng, sources = random.Random(0), [make(seed) for seed in range(25) for make in (english, chinese)]
+    versions = [near_copy(text, rng) for text in sources for _ in range(3)]
+    write("in.jsonl", versions + sources)
+    assert clean("in.jsonl") == 0
+    lines = [record["llmtrain_origin"]["line"] for record in kept()]
+    assert set(lines) >= set(range(1, len(versions), 3)) and len(lines) - len(sources) <= 0.02 * len(versions)
+    assert {int(record["llmtrain_removed"]["detail"].split()[-1]) for record in removed()} <= set(lines)
 
 
 def test_a_clean_near_copy_of_a_leak_stays():

@@ -5,13 +5,14 @@ so join unlike documents by chance or through a chain of similar ones. Here a do
 earlier one that stays.
 """
 
+import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import combinations, groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 import xxhash
@@ -27,7 +28,8 @@ from llmtrain.cleaning.stages.text import Splitter
 from llmtrain.data.sources.cleaned import format_origin
 from llmtrain.system.process import raise_file_limit
 
-MIN_SIMILARITY = 0.75
+_MATCH = 0.75
+_MIN_SIMILARITY = 0.6  # To the document that stays, when the match is with another of its copies.
 _MIN_SHARED_PASSAGES = 0.3
 CONFIGS = {
     "exact": MinhashConfig(num_buckets=1, hashes_per_bucket=4, hash_config=HashConfig(32)),
@@ -98,30 +100,43 @@ def match(job: Job, task: int) -> None:
 
 def choose(job: Job) -> None:
     """Decide which documents go, in the order of the input, and write each task's verdicts."""
-    sketch, earlier_verdict = _row_reader(job, "sketches", _SKETCH), _row_reader(job, "verdicts", _VERDICT)
+    _sort_pairs_by_task(job)
+    for task in range(job.tasks):
+        documents = job.work(f"places/{task:05}").stat().st_size // _PLACE.itemsize
+        job.work(f"verdicts/{task:05}").write_bytes(bytes(documents * _VERDICT.itemsize))
+    sketch, verdict = _row_reader(job, "sketches", _SKETCH), _row_reader(job, "verdicts", _VERDICT, "r+")
+    kept_for = partial(_kept_for, verdict)
 
-    def choose_for(task: int) -> np.ndarray:
-        verdicts = np.zeros(job.work(f"places/{task:05}").stat().st_size // _PLACE.itemsize, _VERDICT)
+    def remove(document: int, kind: str, original: int, similarity: float) -> None:
+        row = verdict(document)
+        row["kind"], row["original"], row["similarity"] = kind, original, similarity
 
-        def kept_for(document: int) -> int:
-            is_own = document >> _TASK_SHIFT == task
-            verdict = verdicts[document & _INDEX_MASK] if is_own else earlier_verdict(document)
-            return int(verdict["original"]) if verdict["kind"] else document
+    def matched_originals(document: int, candidates: list[int]) -> Iterator[int]:
+        """Yield the documents that stay and that this one matches, directly or through one of their copies."""
+        for original, copies in groupby(sorted(candidates, key=kept_for), kept_for):
+            if any(_similarity(sketch(one), sketch(document)) >= _MATCH for one in {original, *copies}):
+                yield original
 
+    for task in range(job.tasks):
         exact, near = _candidates(job, "exact", task), _candidates(job, "near", task)
         for document in sorted(exact.keys() | near.keys()):
             if document in exact:
-                verdicts[document & _INDEX_MASK] = "exact", kept_for(exact[document][0]), 1.0
+                remove(document, "exact", kept_for(exact[document][0]), 1.0)
                 continue
-            for original in sorted(set(map(kept_for, near[document]))):
-                if (similarity := _similarity(sketch(original), sketch(document))) >= MIN_SIMILARITY:
-                    verdicts[document & _INDEX_MASK] = "near", original, similarity
-                    break
-        return verdicts
+            # Two edited versions may not match each other, and then both stay until their source turns up.
+            for first, later in combinations([*matched_originals(document, near[document]), document], 2):
+                both_stay = not (verdict(first)["kind"] or verdict(later)["kind"])
+                if both_stay and (similarity := _similarity(sketch(first), sketch(later))) >= _MIN_SIMILARITY:
+                    remove(later, "near", first, similarity)
+    for task in range(job.tasks):  # Other nodes must see what was written through the memory maps.
+        with job.work(f"verdicts/{task:05}").open("r+b") as file:
+            os.fsync(file.fileno())
 
-    _sort_pairs_by_task(job)
-    for task in range(job.tasks):
-        job.work(f"verdicts/{task:05}").write_bytes(choose_for(task).tobytes())
+
+def _kept_for(verdict: Callable[[int], np.ndarray], document: int) -> int:
+    while (row := verdict(document))["kind"]:
+        document = int(row["original"])
+    return document
 
 
 def _sort_pairs_by_task(job: Job) -> None:
@@ -150,18 +165,18 @@ def _candidates(job: Job, kind: str, task: int) -> dict[int, list[int]]:
 
 def _similarity(one: np.ndarray, other: np.ndarray) -> float:
     similarity = np.count_nonzero(one["minhash"] == other["minhash"]) / len(one["minhash"])
-    if similarity < MIN_SIMILARITY:
+    if similarity < _MIN_SIMILARITY:
         return similarity
     in_order = SequenceMatcher(None, one["passages"].tolist(), other["passages"].tolist()).ratio()
     return similarity if in_order >= _MIN_SHARED_PASSAGES else 0.0
 
 
-def _row_reader(job: Job, name: str, dtype: np.dtype) -> Callable[[int], np.ndarray]:
-    """Return a function that reads a document's row from its task's file."""
+def _row_reader(job: Job, name: str, dtype: np.dtype, mode: Literal["r", "r+"] = "r") -> Callable[[int], np.ndarray]:
+    """Return a function that gives a document's row of its task's file, as a view."""
 
     @lru_cache(maxsize=256)
     def rows(task: int) -> np.ndarray:
-        return np.asarray(np.memmap(job.work(f"{name}/{task:05}"), dtype, "r"))
+        return np.asarray(np.memmap(job.work(f"{name}/{task:05}"), dtype, mode))
 
     return lambda document: rows(document >> _TASK_SHIFT)[document & _INDEX_MASK]
 
@@ -172,6 +187,7 @@ class Verdicts:
     def __init__(self, job: Job, task: int) -> None:
         self._verdicts = np.fromfile(job.work(f"verdicts/{task:05}"), _VERDICT)
         self._files, self._place = job.files, _row_reader(job, "places", _PLACE)
+        self._kept_for = partial(_kept_for, _row_reader(job, "verdicts", _VERDICT))
         self.stages: dict[str, Stage] = {f"{kind}-dedup": partial(self._judge, kind) for kind in job.options.buckets}
 
     def follow(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -184,5 +200,5 @@ class Verdicts:
         found, original, similarity = self._current
         if found.decode() != kind:
             return record
-        kept = f"the copy that stays is {format_origin(origin(self._files, *self._place(original)))}"
+        kept = f"the copy that stays is {format_origin(origin(self._files, *self._place(self._kept_for(original))))}"
         return Removal(f"{kind} copy", kept if kind == "exact" else f"{similarity:.0%} similar; {kept}")

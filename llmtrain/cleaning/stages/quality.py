@@ -1,7 +1,7 @@
 """datatrove's Gopher and FineWeb heuristics, set up for any language.
 
-Their published thresholds suit English web pages, and would remove nearly all Chinese poetry and source code. `basic`
-uses only the measures that mean the same in every script, with thresholds that only junk reaches.
+Their published thresholds suit English web pages, and would remove Chinese text and source code. `basic` uses only the
+measures that mean the same in every script, with thresholds that only junk reaches.
 """
 
 import math

@@ -23,14 +23,19 @@ def reading_config(options: argparse.Namespace) -> DataConfig:
     return config
 
 
-def find_inputs(options: argparse.Namespace, config: DataConfig) -> tuple[list["SourceFiles"], list["InputFile"]]:
+def find_inputs(
+    options: argparse.Namespace, config: DataConfig, more_endings: tuple[str, ...] = ()
+) -> tuple[list["SourceFiles"], list["InputFile"]]:
     """Return the source that each INPUT names, and all their files without duplicates."""
     from llmtrain.data.sources.paths import find_source, looks_like_a_dataset
     from llmtrain.data.sources.selection import find_held_out, is_documentation, without_copies
 
     is_dataset = options.subset or options.split or options.revision
     formats = {name: "hf" if is_dataset or looks_like_a_dataset(name) else "jsonl" for name in options.inputs}
-    sources = [find_source(name, formats[name], "INPUT", config, config.split, trains=True) for name in options.inputs]
+    sources = [
+        find_source(name, formats[name], "INPUT", config, config.split, trains=True, more_endings=more_endings)
+        for name in options.inputs
+    ]
     files = list(dict.fromkeys(file for source in sources for file in source.files))
     if len(sources) > 1:
         files = without_copies(files, config)

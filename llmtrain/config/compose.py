@@ -1,5 +1,6 @@
 """Hydra composes `conf/` and the overrides into jobs."""
 
+import math
 import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,6 +61,7 @@ class Composer:
 
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
+        OmegaConf.register_new_resolver("batch_size_for", _batch_size_for, replace=True)
         self._flags = [] if config_dir is None else ["--config-dir", config_dir]
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
@@ -140,6 +142,13 @@ class Composer:
             else:
                 plain.append(f"{key}={value}" if (CONF / key).is_dir() else f"+{key}={value}")
         return [*(overlays[key] for key in OVERLAYS if key in overlays), *plain]
+
+
+def _batch_size_for(tokens: Any, seq_len: Any) -> int:
+    """A recipe's `${batch_size_for:TOKENS,SEQ_LEN}`: a power of two that grows with the run, to 4M tokens for 1T."""
+    if not all(isinstance(number, int | float) and number > 0 for number in (tokens, seq_len)):
+        raise ValueError("this recipe derives its batch size from train.tokens and data.seq_len. Set both above 0")
+    return 2 ** max(round(math.log2(tokens**0.6 / 3 / seq_len)), 0)
 
 
 def _describe_error(error: Exception) -> str:

@@ -107,24 +107,18 @@ def test_skipped_step_leaves_weights_and_momentum_alone(monkeypatch):
 
 def train_and_record_work(runs):
     """In fp32, since bf16 iterations amplify the rounding differences between layouts."""
-    work, real = {}, muon.orthogonalised
+    work = {}
     muon.is_native_dtype = lambda *_: False
     for run, overrides in runs.items():
         work[run], gather = [], Sharding.gather
 
         def recording_gather(sharding, turn, *arguments, turns=work[run], gather=gather):
+            matrix = gather(sharding, turn, *arguments)
             if any(piece and piece.slot == "update" for piece in turn):
-                turns.append(0)
-            return gather(sharding, turn, *arguments)
+                turns.append(0 if matrix is None else matrix.numel() * min(matrix.shape))
+            return matrix
 
-        def recording(matrix, turns=work[run]):
-            turns[-1] += matrix.numel() * min(matrix.shape)
-            return real(matrix)
-
-        with (
-            mock.patch.object(Sharding, "gather", recording_gather),
-            mock.patch.object(muon, "orthogonalised", recording),
-        ):
+        with mock.patch.object(Sharding, "gather", recording_gather):
             train(run, *overrides)
     world = init_world()
     Path(f"work-{world.size}-{world.rank}.json").write_text(json.dumps(work))

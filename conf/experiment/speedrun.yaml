@@ -7,6 +7,7 @@ defaults:
   - override /scheduler: linear
 
 model:
+  num_kv_heads: 2
   mup_base_width: 128
   init_std: 0.044
   embedding_init_std: 1.0
@@ -14,6 +15,8 @@ model:
 train:
   tokens: 614_400
   global_batch_size: ${batch_size_for:${train.tokens},${data.seq_len}}
+  batch_ramp:
+    - ["${half:${train.global_batch_size}}", 0.4]
 optimizer:
   lr: 1.6e-2
   embedding_lr_factor: 8

@@ -62,6 +62,7 @@ class Composer:
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
         OmegaConf.register_new_resolver("batch_size_for", _batch_size_for, replace=True)
+        OmegaConf.register_new_resolver("half", lambda number: max(number // 2, 1), replace=True)
         self._flags = [] if config_dir is None else ["--config-dir", config_dir]
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
@@ -145,10 +146,10 @@ class Composer:
 
 
 def _batch_size_for(tokens: Any, seq_len: Any) -> int:
-    """A recipe's `${batch_size_for:TOKENS,SEQ_LEN}`: a power of two that grows with the run, to 4M tokens for 1T."""
+    """A recipe's `${batch_size_for:TOKENS,SEQ_LEN}`: a power of two that grows with the run, to 8M tokens for 1T."""
     if not all(isinstance(number, int | float) and number > 0 for number in (tokens, seq_len)):
         raise ValueError("this recipe derives its batch size from train.tokens and data.seq_len. Set both above 0")
-    return 2 ** max(round(math.log2(tokens**0.6 / 3 / seq_len)), 0)
+    return 2 ** max(round(math.log2(2 / 3 * tokens**0.6 / seq_len)), 0)
 
 
 def _describe_error(error: Exception) -> str:
@@ -173,7 +174,9 @@ def _shortened(config: Config, overridden_keys: list[str]) -> Config:
     steps = None if has_own_length else min(train.steps or _TRIAL_STEPS, _TRIAL_STEPS)
     batch_size = min(train.global_batch_size, _TRIAL_BATCH_SIZE)
     shortened = unless_overridden("train", steps=steps, tokens=None, epochs=None, global_batch_size=batch_size)
-    train = replace(train, **shortened, **unless_overridden("train", batch_ramp=[]))
+    train = replace(train, **shortened)
+    if not (train.ramp_is_in_fractions and all(size <= train.global_batch_size for size, _ in train.batch_ramp)):
+        train = replace(train, **unless_overridden("train", batch_ramp=[]))
     scheduler = replace(scheduler, **unless_overridden("scheduler", warmup_tokens=None, decay_tokens=0))
 
     # A warm-up or decay sized for the whole recipe would keep the learning rate near 0, or never let it fall.

@@ -127,8 +127,6 @@ class OptimizerConfig:
     """The embedding's learning rate, as a multiple of `lr`."""
     momentum: Announced[BelowOne] = 0.95
     """Muon's Nesterov momentum; `betas` and `eps` apply to the other parameters, which AdamW trains."""
-    newton_schulz_steps: Announced[Positive] = 5
-    """Iterations of Muon's orthogonalisation. Fewer are cheaper, and leave the smallest singular values small."""
 
 
 @dataclass

@@ -15,17 +15,18 @@ from llmtrain.optim.parameters import ParameterSpec
 from llmtrain.system.hardware import is_native_dtype
 
 MOMENTUM = "momentum_buffer"
+_ITERATIONS = 5
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, which torch.optim.Muon uses too.
 _ADAMW_UPDATE_SIZE = 0.2  # The root mean square of a typical AdamW update.
 _STACK_ELEMENTS = 1 << 24  # Enough to keep a GPU busy, and few enough that the ranks share a layer's experts.
 
 
-def orthogonalised(matrices: Tensor, iterations: int) -> Tensor:
+def orthogonalised(matrices: Tensor) -> Tensor:
     """Each matrix of a stack, with its singular values brought near 1 by a Newton-Schulz iteration."""
     is_tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], _QUINTIC
     wide = matrices.mT if is_tall else matrices
     wide = wide / wide.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
-    for _ in range(iterations):
+    for _ in range(_ITERATIONS):
         gram = wide @ wide.mT
         wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
     return (wide.mT if is_tall else wide).contiguous()
@@ -52,7 +53,7 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
         super().__init__(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
-        self._momentum, self._iterations = config.momentum, config.newton_schulz_steps
+        self._momentum = config.momentum
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -100,7 +101,7 @@ class Muon(torch.optim.AdamW):
                 by_shape[shape][number] = gathered.reshape(-1, *shape)
         updates: dict[int, Tensor] = {}
         for stacks in by_shape.values():
-            joined = orthogonalised(torch.cat([*stacks.values()]), self._iterations)
+            joined = orthogonalised(torch.cat([*stacks.values()]))
             updates.update(zip(stacks, joined.split([len(stack) for stack in stacks.values()]), strict=True))
         for number, turn in enumerate(turns):
             for piece, weight, part in sharding.scatter(turn, updates.get(number), self._master, dtype):

@@ -63,7 +63,7 @@ SHAPES = {
     "1.3b": Shape(32000, 2048, 24, 16, 5632, 4, 2048),
 }
 BASELINES = ["transformers", "transformers compiled", "transformers Trainer", "litgpt", "litgpt compiled"]
-# transformers' third way to run experts, `batched_mm`, copies an expert's weights for each token, and is for generation.
+# transformers' third way to run experts, `batched_mm`, is for generation: it copies their weights for each token.
 MIXTURE_BASELINES = [f"transformers {way}{mode}" for way in ("eager", "grouped_mm") for mode in ("", " compiled")]
 OURS = ["llmtrain", "llmtrain compiled"]
 # Each benchmark has a shape, baselines, and the trainers to compare with the fastest baseline.

@@ -29,6 +29,8 @@ class _TerminalHandler(logging.Handler):
 
 logger.addHandler(_TerminalHandler())
 logger.setLevel(logging.INFO)
+# transformers imports torchao if that is installed, and torch then logs a deprecation that users cannot act on.
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant()" not in str(record.msg))
 logger.propagate = False
 
 

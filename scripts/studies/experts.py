@@ -1,12 +1,12 @@
 """Compare mixtures of experts with a dense model of the same active size, by validation loss at equal tokens.
 
-    .venv/bin/python scripts/studies/experts.py [--data TEXT ...] [--seeds 3]
+    .venv/bin/python -m scripts.studies.experts [--data TEXT ...] [--seeds 3]
 
 A byte-level Qwen3 of width 64 and 2 layers trains for about 20 tokens per active parameter, with the default AdamW
 settings. The mixtures have 8 experts, of which a token uses 2 that add up to the dense feed-forward layer.
 """
 
-from runs import measure, parser_for
+from scripts.studies.runs import measure, parser_for
 
 SETTINGS = ["model.hidden_size=64", "model.num_layers=2", "train.steps=1400"]
 MODELS = {
@@ -17,9 +17,7 @@ MODELS = {
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = parser_for(__doc__).parse_args()
     print("| Data | Model | Validation loss, by seed | Lowest load | Highest load |\n|---|---|---|--:|--:|")
     for data in options.data:
         for name, model in MODELS.items():

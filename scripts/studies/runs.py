@@ -17,6 +17,7 @@ _VALIDATION = ["data.val_fraction=0.05", "eval.every=1000000", "eval.max_tokens=
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", nargs="+", default=["null"], help="text files; null is the embedded corpus")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--results", type=Path, default=Path("runs/studies.jsonl"), help="delete it to start afresh")
     return parser
 

@@ -29,7 +29,9 @@ class _TerminalHandler(logging.Handler):
 
 logger.addHandler(_TerminalHandler())
 logger.setLevel(logging.INFO)
-# transformers imports torchao if that is installed, and torch then logs a deprecation that users cannot act on.
+# transformers imports torchao if that is installed. It warns of kernels that fp8 training does not use, and of a
+# deprecation that users cannot act on.
+logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in str(record.msg))
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant()" not in str(record.msg))
 logger.propagate = False
 

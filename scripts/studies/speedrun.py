@@ -35,7 +35,7 @@ def against_adamw(options: argparse.Namespace) -> None:
 
     print("| Data | Run | Validation loss, by seed | Mean | Seconds |\n|---|---|---|--:|--:|")
     for data in options.data:
-        losses = search(lambda lr: baseline(data, lr)["val_loss"], 1e-3)  # noqa: B023
+        losses = search(lambda lr: baseline(data, lr)["val_loss"], 2e-3)  # noqa: B023
         best, seeds = min(losses, key=lambda lr: losses[lr]), range(options.seeds)
         recipe = [measure(options.results, *RECIPE, f"data.path={data}", f"run.seed={seed}") for seed in seeds]
         for name, runs in {f"AdamW at {best:g}": [baseline(data, best, n) for n in seeds], "speedrun": recipe}.items():

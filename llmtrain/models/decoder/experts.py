@@ -66,9 +66,9 @@ class Experts(nn.Module):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.count, self.size, self.width = config.num_experts, config.expert_size, config.hidden_size
-        self.gate_up_proj = nn.Parameter(torch.empty(self.count, 2 * self.size, self.width))
-        self.down_proj = nn.Parameter(torch.empty(self.count, self.width, self.size))
+        self.count, size, width = config.num_experts, config.expert_size, config.hidden_size
+        self.gate_up_proj = nn.Parameter(torch.empty(self.count, 2 * size, width))
+        self.down_proj = nn.Parameter(torch.empty(self.count, width, size))
 
     def forward(self, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
         """Return the sum of each token's experts, weighted by their scores. `x` is [tokens, width]."""
@@ -76,10 +76,10 @@ class Experts(nn.Module):
         return _sorted_by_expert(run, x.to(compute_dtype(x)), chosen, scores, self.count)
 
     def _run(self, rows: Tensor, scores: Tensor, counts: Tensor) -> Tensor:
-        gate, up = grouped_linear(rows, self.gate_up_proj.view(-1, 2 * self.size, self.width), counts).chunk(2, -1)
+        gate, up = grouped_linear(rows, self.gate_up_proj, counts).chunk(2, -1)
         # The scores apply before the last product, so that the backward pass does not need its output.
         hidden = (F.silu(gate) * up * scores).to(rows.dtype)
-        return grouped_linear(hidden, self.down_proj.view(-1, self.width, self.size), counts)
+        return grouped_linear(hidden, self.down_proj, counts)
 
     @torch.compiler.disable  # The numbers of rows differ from batch to batch.
     def _run_on_owners(self, rows: Tensor, scores: Tensor, counts: Tensor) -> Tensor:

@@ -42,8 +42,9 @@ class LlamaFormat(PublishedFormat):
 
     def read(self, folder: Path, config: ModelConfig, source: Published) -> Weights:
         assert isinstance(config, DecoderConfig)
+        tensors = stacked(source.tensors, config, folder)
         # transformers stores shared experts of width 0 when there are none.
-        tensors = {name: tensor for name, tensor in stacked(source.tensors, config).items() if tensor.nbytes}
+        tensors = {name: one for name, one in tensors.items() if ".shared_experts." not in name or one.nbytes}
         return replace(read_decoder(folder, config, replace(source, tensors=tensors), "model."), published=source)
 
     def write(self, weights: Weights) -> Published:

@@ -76,7 +76,7 @@ class HfModel(LanguageModel):
         is_real[0, 0] = True  # A micro-batch of only padding would divide by zero.
         inputs = {"input_ids": tokens[:, :-1].contiguous(), "attention_mask": is_real.long()}
         output = self.inner(**inputs, output_router_logits=True, use_cache=False)
-        aux_loss = self._aux_loss_weight * weights.sum() * torch.as_tensor(output.aux_loss or 0.0)
+        aux_loss = self._aux_loss_weight * weights.sum() * output.get("aux_loss", 0.0)
         return unchunked_loss(output.logits, tokens[:, 1:], weights, z_loss=self.z_loss) + gradient_only(aux_loss)
 
     def idle_parameters(self) -> int:

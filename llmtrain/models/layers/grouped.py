@@ -18,23 +18,28 @@ _ALIGNMENT_BYTES = 16  # Of the rows that `grouped_mm` accepts.
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """`weights` is [groups, out, in], and `counts` has the number of rows in each group. It uses the rows' dtype."""
+    """`weights` is [groups, out, in] or [groups * out, in], and `counts` has the number of rows in each group."""
     return _GroupedLinear.apply(rows, weights, counts.cumsum(0, dtype=torch.int32))
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weights, ends)  # Not a cast copy: a sharding engine frees the weights.
-        return torch.ops.llmtrain.grouped_product(rows, weights.to(rows.dtype).mT, ends)
+        ctx.save_for_backward(rows, weights, ends)  # Not a copy or a view: a sharding engine frees the weights.
+        return torch.ops.llmtrain.grouped_product(rows, _as_stack(weights, rows, ends).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (rows, weights, ends), product = ctx.saved_tensors, torch.ops.llmtrain.grouped_product
         gradient = gradient.contiguous()
-        grad_rows = product(gradient, weights.to(rows.dtype), ends) if ctx.needs_input_grad[0] else None
-        grad_weights = product(gradient.T, rows, ends).to(weights.dtype) if ctx.needs_input_grad[1] else None
-        return grad_rows, grad_weights, None
+        grad_rows = product(gradient, _as_stack(weights, rows, ends), ends) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return grad_rows, None, None
+        return grad_rows, product(gradient.T, rows, ends).to(weights.dtype).view_as(weights), None
+
+
+def _as_stack(weights: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    return weights.to(rows.dtype).view(len(ends), -1, rows.shape[1])
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

@@ -120,6 +120,11 @@ def test_plan_counts_the_active_parameters(capsys):
     assert plans[2]["flops_per_token"] == pytest.approx(6 * plans[2]["active_parameters"], rel=0.01)
 
 
+def test_model_hf_trains_a_mixture_whose_config_names_a_loss_that_its_code_lacks():
+    publish("glm4_moe", n_routed_experts=4, router_aux_loss_coef=0.1)
+    assert train("run", "model=hf", "model.init_from=base", "data.tokenizer=bytes", "train.steps=1").finished
+
+
 @pytest.mark.parametrize("more", [[], ["train.gradient_checkpointing=true"]])
 def test_model_hf_adds_the_auxiliary_loss_of_transformers(more, capsys):
     theirs = publish("mixtral")

@@ -18,6 +18,7 @@ data:
 train:
   tokens: 2_000_000_000
   global_batch_size: 16
+  micro_batch_size: 1
   precision: bf16
 optimizer:
   lr: 3.0e-5

@@ -7,7 +7,7 @@ defaults:
 model:
   init_from: HuggingFaceTB/SmolLM2-135M
 data:
-  weights: [3, 1]  # Replaying some of the old data keeps the model from forgetting it.
+  weights: ${replaying_last:${data.path},0.25}  # Replay keeps the model from forgetting the old data.
   seq_len: 2048
 train:
   tokens: 1_000_000_000

@@ -63,6 +63,7 @@ class Composer:
         setup_globals()
         OmegaConf.register_new_resolver("batch_size_for", _batch_size_for, replace=True)
         OmegaConf.register_new_resolver("half", lambda number: max(number // 2, 1), replace=True)
+        OmegaConf.register_new_resolver("replaying_last", _replaying_last, replace=True)
         self._flags = [] if config_dir is None else ["--config-dir", config_dir]
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
@@ -143,6 +144,12 @@ class Composer:
             else:
                 plain.append(f"{key}={value}" if (CONF / key).is_dir() else f"+{key}={value}")
         return [*(overlays[key] for key in OVERLAYS if key in overlays), *plain]
+
+
+def _replaying_last(paths: Any, share: float) -> list[float] | None:
+    """Weights that give the last source `share`, and the others equal parts of the rest."""
+    others = 0 if paths is None or isinstance(paths, str) else len(paths) - 1
+    return [*[(1 - share) / others] * others, share] if others > 0 else None
 
 
 def _batch_size_for(tokens: Any, seq_len: Any) -> int:

@@ -78,6 +78,10 @@ class LanguageModel(nn.Module, ABC):
                 units.append(block)
         return units
 
+    def selective_units(self) -> Sequence[nn.Module]:
+        """The units of selective checkpointing. FSDP must not gather parameters inside one."""
+        return self.repeated_blocks()
+
     def tensor_parallel_dim(self, name: str) -> int | None:
         """The dimension along which tensor parallelism splits a parameter, or None if every rank has all of it."""
         return None
@@ -145,8 +149,8 @@ class LanguageModel(nn.Module, ABC):
             function = fp8.linear_function(emulate=options.device.type != "cuda")
             for layer in self._fp8_layers():
                 layer.fp8 = function
-        for block in blocks if options.checkpoints_selectively else []:
-            checkpoint_selectively(block)
+        for module in self.selective_units() if options.checkpoints_selectively else []:
+            checkpoint_selectively(module)
         for block in blocks if options.compile else []:
             block.compile(dynamic=False)  # The blocks share one graph, so compile time does not grow with depth.
         self._recomputed = {blocks[number] for number in options.checkpointed_blocks(len(blocks))}

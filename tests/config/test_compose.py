@@ -37,6 +37,7 @@ def test_llama2_recipe_is_the_published_one():
         "eps": 1e-5,
         "weight_decay": 0.1,
         "momentum": 0.95,
+        "embedding_lr_factor": 1.0,
     }
     assert (config.scheduler.name, config.scheduler.warmup_steps, config.scheduler.min_lr) == ("cosine", 2000, 3e-5)
     assert config.run.dir == "runs/llama2_7b"
@@ -74,7 +75,7 @@ def test_debug_applies_wherever_it_stands_and_typed_keys_win():
         ("train.steps=1,2", "--multirun"),
         ("optimizer.lr=nan", "optimizer.lr"),
         ("optimizer.betas=[0.9,1.0]", "optimizer.betas"),
-        ("train.precision=fp8", "'bf16'"),
+        ("train.precision=fp4", "'bf16'"),
         ("data.path=[a", "bracket"),
         ("run.dir=${nope}", "nope"),
         ("run.name=a/b", "run.name"),

@@ -113,7 +113,6 @@ def test_what_the_base_brought_outlives_it_through_a_chain_of_runs_and_exports(k
         Path("base", name).write_text(name)
 
     settings = BRIEFLY[:-1]
-    train("other-tokenizer", "model.init_from=base", *BRIEFLY)
     train("full", "model.init_from=base", *settings, "train.stop_at=1")
     shutil.rmtree("base")
     train("full", "model.init_from=base", *settings)
@@ -127,7 +126,7 @@ def test_what_the_base_brought_outlives_it_through_a_chain_of_runs_and_exports(k
     ]
     assert not any(Path("again", name).exists() for name in ("README.md", "train.py"))
 
-    assert main(["export", "other-tokenizer", "bytes"]) == 0
+    assert main(["export", "full", "bytes", "--tokenizer", "bytes"]) == 0
     assert read_json("bytes/generation_config.json") == {"do_sample": True, "temperature": 0.6, "eos_token_id": 256}
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from llmtrain.config.compose import Composer
+from llmtrain.models.decoder import block
 from llmtrain.models.decoder import model as decoder
 from llmtrain.models.layers import attention, linear
 from llmtrain.system import cpu
@@ -56,7 +57,9 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
     documents = attention.Documents.of(segments)
     torch.testing.assert_close(attention.attend(q, k, v, 0.0, documents), dense.transpose(1, 2))
     on_meta = attention.Documents(documents.lengths, documents.edges.to("meta"))
-    assert attention._attend_varlen(*(x.flatten(0, 1).to("meta") for x in (q, k, v)), 0.0, on_meta).shape == (18, 4, 8)
+    inputs = [x.flatten(0, 1).to("meta") for x in (q, k, v)]
+    for window in (0, 2):
+        assert attention._attend_varlen(*inputs, 0.0, on_meta, window).shape == (18, 4, 8)
 
 
 @pytest.mark.parametrize("length", [3, 128, 300])
@@ -72,7 +75,7 @@ def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch
     settings = [*FAMILIES["telechat"], "data.seq_len=200", "train.steps=3"]
     train("fused", *settings)
     monkeypatch.setattr(decoder, "uses_tiles", lambda *_: True)
-    monkeypatch.setattr(decoder, "attend_in_tiles", tiled := mock.Mock(wraps=attention.attend_in_tiles))
+    monkeypatch.setattr(block, "attend_in_tiles", tiled := mock.Mock(wraps=attention.attend_in_tiles))
     train("whole", *settings)
     train("parts", *settings, "train.stop_at=1")
     train("parts", *settings)

@@ -165,6 +165,11 @@ class Decoder(BlockModel):
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
 
+    def selective_units(self) -> Sequence[nn.Module]:
+        if self.parallel.experts.size == 1:
+            return self.repeated_blocks()
+        return [module for module in self.modules() if isinstance(module, Attention | FeedForward | Experts)]
+
     def new_cache(self, capacity: int) -> DecoderCache:
         return DecoderCache(self.config.num_layers)
 

@@ -85,6 +85,8 @@ def reference(config, batch):
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.detach().copy_(noise / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 0.5 + noise / 4)
     model.z_loss = model.head_module().z_loss = config.train.z_loss
+    if hasattr(model, "wkv"):  # The run's own operator, which test_cpu_kernels.py checks against the recurrence.
+        model.wkv.use_cpu_kernels()
     loss = model.loss(*batch) / batch.weights.sum()
     loss.backward()
     return parameters, loss.item()

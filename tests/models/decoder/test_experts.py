@@ -60,7 +60,7 @@ def test_either_kind_of_balancing_evens_out_the_logged_load():
     for name, settings in kinds.items():
         train(name, "model=qwen3_moe_tiny", *settings, "train.steps=150", "divergence.spike=0", "eval.every=0")
         busiest[name] = sum(curve(name, "expert_load/max")[-10:]) / 10
-        (last,) = metrics(name, "expert_load/1/7")
+        last = metrics(name, "expert_load/1/7")[-1]
         loads = [[last[f"expert_load/{layer}/{expert}"] for expert in range(8)] for layer in range(2)]
         assert [sum(layer) for layer in loads] == pytest.approx([8, 8])
         assert (last["expert_load/min"], last["expert_load/max"]) == (min(map(min, loads)), max(map(max, loads)))
@@ -110,7 +110,7 @@ def test_muon_treats_each_experts_matrix_as_torch_treats_a_lone_one(experts_at_o
 @pytest.mark.slow
 def test_plan_counts_the_active_parameters(capsys):
     publish("mixtral", num_local_experts=8)
-    plans = []
+    plans, _ = [], capsys.readouterr()
     for model in ("model=mixtral_8x7b", "model.init_from=base", "model.init_from=base model=hf"):
         assert main(["plan", *model.split(), "data.seq_len=4", "--devices=64", "--gpu-type=h100", "--json"]) == 0
         plans.append(json.loads(capsys.readouterr().out))

@@ -64,8 +64,11 @@ def add_adapters(model: LanguageModel, config: LoraConfig) -> Adapters:
         target_modules="|".join(map(re.escape, targets)),
         fan_in_fan_out=is_transposed,
     )
+    # Given a mixture's `config.model_type`, peft would redirect the targets to transformers' stacked experts.
+    architecture, model.config = model.config, None  # type: ignore[assignment]
     with torch.device("meta"):
         peft.inject_adapter_in_model(settings, model)
+    model.config = architecture
     for name, parameter in model.parameters_by_name().items():
         parameter.requires_grad_(name.endswith((DOWN, UP)) or name in also_trained | new_rows)
     return Adapters(config.rank, config.effective_alpha, config.dropout, is_transposed)

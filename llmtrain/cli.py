@@ -20,7 +20,7 @@ COMMANDS = {
     "clean": "data",
     "prepare": "data",
     "tokenizer": "data",
-    **dict.fromkeys(("eval", "generate", "export"), "models"),
+    **dict.fromkeys(("eval", "generate", "average", "export"), "models"),
 }
 
 
@@ -73,5 +73,6 @@ def _with_flags(message: str) -> str:
     flagged = re.sub(
         rf"(?<![\w/.-])data\.({keys})\b(=?)", lambda key: f"--{key[1].replace('_', '-')}{' ' * len(key[2])}", message
     )
+    flagged = flagged.replace("eval.task_dir=", "--task-dir ").replace("eval.task_dir", "--task-dir")
     flagged = flagged.replace("data.fields.", "--field ").replace("data.dtype=", "--data-dtype ")
     return flagged.replace("set --skip-bad true", "add --skip-bad").replace("INPUT=", "")

@@ -38,6 +38,13 @@ def failure_from_status(status: int, message: str) -> Failure:
     return {kind.status: kind for kind in (InputError, Interrupted, Aborted)}.get(status, Failure)(message)
 
 
+def missing_extra(user: str, extra: str, package: str) -> InputError:
+    return InputError(
+        f"{user} needs the extra `{extra}`, and {package} is not installed. In llmtrain's folder, run scripts/setup. "
+        f"Elsewhere, repeat the pip command that installed llmtrain, with [{extra}] after its name."
+    )
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that suggests the closest of `known`, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--eod-token", help="the end-of-document token, if the tokenizer does not define one")
         self.add_argument("--split-pattern", metavar="REGEX", help="a .tiktoken file's regex, or a name such as gpt2")
         self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, or for export the stored dtype")
-        self.add_argument("--device", help="such as cpu or cuda:1; by default a GPU if there is one (unused by export)")
+        self.add_argument("--device", help="such as cpu or cuda:1, or for --tasks a list; by default any GPUs")
         self.add_argument("--base", metavar="MODEL", help="a LoRA's base model, if it has moved")
 
 

@@ -109,6 +109,14 @@ class EvalConfig:
     """The maximum number of tokens in one validation; 0 is no limit."""
     seq_len: Free[Positive | None] = None
     """The sequence length that `llmtrain eval` uses; by default `data.seq_len`, or the base model's if longer."""
+    tasks: Free[OneOrMany[Text]] = field(default_factory=list)
+    """Log-likelihood tasks of lm-eval to score at each validation step, such as `[hellaswag,arc_easy]`."""
+    task_dir: Free[Text | None] = None
+    """A folder with your own tasks, as lm-eval's YAML files."""
+    limit: Free[Positive | None] = None
+    """Score only this many examples of each task."""
+    num_fewshot: Free[Count | None] = None
+    """Solved examples before each question; by default the task's own number."""
 
 
 @dataclass

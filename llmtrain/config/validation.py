@@ -90,6 +90,12 @@ def check_combination(config: Config) -> None:
     if config.scheduler.name == "exponential" and config.scheduler.min_lr == 0:
         raise InputError("scheduler=exponential never reaches 0. Set scheduler.min_lr above 0.")
 
+    if config.eval.tasks and not config.eval.every:
+        raise InputError("eval.tasks are scored at validation steps, but eval.every=0. Set it to 100 or so.")
+    for key in () if config.eval.tasks else ("task_dir", "limit", "num_fewshot"):
+        if getattr(config.eval, key) is not None:
+            raise InputError(f"eval.{key} has no effect without eval.tasks. Name a task, or leave eval.{key} out.")
+
     zero = config.zero
     if zero.offload_optimizer and not zero.stage:
         raise InputError("zero.offload_optimizer needs ZeRO stage 1 or higher. Try zero=stage2_offload.")

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -141,16 +142,16 @@ class Backend(ABC):
 
 
 class LossModule(nn.Module):
-    """A module whose forward pass returns the loss. This is what engines wrap."""
+    """A module whose forward pass returns the loss or, given queries, their scores. This is what engines wrap."""
 
     def __init__(self, model: LanguageModel, autocast: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self.autocast = autocast
 
-    def forward(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, *rest: Any, queries: Tensor | None = None) -> Tensor:
         with torch.autocast(tokens.device.type, self.autocast, enabled=self.autocast != torch.float32):
-            return self.model.loss(tokens, weights, segments)
+            return self.model.loss(tokens, *rest) if queries is None else self.model.score(tokens, queries)
 
 
 class Engine(ABC):
@@ -190,7 +191,7 @@ class Engine(ABC):
         """Unscale, clip and apply the gradient, unless it is not finite. Return its norm before clipping."""
 
     def evaluate(self, micro_batches: Iterable[Batch], *, with_dropout: bool = False) -> tuple[float, float]:
-        """Return the loss sum and the weight sum over all ranks. This runs eagerly, to avoid a second compilation."""
+        """Return the loss sum and the weight sum over all ranks."""
         totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
 
         def counted_on_device() -> Iterator[Batch]:
@@ -199,18 +200,33 @@ class Engine(ABC):
                 totals[1] += self._weight_of(batch)
                 yield batch
 
-        self._module.eval()
-        self._model.train(with_dropout)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with self._evaluating(with_dropout):
             for loss in self._evaluation_losses(counted_on_device()):
                 totals[0] += loss
-        self._module.train()
-        self._model.train()
         loss_sum, weight_sum = self._world.all_reduce(totals).tolist()
         return loss_sum, weight_sum
 
+    def score(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """`LanguageModel.score` of each batch. Of the ranks that share a batch, all but one return zeros."""
+        device = self._world.device
+        with self._evaluating():
+            return list(self._scores((ids.to(device), queries.to(device)) for ids, queries in batches))
+
+    @contextmanager
+    def _evaluating(self, with_dropout: bool = False) -> Iterator[None]:
+        """This runs eagerly, to avoid a second compilation."""
+        self._module.eval()
+        self._model.train(with_dropout)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+        self._module.train()
+        self._model.train()
+
     def _evaluation_losses(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
         return (self._module(*batch) for batch in batches)
+
+    def _scores(self, batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+        return (self._module(input_ids, queries=queries) for input_ids, queries in batches)
 
     def _weight_of(self, batch: Batch) -> Tensor:
         return batch.weights.sum() if self._counts_batch else batch.weights.new_zeros(())

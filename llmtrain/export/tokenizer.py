@@ -1,5 +1,6 @@
 """The tokenizer and chat template of an export, and the check that transformers reads them as training did."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from llmtrain.errors import Failure, InputError, first_line
 from llmtrain.inference.defaults import InferenceDefaults
 from llmtrain.tokenizers import Tokenizer
 from llmtrain.tokenizers.conversion.export import load_exported, transformers_files, verify_ids
+from llmtrain.tokenizers.subword import JsonTokenizer
 
 _TURNS = [
     message(SYSTEM, "Be brief."),
@@ -37,6 +39,11 @@ class ExportedTokenizer:
             may_need_remote_code="auto_map" in model_config,
             model_type=model_config.get("model_type"),
         )
+
+    @cached_property
+    def as_loaded(self) -> JsonTokenizer:
+        """The tokenizer as transformers finds it in the export, with its start token, named tokens and templates."""
+        return JsonTokenizer(self.files, self._tokenizer.token_strings()[self._tokenizer.eod_id])
 
     def verify(self, folder: Path) -> None:
         loaded = load_exported(folder)

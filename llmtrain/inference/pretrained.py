@@ -24,7 +24,7 @@ from llmtrain.models.lora import Adapters
 from llmtrain.models.weights.base import Weights
 from llmtrain.models.weights.base_files import CONFIG, BaseFiles
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, merged
-from llmtrain.models.weights.published import read_published
+from llmtrain.models.weights.published import format_of, read_published, to_published
 from llmtrain.storage.files import safe_glob
 from llmtrain.storage.tensor_files import LazyTensor
 from llmtrain.system.hardware import DTYPES
@@ -77,6 +77,13 @@ class Pretrained:
     def default_seq_len(self) -> int:
         window = (self.defaults or InferenceDefaults.for_external_model(None)).eval_seq_len
         return min(window, build_model(self.weights.config).position_limit() or window)
+
+    def context_length(self) -> int | None:
+        """The context that its export states, if that states one."""
+        own_format, trained = format_of(self.weights.config.family), self.weights.base_files().seq_len
+        settings = own_format.with_context_length(to_published(self.weights, None).config or {}, trained)
+        settings = settings.get("text_config") or settings
+        return next(filter(None, map(settings.get, ("n_positions", "max_position_embeddings", "n_ctx"))), None)
 
     def load(self, dtype: torch.dtype | str = "fp32", device: torch.device | str | None = "cpu") -> LanguageModel:
         """Build the model with its weights, in eval mode. `device=None` means a GPU if there is one."""

@@ -16,6 +16,7 @@ from llmtrain.errors import InputError
 from llmtrain.models.layers import fp8
 from llmtrain.models.layers.head import Head, chunk_tokens, unchunked_loss
 from llmtrain.models.layers.linear import Linear
+from llmtrain.models.layers.scores import at_queries, token_scores
 from llmtrain.models.options import RunOptions
 from llmtrain.models.parallel import ModelParallel
 from llmtrain.models.recompute import checkpoint_selectively, run_checkpointed
@@ -61,6 +62,10 @@ class LanguageModel(nn.Module, ABC):
         logits = self.forward(tokens[:, :-1].contiguous())
         return unchunked_loss(logits, tokens[:, 1:], weights, z_loss=self.z_loss)
 
+    def score(self, input_ids: Tensor, queries: Tensor) -> Tensor:
+        """The `token_scores` of the queries, as [batch, queries, 2]."""
+        return token_scores(at_queries(self.forward(input_ids), queries), queries[..., 1])
+
     def head_module(self) -> nn.Module:
         return [module for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)][-1]
 
@@ -96,6 +101,9 @@ class LanguageModel(nn.Module, ABC):
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""
         return []
+
+    def padded_cache(self, capacity: int, padding: Tensor) -> Any:
+        """The same for a batch whose rows begin with that many tokens to ignore, or None if the model cannot."""
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         """The logits after `input_ids`, which follow the ids that the cache has seen."""
@@ -269,6 +277,10 @@ class BlockModel(LanguageModel):
     def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
         """The logits, given the last block's output. With a cache, only those of the last position."""
 
+    def head_scores(self, x: Tensor, input_ids: Tensor, queries: Tensor) -> Tensor:
+        """The scores, given the last block's output."""
+        return token_scores(at_queries(self.head_logits(x, input_ids), queries), queries[..., 1])
+
     @abstractmethod
     def modules_before_blocks(self) -> list[nn.Module]: ...
 
@@ -283,6 +295,9 @@ class BlockModel(LanguageModel):
 
     def loss(self, tokens: Tensor, weights: Tensor, segments: Tensor | None = None) -> Tensor:
         return self.run_stage(range(self.config.num_layers), self.embed(tokens[:, :-1]), tokens, weights, segments)
+
+    def score(self, input_ids: Tensor, queries: Tensor) -> Tensor:
+        return self.head_scores(self._residual(input_ids), input_ids, queries)
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         return self.head_logits(self._residual(input_ids, cache=cache), input_ids, cache)

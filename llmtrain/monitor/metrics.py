@@ -10,6 +10,7 @@ from llmtrain.storage.files import reporting_write_errors
 
 METRICS_FILE = "metrics.jsonl"
 ABANDONED_FILE = "metrics.abandoned.jsonl"
+TASK_PREFIX = "tasks/"
 
 
 class MetricsFile:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from llmtrain.monitor.metrics import TASK_PREFIX
 from llmtrain.system.console import logger
 from llmtrain.system.hardware import peak_memory
 from llmtrain.system.transfers import Download, Moment
@@ -63,6 +64,12 @@ class Monitor:
         self._write({"step": step, "val_loss": loss} | {f"val_loss/{name}": value for name, value in by_source.items()})
         details = "".join(f", {name} {value:.4f}" for name, value in by_source.items())
         logger.info(f"step {step}: val_loss {loss:.4f}{details}")
+
+    def record_benchmarks(self, step: int, scores: dict[str, float]) -> None:
+        if scores:
+            self._write({"step": step} | scores)
+            details = (f"{key.removeprefix(TASK_PREFIX)} {value:.4g}" for key, value in scores.items())
+            logger.info(f"step {step}: {', '.join(details)}")
 
     def _write(self, line: dict[str, float]) -> None:
         for sink in self._sinks:

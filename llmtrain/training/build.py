@@ -32,6 +32,7 @@ from llmtrain.storage.files import backup_name
 from llmtrain.system.console import logger
 from llmtrain.system.hardware import DTYPES, peak_flops, using_tf32
 from llmtrain.training import provenance, seeds
+from llmtrain.training.benchmarks import Scorer
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.loop import Trainer
 from llmtrain.training.recovery.divergence import PROBE_SAMPLES, DivergenceDetector
@@ -56,7 +57,8 @@ def build_trainer(
         stack.enter_context(seeds.isolated_randomness(world.device, deterministic=config.train.deterministic))
         stack.enter_context(using_tf32(bool(config.train.tf32), world.device))
         watchdog = stack.enter_context(closing(Watchdog(config.run.hang_minutes, run_dir, world.rank)))
-        batches = stack.enter_context(_open_batches(run, backend.mesh(world.rank).data_parallel, world))
+        data_parallel = backend.mesh(world.rank).data_parallel
+        batches = stack.enter_context(_open_batches(run, data_parallel, world))
         engine = stack.enter_context(closing(backend.build_engine(model, run.layout, world)))
         _load_state(engine, run.spec, start, config.run.seed, world)
         if remark := model.set_up_training(backend.run_options):
@@ -75,6 +77,7 @@ def build_trainer(
             checkpoint_bytes=size.model + size.optimizer,
             in_background=bool(config.checkpoint.background),
         )
+        tokens = run.layout.micro_batch_size * config.data.seq_len
         yield Trainer(
             config=config,
             world=world,
@@ -88,6 +91,7 @@ def build_trainer(
             probe=Probe(batches.probe(PROBE_SAMPLES), engine, world),
             stop_conditions=StopConditions(config, job.started_at, signals, lock),
             watchdog=watchdog,
+            scorer=Scorer(run.benchmarks, engine, world, data_parallel, tokens) if run.benchmarks else None,
         )
 
 

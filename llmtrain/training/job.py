@@ -19,6 +19,7 @@ from llmtrain.run_dir import files as run_files
 from llmtrain.run_dir.lock import FolderLock
 from llmtrain.sizing.advice import Advisor
 from llmtrain.training import summary
+from llmtrain.training.benchmarks import Benchmarks
 from llmtrain.training.build import build_trainer, initial_train_state
 from llmtrain.training.recovery.divergence import Diverged
 from llmtrain.training.recovery.rollback import roll_back
@@ -29,6 +30,7 @@ from llmtrain.training.stopping import StopSignals
 class _RolledBack(NamedTuple):
     job: Job
     corpus: Corpus
+    benchmarks: Benchmarks | None
 
 
 def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
@@ -36,7 +38,7 @@ def run_job(job: Job, world: World, signals: StopSignals) -> TrainResult:
         outcome = _attempt(job, world, lock, signals)
         while isinstance(outcome, _RolledBack):
             gc.collect()  # An engine's hooks form cycles, and the next engine needs the memory.
-            outcome = _attempt(outcome.job, world, lock, signals, outcome.corpus)
+            outcome = _attempt(outcome.job, world, lock, signals, outcome)
     if isinstance(outcome, NothingToDo):
         summary.announce_nothing_to_do(outcome)
         state, checkpoint = outcome.newest.state, outcome.newest.checkpoint
@@ -57,9 +59,9 @@ def _resuming_after_rollback(job: Job, run: ResolvedRun) -> Job:
 
 
 def _attempt(
-    job: Job, world: World, lock: FolderLock | None, signals: StopSignals, corpus: Corpus | None = None
+    job: Job, world: World, lock: FolderLock | None, signals: StopSignals, earlier: _RolledBack | None = None
 ) -> TrainResult | NothingToDo | _RolledBack:
-    run = resolve(job, world, corpus)
+    run = resolve(job, world, earlier.corpus, earlier.benchmarks) if earlier else resolve(job, world)
     if isinstance(run, NothingToDo):
         return run
     summary.announce(job, run, world)
@@ -68,7 +70,7 @@ def _attempt(
             return trainer.train(initial_train_state(run))
     except Diverged as diverged:
         world.run_on_rank0(partial(roll_back, diverged, run.config, run.timeline.order, run.run_state))
-        return _RolledBack(_resuming_after_rollback(job, run), run.corpus)
+        return _RolledBack(_resuming_after_rollback(job, run), run.corpus, run.benchmarks)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise

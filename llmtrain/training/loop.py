@@ -27,6 +27,7 @@ from llmtrain.result import TrainResult
 from llmtrain.system.console import logger
 from llmtrain.system.process import on_abrupt_exit
 from llmtrain.system.transfers import Download
+from llmtrain.training.benchmarks import Scorer
 from llmtrain.training.checkpoints import CheckpointManager
 from llmtrain.training.recovery.divergence import DivergenceDetector
 from llmtrain.training.recovery.probe import Probe
@@ -52,6 +53,7 @@ class Trainer:
     probe: Probe
     stop_conditions: StopConditions
     watchdog: Watchdog
+    scorer: Scorer | None
     _unread: deque[StepMetrics] = field(default_factory=deque)
     """The steps that are queued on the device and not logged yet: at most the current one and the one before."""
 
@@ -81,6 +83,8 @@ class Trainer:
             self.checkpoints.prune_if_healthy()
             if timeline.evaluates_at(step) and self.batches.has_validation:
                 self.validate(step)
+            if timeline.evaluates_at(step) and self.scorer:
+                self.monitor.record_benchmarks(step, self.scorer.metrics(self.watchdog))
             if save_reason:
                 checkpoint = self.save(self._state_after(step, loss, initial), save_reason, is_last=is_last)
             if is_last:

@@ -13,7 +13,7 @@ from typing import Any
 
 from llmtrain.commands.arguments import Parser, positive
 from llmtrain.commands.data.corpus_options import find_inputs, reading_config
-from llmtrain.errors import InputError, Interrupted
+from llmtrain.errors import InputError, Interrupted, missing_extra
 from llmtrain.system.console import format_count, logger, progress_logger
 from llmtrain.system.process import handling_stop_signals, usable_cores
 
@@ -24,10 +24,7 @@ _LISTED_FILES = 20
 def main(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise InputError(
-            f"`llmtrain clean` needs the extra `clean`, and {missing[0]} is not installed. In llmtrain's folder, run "
-            "scripts/setup or pip install '.[clean]'."
-        )
+        raise missing_extra("`llmtrain clean`", "clean", missing[0])
     if options.sbatch and not options.slurm:
         raise InputError("--sbatch applies only on Slurm. Add --slurm PARTITION.")
     if options.slurm and not shutil.which("sbatch"):

@@ -30,9 +30,10 @@ other commands, each with its own --help:
   trace       print what a step trained on
   report      write a run's curves to an HTML page
   repeat      reproduce a run from its events.jsonl
-  eval        print a model's loss on some data
+  eval        score models on benchmarks, or print their loss on some data
   generate    print a model's continuation of a prompt
-  export      write a model in the format that its family's tools read"""
+  average     write the mean of several checkpoints' weights
+  export      write a model for transformers, RWKV's tools or llama.cpp"""
 
 
 def train(overrides: Sequence[str] = ()) -> TrainResult:

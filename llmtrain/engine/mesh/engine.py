@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -17,7 +18,7 @@ from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine, LossModule
 from llmtrain.engine.mesh.groups import process_groups
 from llmtrain.engine.mesh.partition import Partition
-from llmtrain.engine.mesh.pipeline import Pipeline, Stage
+from llmtrain.engine.mesh.pipeline import Pipeline, Stage, stack_padded
 from llmtrain.engine.replicated import gradient_norm
 from llmtrain.models.base import BlockModel, LanguageModel
 from llmtrain.optim import optimizer
@@ -96,15 +97,15 @@ class MeshEngine(Engine):
 
     def _build_pipelines(self, seq_len: int, layout: BatchLayout) -> tuple[Pipeline, Pipeline]:
         """One for training, and a short one for evaluation, which has any number of micro-batches."""
+        shape = layout.micro_batch_size, seq_len
+        return self._pipeline(shape, layout.accumulation_steps, trains=True), self._pipeline(shape, self._mesh.pipeline)
+
+    def _pipeline(self, shape: Sequence[int], micro_batches: int, **options: Any) -> Pipeline:
+        """`shape` is that of one micro-batch's input ids."""
         assert isinstance(self._model, BlockModel)
-        length = -(-seq_len // (self._mesh.context * self._mesh.tensor))
-        shape = layout.micro_batch_size, length, self._model.config.hidden_size
-        hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
-        common = self._roots, self._groups.pipeline, self._world.device, self._model.state_like(hidden)
-        return (
-            Pipeline(*common, layout.accumulation_steps, trains=True),
-            Pipeline(*common, self._mesh.pipeline, trains=False),
-        )
+        own = shape[0], -(-shape[1] // (self._mesh.context * self._mesh.tensor)), self._model.config.hidden_size
+        state = self._model.state_like(torch.empty(own, dtype=self._dtype, device="meta", requires_grad=True))
+        return Pipeline(self._roots, self._groups.pipeline, self._world.device, state, micro_batches, **options)
 
     def _accumulate(self, batches: Sequence[Batch], total_weight: Tensor, loss_scale: float) -> Tensor:
         factor = loss_scale / total_weight
@@ -129,8 +130,25 @@ class MeshEngine(Engine):
                 yield self._counted_once(self._pipelines[1].run(group))
         else:
             yield from (self._counted_once(self._roots[0](*batch)) for batch in batches)
-        for unit in self._units:  # No backward pass follows, which would free the gathered weights.
-            unit.reshard()
+
+    def _scores(self, batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+        is_counted = self._mesh.axis("context", "tensor").rank == 0
+        while group := list(islice(batches, self._mesh.pipeline)):
+            if self._pipelines:
+                input_ids, queries = (stack_padded(part, self._mesh.pipeline) for part in zip(*group, strict=True))
+                pipeline = self._pipeline(input_ids.shape[1:], len(input_ids), output_shape=queries.shape[1:])
+                scores = pipeline.score(input_ids, queries)
+            else:
+                scores = self._roots[0](group[0][0], queries=group[0][1])[None]
+            for padded, (_, asked) in zip(scores, group, strict=False):
+                yield padded[: len(asked), : asked.shape[1]] * is_counted
+
+    @contextmanager
+    def _evaluating(self, with_dropout: bool = False) -> Iterator[None]:
+        with super()._evaluating(with_dropout):
+            yield
+            for unit in self._units:  # No backward pass follows, which would free the gathered weights.
+                unit.reshard()
 
     @torch.no_grad()
     def update(self, lr: float, loss_scale: float) -> Tensor:

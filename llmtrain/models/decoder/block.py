@@ -8,7 +8,7 @@ from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.models.decoder.cache import KVCache
 from llmtrain.models.decoder.experts import Balance, Experts, Router
 from llmtrain.models.decoder.rope import Rotation, rotate
-from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles
+from llmtrain.models.layers.attention import Documents, attend, attend_in_tiles, attend_past_padding
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.parallel import ModelParallel
 
@@ -72,6 +72,8 @@ class Attention(nn.Module):
         q, k, v = (self.parallel.to_whole_sequence(heads) for heads in (q, k, v))
         if self.training and self.trains_in_tiles:
             attended = attend_in_tiles(q, k, v, self.dropout)
+        elif cache is not None and cache.padding is not None:
+            attended = attend_past_padding(q, k, v, cache.padding, self.window)
         else:
             attended = attend(q, k, v, self.dropout if self.training else 0.0, documents, self.window)
         return self.parallel.reduce_scatter_sequence(self.o_proj(self.parallel.to_all_heads(attended).flatten(2)))

@@ -10,8 +10,8 @@ from llmtrain.config.families.llama import DecoderConfig
 class KVCache:
     """One layer's past keys and values, in a store of [2, batch, capacity, heads, head_size] that grows."""
 
-    def __init__(self) -> None:
-        self.length = 0
+    def __init__(self, padding: Tensor | None = None) -> None:
+        self.length, self.padding = 0, padding
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.stack([keys, values])
@@ -25,8 +25,9 @@ class KVCache:
 
 
 class DecoderCache:
-    def __init__(self, layers: int) -> None:
-        self.layers = [KVCache() for _ in range(layers)]
+    def __init__(self, layers: int, padding: Tensor | None = None) -> None:
+        """`padding` is the number of tokens to ignore at the start of each row."""
+        self.layers, self.padding = [KVCache(padding) for _ in range(layers)], padding
         self._seen: list[Tensor] = []
 
     def ids_to_run(self, input_ids: Tensor, config: DecoderConfig) -> Tensor:

@@ -19,6 +19,7 @@ from llmtrain.models.decoder.rope import rotation
 from llmtrain.models.layers.attention import Documents, score_bytes, uses_tiles
 from llmtrain.models.layers.head import Head
 from llmtrain.models.layers.linear import Linear
+from llmtrain.models.layers.scores import at_queries
 from llmtrain.models.options import RunOptions
 from llmtrain.models.parallel import ModelParallel
 from llmtrain.optim.parameters import ParameterSpec
@@ -84,6 +85,8 @@ class Decoder(BlockModel):
         if segments is not None:
             positions = positions - torch.searchsorted(segments, segments)
             documents = Documents.of(segments, self.parallel.pad)
+        if cache and cache.padding is not None:
+            positions = positions - cache.padding[:, None]
         rope = rotation(self.parallel.own_context(positions), self.config, end)
         x, aux_losses = state[0], list(state[1:])
         for layer in blocks:
@@ -109,6 +112,9 @@ class Decoder(BlockModel):
 
     def head_logits(self, x: Tensor, input_ids: Tensor, cache: Any = None) -> Tensor:
         return self.lm_head(self.model.norm(x[:, -1] if cache else x))
+
+    def head_scores(self, x: Tensor, input_ids: Tensor, queries: Tensor) -> Tensor:
+        return self.lm_head(self.model.norm(at_queries(x, queries, self.parallel)), queries[..., 1])
 
     def next_logits(self, input_ids: Tensor, cache: Any) -> Tensor:
         return super().next_logits(cache.ids_to_run(input_ids, self.config), cache)
@@ -172,6 +178,10 @@ class Decoder(BlockModel):
 
     def new_cache(self, capacity: int) -> DecoderCache:
         return DecoderCache(self.config.num_layers)
+
+    def padded_cache(self, capacity: int, padding: Tensor) -> DecoderCache | None:
+        follows_length = self.config.rotary(capacity) != self.config.rotary(1)
+        return None if follows_length else DecoderCache(self.config.num_layers, padding)
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         config = self.config

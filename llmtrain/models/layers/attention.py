@@ -49,6 +49,14 @@ def attend(
     return _attend_fused(q, k, v, dropout, mask)
 
 
+def attend_past_padding(q: Tensor, k: Tensor, v: Tensor, padding: Tensor, window: int) -> Tensor:
+    """The same without each row's first `padding` keys. Padding sees itself, so that its outputs are finite."""
+    keys = torch.arange(k.shape[1], device=q.device)
+    distance = keys[-q.shape[1] :, None] - keys
+    is_visible = (distance > 0) & (distance < (window or len(keys))) & (keys >= padding[:, None, None, None])
+    return _attend_fused(q, k, v, 0.0, is_visible | (distance == 0))
+
+
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
     # Of CUDA's fused kernels, the one for fp32 and for masks has no grouped-query attention.
     if q.is_cuda and (q.dtype == torch.float32 or mask is not None):

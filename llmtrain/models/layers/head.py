@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.models.layers.linear import compute_dtype
+from llmtrain.models.layers.scores import token_scores
 from llmtrain.models.parallel import Group
 from llmtrain.system import cpu
 from llmtrain.system.hardware import is_native_dtype
@@ -29,12 +30,14 @@ class Head(nn.Linear):
         self.softmax = torch.compile(_softmax, dynamic=False) if compile else _softmax
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """Return the logits or, given targets, the weighted sum of their cross-entropies.
+        """Return the logits; or the targets' `token_scores`; or, given weights too, the sum of their cross-entropies.
 
-        The loss is computed here because a sharding engine gathers a weight only while its module runs.
+        These are computed here because a sharding engine gathers a weight only while its module runs.
         """
-        if targets is None or weights is None:
+        if targets is None:
             return super().forward(hidden)
+        if weights is None:
+            return self._scores(hidden.flatten(0, -2), targets.flatten()).unflatten(0, targets.shape)
         dtype = compute_dtype(hidden)
         dtype = dtype if is_native_dtype(dtype, self.kernel_device or hidden.device) else torch.float32
         hidden, targets, weights = hidden.flatten(0, -2), targets.reshape(-1, 1), weights.reshape(-1, 1)
@@ -42,6 +45,13 @@ class Head(nn.Linear):
         inputs = [x if torch.is_grad_enabled() else x.detach() for x in (hidden, self.weight)]
         with torch.autocast(hidden.device.type, enabled=False):
             return _ChunkedLoss.apply(*inputs, targets, weights, self, dtype)
+
+    def _scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        size, group, scores = chunk_tokens(self.out_features, hidden.device), self.vocabulary_group, []
+        for states, wanted in zip(hidden.split(size), targets.split(size), strict=True):
+            logits = nn.functional.linear(states, self.weight)
+            scores.append(token_scores(logits, wanted, group, self.out_features))
+        return torch.cat(scores)
 
 
 def unchunked_loss(

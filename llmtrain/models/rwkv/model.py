@@ -13,6 +13,7 @@ from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.head import Head, unchunked_loss
+from llmtrain.models.layers.scores import at_queries
 from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv.cpu.operators import head_padding
 from llmtrain.models.rwkv.initialisation import initial_value
@@ -93,6 +94,11 @@ class Rwkv(BlockModel):
             return self.head(self.ln_out(x)[:, -1] if cache else self.ln_out(x))
         logits = self._logits_with_copies(self.ln_out(x), input_ids, None, cache)
         return logits[:, -1] if cache else logits
+
+    def head_scores(self, x: Tensor, input_ids: Tensor, queries: Tensor) -> Tensor:
+        if self.config.head_qk:
+            return super().head_scores(x, input_ids, queries)
+        return self.head(self.ln_out(at_queries(x, queries)), queries[..., 1])
 
     def _logits_with_copies(self, hidden: Tensor, ids: Tensor, segments: Tensor | None, cache: Any = None) -> Tensor:
         """`head_qk` is a copy mechanism: it adds the query-key score of each earlier token to that token's logit."""

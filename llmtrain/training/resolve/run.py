@@ -18,6 +18,7 @@ from llmtrain.monitor.trackers import check_trackers
 from llmtrain.run_dir.state import RunState
 from llmtrain.sizing import disk, memory
 from llmtrain.sizing.advice import Advisor
+from llmtrain.training.benchmarks import Benchmarks
 from llmtrain.training.resolve import auto
 from llmtrain.training.resolve.base_model import BaseModelLocator, names_of
 from llmtrain.training.resolve.model import ModelResolver, ModelSpec
@@ -38,6 +39,7 @@ _NODE_LOCAL_KEYS = (
     "data.cache_dir",
     "data.tokenizer",
     "data.workers",
+    "eval.task_dir",
     "train.max_minutes",
 )
 
@@ -52,6 +54,7 @@ class ResolvedRun:
     layout: BatchLayout
     timeline: Timeline
     start: Start
+    benchmarks: Benchmarks | None = None
 
     @property
     def run_state(self) -> RunState:
@@ -71,10 +74,12 @@ class NothingToDo:
     changes: list[str]
 
 
-def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun | NothingToDo:
+def resolve(
+    job: Job, world: World, corpus: Corpus | None = None, benchmarks: Benchmarks | None = None
+) -> ResolvedRun | NothingToDo:
     """Collective. The quick checks come first, so tokenising starts only when nothing else stands in the way.
 
-    After a rollback, `corpus` is the one that the run already had, even if `data.path` has changed on disk since.
+    After a rollback, `corpus` and `benchmarks` are those that the run already had, even if their files have changed.
     """
     with world.fail_together():
         check_trackers(job.config.log)
@@ -99,6 +104,8 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
         if config.train.memory_check and not saved:
             check_memory()
 
+    if config.eval.tasks and not benchmarks:
+        benchmarks = Benchmarks.load(config, spec.tokenizer, world)
     if config.data.revisions and not corpus:
         corpus = _one_rank_per_node_first(open_corpus, world)
     with world.fail_together():
@@ -123,7 +130,7 @@ def resolve(job: Job, world: World, corpus: Corpus | None = None) -> ResolvedRun
     start = Start(history, resumed, base)
     config = auto.with_execution_settings(config, spec.model, layout, cluster, timeline.total_tokens, saved)
     config = auto.confirmed_on_all_ranks(config, job.config, world)
-    return ResolvedRun(config, spec, corpus, cluster, layout, replace(timeline, config=config), start)
+    return ResolvedRun(config, spec, corpus, cluster, layout, replace(timeline, config=config), start, benchmarks)
 
 
 def _find_data(job: Job, saved: TrainState | None, corpus: Corpus | None, world: World) -> tuple[Job, CorpusFiles]:

@@ -43,14 +43,16 @@ class Parser(argparse.ArgumentParser):
         add("--split", metavar="NAME", help="a dataset's split; train by default")
         add("--revision", metavar="COMMIT", help="a hub dataset's commit, branch or tag; by default the newest")
 
-    def add_model_arguments(self, *, several: bool = False) -> None:
+    def add_model_arguments(self, *, several: bool = False, runs: bool = True) -> None:
+        """`runs` adds the options of a command that runs the model."""
         kinds = "a run, a checkpoint, a Hugging Face folder or name, or a .pth"
         self.add_argument("models" if several else "model", nargs="+" if several else None, metavar="MODEL", help=kinds)
         self.add_argument("--tokenizer", help="the tokenizer, as in data.tokenizer, for a model that has none")
         self.add_argument("--eod-token", help="the end-of-document token, if the tokenizer does not define one")
         self.add_argument("--split-pattern", metavar="REGEX", help="a .tiktoken file's regex, or a name such as gpt2")
-        self.add_argument("--dtype", help="fp32, bf16 or fp16; by default fp32, or for export the stored dtype")
-        self.add_argument("--device", help="such as cpu or cuda:1, or for --tasks a list; by default any GPUs")
+        if runs:
+            self.add_argument("--dtype", help="fp32, bf16 or fp16; fp32 by default")
+            self.add_argument("--device", help="such as cpu or cuda:1, or for --tasks a list; by default any GPUs")
         self.add_argument("--base", metavar="MODEL", help="a LoRA's base model, if it has moved")
 
 

@@ -1,13 +1,12 @@
 """Writing a model, one tensor at a time, in the format that its family's own tools read."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from llmtrain.config.validation import differences
-from llmtrain.errors import Failure, InputError, first_line
+from llmtrain.errors import InputError
 from llmtrain.export.config import configs
 from llmtrain.export.tokenizer import ExportedTokenizer
 from llmtrain.inference.defaults import DEFAULTS_FILE
@@ -18,10 +17,12 @@ from llmtrain.models.weights.base_files import CONFIG, GENERATION, without_code
 from llmtrain.models.weights.merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llmtrain.models.weights.published import format_of, to_published
 from llmtrain.models.weights.vocabulary import padded, with_vocabulary
-from llmtrain.storage.files import json_bytes, sync_folder, temporary_name, write_synced
+from llmtrain.storage.files import creating, json_bytes, write_synced
 from llmtrain.storage.tensor_files import LazyTensor, TorchFileWriter, write_safetensors
 from llmtrain.system.console import logger
 from llmtrain.tokenizers import Tokenizer
+
+SHARD_BYTES = 5_000_000_000
 
 
 def export(
@@ -34,45 +35,45 @@ def export(
     vocab_size: int = 0,
 ) -> Path:
     """Write the model atomically to a new folder or file, and return its path. `vocab_size` is the size to pad to."""
-    weights = pretrained.weights
-    added = range(weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
-    if added:
-        logger.info(f"Padding the vocabulary from {added.start:,} to the tokenizer's {vocab_size:,} tokens.")
-        weights = _padded(weights, vocab_size, dtype)
+    added = range(pretrained.weights.config.vocab_size, 0 if wanted_format == "adapter" else vocab_size)
+    weights = padded_to(pretrained.weights, added.stop, dtype)
     published = _adapter(pretrained) if wanted_format == "adapter" else to_published(weights, wanted_format)
     if dtype:
-        tensors = {name: _cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
+        tensors = {name: cast(name, tensor, dtype) for name, tensor in published.tensors.items()}
         published = replace(published, tensors=tensors)
-    if published.config is None and (out.is_dir() or out.suffix not in (".pth", ".pt")):
-        out = out / "model.pth"
-    out = out.resolve()
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} already exists. Remove it, or choose another name.")
-
-    scratch = temporary_name(out)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if published.config is None:
-            with TorchFileWriter(scratch) as file:
-                file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
-        else:
-            shutil.rmtree(scratch, ignore_errors=True)  # Remove the leftovers of a killed export.
-            scratch.mkdir()
-            _write_metadata(scratch, published, pretrained, tokenizer, added)  # First, as its check may fail.
-            _write_tensors(scratch, published, shard_bytes)
-        scratch.rename(out)
-        sync_folder(out.parent)
-    except OSError as error:
-        kind = Failure if scratch.exists() else InputError
-        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with free space.") from None
-    finally:
-        if scratch.is_file():
-            scratch.unlink()
-        shutil.rmtree(scratch, ignore_errors=True)
+    if published.config is not None:
+        return write_folder(out, published, pretrained, tokenizer, shard_bytes, added)
+    out = file_for(out, ".pth", ".pt")
+    with creating(out) as scratch, TorchFileWriter(scratch) as file:
+        file.finish({name: file.add(tensor.read()) for name, tensor in published.tensors.items()})
     return out
 
 
-def _padded(weights: Weights, vocab_size: int, export_dtype: torch.dtype | None) -> Weights:
+def file_for(out: Path, *suffixes: str) -> Path:
+    """A path that does not name such a file is taken for its folder."""
+    return (out / f"model{suffixes[0]}" if out.is_dir() or out.suffix not in suffixes else out).resolve()
+
+
+def write_folder(
+    out: Path,
+    published: Published,
+    pretrained: Pretrained,
+    tokenizer: Tokenizer | None,
+    shard_bytes: int = SHARD_BYTES,
+    added: range = range(0),
+) -> Path:
+    with creating(out := out.resolve()) as scratch:
+        scratch.mkdir()
+        _write_metadata(scratch, published, pretrained, tokenizer, added)  # First, as its check may fail.
+        _write_tensors(scratch, published, shard_bytes)
+    return out
+
+
+def padded_to(weights: Weights, vocab_size: int, export_dtype: torch.dtype | None) -> Weights:
+    if vocab_size <= (own := weights.config.vocab_size):
+        return weights
+    logger.info(f"Padding the vocabulary from {own:,} to the tokenizer's {vocab_size:,} tokens.")
+
     def rows_of(name: str) -> torch.Tensor:
         tensor = weights.tensors[name]
         offset = format_of(weights.config.family).padding_offset(weights, name, export_dtype or tensor.dtype)
@@ -119,7 +120,7 @@ def _adapter(pretrained: Pretrained) -> Published:
     return Published("adapter", tensors, settings)
 
 
-def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+def cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     def read() -> torch.Tensor:
         value = tensor.read()
         if ((cast := value.to(dtype)).isinf() & value.isfinite()).any():

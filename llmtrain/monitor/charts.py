@@ -29,8 +29,13 @@ class Mark:
     colour: str
 
 
-def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_zero: bool = False) -> str:
-    """Draw a chart. The scale is logarithmic if the values span two decades, so that a spike does not hide the rest."""
+def chart(
+    lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_zero: bool = False, labels: Sequence[str] = ()
+) -> str:
+    """Draw a chart. The scale is logarithmic if the values span two decades, so that a spike does not hide the rest.
+
+    `labels` name the steps 1, 2 and so on. Each point then gets a dot.
+    """
     values = [value for line in lines for _, value in line.points]
     if not values:
         return '<p class="empty">Nothing logged.</p>'
@@ -51,8 +56,9 @@ def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_
         parts.append(f'<path class="grid" d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}"/>')
         label = _format_number(10**value if is_log else value)
         parts.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{label}</text>')
-    for step in _ticks(0, max(last_step, 1), min_gap=1):
-        parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 8}" text-anchor="middle">{_format_number(step)}</text>')
+    steps = [(step, _format_number(step)) for step in _ticks(0, max(last_step, 1), min_gap=1)]
+    for step, label in enumerate(labels, start=1) if labels else steps:
+        parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 8}" text-anchor="middle">{escape(label)}</text>')
     for mark in marks:
         start, end = (_HEIGHT - _BOTTOM, _HEIGHT - _BOTTOM + 8) if mark.kind == "save" else (_TOP, _HEIGHT - _BOTTOM)
         path = f'class="{mark.kind}" stroke="{mark.colour}" d="M{x(mark.step)} {start}V{end}"'
@@ -61,8 +67,8 @@ def chart(lines: Sequence[Line], marks: Sequence[Mark], last_step: int, *, from_
         coordinates = [f"{x(step)},{y(scaled(value))}" for step, value in _downsample(line.points)]
         path = f'class="line {line.css_class}" stroke="{line.colour}" d="M{coordinates[0]}L{" ".join(coordinates)}"'
         parts.append(f"<path {path}><title>{escape(line.label)}</title></path>")
-        if len(coordinates) == 1:
-            parts.append(f'<path class="dot" stroke="{line.colour}" d="M{coordinates[0]}h0"/>')
+        for point in coordinates if labels or len(coordinates) == 1 else []:
+            parts.append(f'<path class="dot" stroke="{line.colour}" d="M{point}h0"/>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import InputError
-from llmtrain.storage.files import reporting_read_errors, reporting_write_errors
+from llmtrain.storage.files import reporting_read_errors, reporting_write_errors, safe_glob
 
 EVENTS_FILE = "events.jsonl"
 FORMAT_VERSION = 3
@@ -60,10 +60,21 @@ def run_folder(name: str) -> Path:
     """Return the run directory for a RUN argument, which may also name one of the run's checkpoints."""
     path = Path(name).expanduser()
     for folder in (path, path.resolve().parent) if path.exists() else ():
-        if (folder / EVENTS_FILE).is_file() or (folder / "metrics.jsonl").is_file():
+        if _is_run(folder):
             return folder
     problem = "is not a run's folder: it has no metrics.jsonl" if path.exists() else "does not exist"
     raise InputError(f"{name} {problem}. Name a run.dir, such as runs/llama2_tiny.")
+
+
+def run_folders(name: str) -> list[Path]:
+    """Like `run_folder`, but a folder of runs, such as a sweep's, gives all of them."""
+    path = Path(name).expanduser()
+    inside = [] if _is_run(path) else [folder for folder in safe_glob(path, "[!.]*") if _is_run(folder)]
+    return sorted(inside) or [run_folder(name)]
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / EVENTS_FILE).is_file() or (folder / "metrics.jsonl").is_file()
 
 
 def in_working_directory(start: Event) -> AbstractContextManager[None]:

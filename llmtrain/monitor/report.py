@@ -1,8 +1,8 @@
 """One HTML page about one or more runs. It has no script, and loads nothing."""
 
-import json
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import cycle, pairwise
@@ -12,7 +12,8 @@ from typing import Any
 from llmtrain.config.validation import flatten
 from llmtrain.monitor.charts import Line, Mark, Point, chart
 from llmtrain.monitor.events import read_events, read_lines
-from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE
+from llmtrain.monitor.metrics import ABANDONED_FILE, METRICS_FILE, TASK_PREFIX
+from llmtrain.monitor.ranking import Ranking, format_value
 
 _CHARTS = {
     "loss": "Loss",
@@ -88,19 +89,22 @@ def render(folders: Sequence[Path]) -> str:
     marks = [mark for run in runs for mark in run.marks()]
     last_step = max((line["step"] for run in runs for line in run.metrics + run.abandoned + run.events), default=1)
     charts = []
-    for key, heading in _CHARTS.items():
+    logged = (key for run in runs for line in run.metrics for key in line if key.startswith(TASK_PREFIX))
+    benchmarks = {key: escape(key.removeprefix(TASK_PREFIX).replace("/", ": ", 1)) for key in logged}
+    for key, heading in (_CHARTS | benchmarks).items():
         lines = [line for run in runs for line in run.lines(key)]
         svg = chart(lines, marks, last_step, from_zero=key in ("lr", "tokens_per_s"))
         charts.append(f"<section><h2>{heading}</h2>{svg}</section>")
-    names = [f'<span style="color: {run.colour}">&#9632;</span> {escape(run.name)}' for run in runs]
+    names = [f"{_swatch(run.colour)} {escape(run.name)}" for run in runs]
     headers = ["Run", "Step", "Tokens", "Loss", "Validation loss", "Saves", "Resumes", "Rollbacks"]
     summary = _table(headers, ([name, *run.summary()] for name, run in zip(names, runs, strict=True)))
     rollbacks = "".join(f"<li>{escape(mark.label)}</li>" for mark in marks if mark.kind == "rollback")
+    ranking = _ranking(Ranking(folders)) if len(runs) > 1 else ""
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title>'
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style>\n'
-        f'<h1>{title}</h1>{summary}\n<div class="charts">{"".join(charts)}</div><p class="key">{_LEGEND}</p>\n'
+        f'<h1>{title}</h1>{ranking}{summary}\n<div class="charts">{"".join(charts)}</div><p class="key">{_LEGEND}</p>\n'
         f"{rollbacks and f'<h2>Rollbacks</h2><ul>{rollbacks}</ul>'}{_config_tables(runs, names)}</html>\n"
     )
 
@@ -108,14 +112,36 @@ def render(folders: Sequence[Path]) -> str:
 def _config_tables(runs: list[_Run], names: list[str]) -> str:
     configs = [flatten(run.starts[-1]["config"]) if run.starts else {} for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
-    rows = [[escape(key), *(escape(_format_value(config.get(key, ""))) for config in configs)] for key in keys]
+    rows = [[escape(key), *(escape(format_value(config.get(key, ""))) for config in configs)] for key in keys]
     different = [row for row in rows if len(set(row[1:])) > 1 and row[0] != "run.dir"]
     differences = f"<h2>Config differences</h2>{_table(['Key', *names], different)}" if different else ""
     return f"{differences}<details><summary>Every key</summary>{_table(['Key', *names], rows)}</details>"
 
 
-def _format_value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _ranking(ranking: Ranking) -> str:
+    headers, *rows = ([escape(cell) for cell in row] for row in ranking.rows())
+    charts = [
+        f"<section><h2>{ranking.title} by {escape(key)}</h2>{_loss_by(key, ranking)}</section>" for key in ranking.swept
+    ]
+    return f'<h2>Ranking</h2>{_table(headers, rows)}<div class="charts">{"".join(charts)}</div><h2>Runs</h2>'
+
+
+def _loss_by(key: str, ranking: Ranking) -> str:
+    """The values are evenly spaced. A line joins the runs that differ in nothing else."""
+    values = [entry.config.get(key, "") for entry in ranking.entries]
+    ordered = sorted(values, key=lambda value: value if isinstance(value, int | float) else math.inf)
+    labels, points = list(dict.fromkeys(map(format_value, ordered))), defaultdict(list)
+    for entry, value in zip(ranking.entries, values, strict=True):
+        others = " ".join(f"{other}={format_value(entry.config.get(other))}" for other in ranking.swept if other != key)
+        if (loss := ranking.loss(entry)) is not None:
+            points[others].append((labels.index(format_value(value)) + 1, loss))
+    lines = [Line(name, colour, sorted(points[name])) for name, colour in zip(points, cycle(_COLOURS))]
+    legend = " ".join(f"{_swatch(line.colour)} {escape(line.label)}" for line in lines if line.label)
+    return chart(lines, [], len(labels) + 1, labels=labels) + f'<p class="key">{legend}</p>'
+
+
+def _swatch(colour: str) -> str:
+    return f'<span style="color: {colour}">&#9632;</span>'
 
 
 def _table(headers: list[str], rows: Iterable[list[str]]) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
@@ -52,6 +53,31 @@ def write_atomically(path: Path, content: bytes) -> None:
     write_synced(temporary_name(path), content)
     temporary_name(path).replace(path)
     sync_folder(path.parent)
+
+
+@contextmanager
+def creating(out: Path) -> Iterator[Path]:
+    """Yield a scratch path, and rename the file or folder that is written there to `out`, which must be new."""
+
+    def remove_scratch() -> None:
+        if scratch.is_file():
+            scratch.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Remove it, or choose another name.")
+    scratch = temporary_name(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        remove_scratch()  # A killed process may have left one.
+        yield scratch
+        scratch.rename(out)
+        sync_folder(out.parent)
+    except OSError as error:
+        kind = Failure if scratch.exists() else InputError
+        raise kind(f"Cannot write {out}: {first_line(error)}. Choose a writable place with free space.") from None
+    finally:
+        remove_scratch()
 
 
 def sync_folder(folder: Path) -> None:

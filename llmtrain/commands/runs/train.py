@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
@@ -12,8 +14,11 @@ from llmtrain.config.compose import OVERLAYS, Composer, Job
 from llmtrain.config.reference import describe_all
 from llmtrain.config.validation import to_plain
 from llmtrain.errors import Failure, InputError, Interrupted, did_you_mean
+from llmtrain.monitor.events import run_folders
+from llmtrain.monitor.metrics import METRICS_FILE
+from llmtrain.monitor.ranking import Ranking
 from llmtrain.result import TrainResult
-from llmtrain.system.console import logger
+from llmtrain.system.console import logger, table
 from llmtrain.system.rank_info import RankInfo
 
 _MAX_SAMPLED_MODEL_BYTES = 200 << 20
@@ -28,7 +33,7 @@ other commands, each with its own --help:
   check       test a run: a few steps, a save and a resume
   inspect     verify a run's checkpoints
   trace       print what a step trained on
-  report      write a run's curves to an HTML page
+  report      write a run's curves, or a sweep's ranking, to an HTML page
   repeat      reproduce a run from its events.jsonl
   eval        score models on benchmarks, or print their loss on some data
   generate    print a model's continuation of a prompt
@@ -100,10 +105,20 @@ def _sweep(jobs: list[Job]) -> int:
             logger.info(f"This job failed: {failure}")
             failures[job.config.run.dir] = type(failure)(str(failure))  # Its traceback would keep the model alive.
         gc.collect()  # An engine's hooks form cycles, and the next job needs the memory.
+    _show_ranking([Path(job.config.run.dir) for job in jobs])
     if failures:
         first = next(iter(failures.values()))
         raise type(first)(f"{len(failures)} of {len(jobs)} jobs failed: {', '.join(failures)}. The first: {first}")
     return 0
+
+
+def _show_ranking(folders: list[Path]) -> None:
+    if not (started := [folder for folder in folders if (folder / METRICS_FILE).is_file()]):
+        return
+    home = started[0].parent
+    is_whole_folder = set(run_folders(str(home))) == set(started)
+    command = shlex.join(["llmtrain", "report", *map(str, [home] if is_whole_folder else started)])
+    logger.info(f"\n{table(Ranking(started).rows())}\nTo plot these runs: {command}")
 
 
 def _show_sample(result: TrainResult) -> None:

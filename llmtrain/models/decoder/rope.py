@@ -13,13 +13,17 @@ Rotation = tuple[Tensor, Tensor]
 def rotation(positions: Tensor, config: DecoderConfig, length: int) -> Rotation:
     """The cosines and signed sines, [..., time, 1, head_size]. They are not buffers, which a cast would round."""
     theta, scale = config.rotary(length)
-    channels = torch.arange(0, config.head_size, 2, device=positions.device, dtype=torch.float32)
-    frequencies = 1.0 / theta ** (channels / config.head_size)
-    if config.rope_factor:
-        frequencies = torch.lerp(frequencies, frequencies / config.rope_factor, _stretched(frequencies, config))
-    angles = positions.float()[..., None, None] * frequencies
+    angles = positions.float()[..., None, None] * frequencies_of(config, theta, positions.device)
     cos, sin = scale * angles.cos(), scale * angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def frequencies_of(config: DecoderConfig, theta: float, device: torch.device | None = None) -> Tensor:
+    channels = torch.arange(0, config.head_size, 2, device=device, dtype=torch.float32)
+    frequencies = 1.0 / theta ** (channels / config.head_size)
+    if config.rope_factor:
+        return torch.lerp(frequencies, frequencies / config.rope_factor, _stretched(frequencies, config))
+    return frequencies
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from llmtrain.config.families import FALLBACK_FAMILY, FAMILIES, family_named
 from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.validation import parse_model_config, to_plain
 from llmtrain.errors import InputError
 from llmtrain.models.hf.rope import with_context_length
 from llmtrain.models.weights.base import Published, Tensors, Weights, tensors_in_folder, unwrapped
@@ -41,7 +42,7 @@ class PublishedFormat:
         return None
 
     def write(self, weights: Weights) -> Published:
-        return Published(self.NAME, weights.tensors, weights.config.architecture())
+        return Published(self.NAME, weights.tensors, to_plain(weights.config))
 
     def writers(self) -> dict[str, Callable[[Weights], Published]]:
         """The writer for each value of `--format`."""
@@ -80,6 +81,10 @@ def read_published(path: Path, family: str | None = None) -> Weights:
     for name in FAMILIES:
         if weights := format_of(name).read_by_shapes(path, settings, tensors):
             return weights
+    if settings and "family" in settings and "model_type" not in settings:  # See `PublishedFormat.write`.
+        return Weights(
+            path, parse_model_config(settings), tensors, base_files=cache(partial(BaseFiles.from_folder, path))
+        )
     config = published_architecture(path, family)
     weights = format_of(config.family).read(path, config, Published(config.family, tensors, settings))
     return replace(weights, base_files=cache(partial(BaseFiles.from_folder, path)))

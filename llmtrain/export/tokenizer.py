@@ -28,6 +28,7 @@ class ExportedTokenizer:
         self.original = tokenizer
         defaults = defaults or InferenceDefaults.for_external_model(tokenizer)
         is_fine_tuned = defaults.template != "auto"
+        self.has_builtin_template = is_fine_tuned and defaults.template != "tokenizer"
         self._template = ChatTemplate(defaults.applied_to(DataConfig()), tokenizer) if is_fine_tuned else None
         self._tokenizer = self._template.tokenizer if self._template and defaults.template == "tokenizer" else tokenizer
         self.start_id = next(iter(self._tokenizer.start_ids()), None) if defaults.start_token else None

@@ -3,18 +3,27 @@
 import json
 import random
 import unicodedata
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-import llmtrain
 from llmtrain.cli import main
-from llmtrain.config.validation import parse_model_config, to_plain
+from llmtrain.config.data import DataConfig
+from llmtrain.config.validation import parse_model_config
+from llmtrain.data.chat.template import ChatTemplate
+from llmtrain.data.sft.conversations import Conversation
+from llmtrain.errors import InputError
+from llmtrain.export.gguf.writer import export_gguf
 from llmtrain.inference.generation import generate_ids
+from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.models import build_model
+from llmtrain.models.weights.base import Weights
+from llmtrain.storage.tensor_files import LazyTensor
+from llmtrain.tokenizers import load_tokenizer
+from tests.chat_tokenizers import LINES, chat_tokenizer, plain_template, sentencepiece_model
+from tests.export import llama_cpp
+from tests.helpers import GOLDEN, hub_folder, outside_data, train
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +39,9 @@ MODELS = {
     "mistral": {"sliding_window": 7, "rope_theta": 500, "tie_embeddings": True},
     "ministral": {"sliding_window": 7, "full_attention_layers": [0]},
     "qwen2": {"qkv_bias": True, "model_type": "qwen2", "rope_scaling": "linear", "rope_factor": 2},
-    "qwen2-window": YARN | {"qkv_bias": True, "model_type": "qwen2", "sliding_window": 7},
+    "qwen2-window": {"qkv_bias": True, "model_type": "qwen2", "sliding_window": 7},
     "qwen3": QWEN3 | YARN | {"rope_attention_factor": 1.3, "qkv_bias": True, "tie_embeddings": True},
-    "olmo2": YARN | {"qk_norm": "all_heads", "post_norm": True, "qkv_bias": True, "tie_embeddings": True},
+    "olmo2": YARN | {"qk_norm": "all_heads", "post_norm": True, "tie_embeddings": True},
     "mixtral": MIXTURE,
     "qwen2-moe": MIXTURE | {"qkv_bias": True, "shared_experts": 2, "normalize_top_k": False},
     "qwen3-moe": MIXTURE | QWEN3,
@@ -49,7 +58,7 @@ TEXTS = [
 ]
 
 
-def random_model(folder, **options):
+def random_model(**options):
     """Its weights are large enough for every option to show in the logits."""
     sizes = {
         "family": "llama",
@@ -65,38 +74,34 @@ def random_model(folder, **options):
         name: model.initial_value(name, spec.shape, generator) + 0.1 * torch.randn(spec.shape, generator=generator)
         for name, spec in model.specs.items()
     }
-    Path(folder).mkdir()
-    save_file({name: value.contiguous() for name, value in weights.items()}, Path(folder, "model.safetensors"))
-    Path(folder, "config.json").write_text(json.dumps(to_plain(config)))
-    return folder
+    for name in weights.keys() & {"lm_head.weight", "head.weight", "model.embed_tokens.weight"}:
+        weights[name][256:] = 0  # Only bytes are generated.
+    tensors = {name: LazyTensor(tuple(value.shape), value.dtype, value.clone) for name, value in weights.items()}
+    return Pretrained(Weights(Path("model"), config, tensors), "model")
 
 
-def exported(model, *options):
-    assert main(["export", str(model), "out.gguf", *options]) == 0
-    return "out.gguf"
+def exported(model, tokenizer="bytes", dtype=None):
+    return export_gguf(model, Path(f"{dtype}.gguf"), load_tokenizer(tokenizer), dtype)
 
 
-def our_logits(model, ids):
-    return llmtrain.load_model(model)(torch.tensor([ids]))[0, -1].detach()
+def our_logits(model):
+    return model.load()(torch.tensor([list(TEXTS[0].encode())]))[0, -1].detach()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_our_logits_and_greedy_tokens(name):
-    file, prompt = exported(random_model("model", **MODELS[name]), "--tokenizer=bytes"), list(TEXTS[0].encode())
-    torch.testing.assert_close(llama_cpp.last_logits(file, TEXTS[0]), our_logits("model", prompt), rtol=0, atol=1e-3)
-    tokens = list(takewhile(lambda token: token < 256, generate_ids(llmtrain.load_model("model"), prompt, 16, 0, 0)))
-    assert len(tokens) > 3
-    assert llama_cpp.greedy_bytes(file, TEXTS[0], len(tokens)) == bytes(tokens)
+    file = exported(model := random_model(**MODELS[name]))
+    torch.testing.assert_close(llama_cpp.last_logits(file, TEXTS[0]), our_logits(model), rtol=0, atol=1e-3)
+    tokens = bytes(generate_ids(model.load(), list(TEXTS[0].encode()), 16, 0, 0))
+    assert llama_cpp.greedy_bytes(file, TEXTS[0], 16) == tokens.replace(b"\0", b"")  # It prints C strings.
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2-moe", "rwkv6", "rwkv7"])
 def test_smaller_types_stay_close(name):
-    model = random_model("model", **MODELS[name] | {"intermediate_size": 80})  # q8_0 cannot store rows of 80.
-    expected, sizes = our_logits(model, list(TEXTS[0].encode())), {}
+    model, sizes = random_model(**MODELS[name] | {"intermediate_size": 80}), {}  # q8_0 cannot store rows of 80.
     for dtype, tolerance in {"f32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "q8_0": 8e-2}.items():
-        assert main(["export", model, dtype, "--format=gguf", "--tokenizer=bytes", f"--dtype={dtype}"]) == 0
-        error = llama_cpp.last_logits(file := Path(dtype, "model.gguf"), TEXTS[0]) - expected
-        assert error.norm() < tolerance * expected.norm(), dtype
+        error = llama_cpp.last_logits(file := exported(model, dtype=dtype), TEXTS[0]) - our_logits(model)
+        assert error.norm() < tolerance * our_logits(model).norm(), dtype
         sizes[dtype] = file.stat().st_size
     assert sizes["f32"] > sizes["fp16"] == sizes["bf16"] > sizes["q8_0"]
 
@@ -124,14 +129,14 @@ TOKENIZERS = {
     "llama2": lambda: str(outside_data("tokenizers/llama2/tokenizer.model")),
     "telechat": lambda: str(outside_data("tokenizers/telechat_12b")),
     "neox": lambda: str(outside_data("tokenizers/neox_20b/20B_tokenizer.json")),
-    "smollm2-extended": lambda: trained_tokenizer("--vocab-size=49200", f"--extend={hub_folder(SMOLLM)}"),
+    "smollm2-extended": lambda: trained_tokenizer("--vocab-size=49170", f"--extend={hub_folder(SMOLLM)}"),
 }
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_llama_cpp_tokenises_as_we_do(name):
     tokenizer = load_tokenizer(path := TOKENIZERS[name]())
-    file = exported(random_model("model", hidden_size=8), f"--tokenizer={path}")
+    file = exported(random_model(hidden_size=8), path)
     rng, end = random.Random(0), tokenizer.token_strings()[tokenizer.eod_id]
     words = [tokenizer.decode([number]) for number in rng.choices(range(tokenizer.vocab_size), k=900)]
     text = "".join([*TEXTS, *(word for word in words if not set(word) & set("\0\ufffd<")), end, "The end"])
@@ -156,7 +161,8 @@ def test_a_chat_model_gets_our_prompt_and_stops_after_its_answer(kind):
     train("run", *settings.split(), "train.steps=60", "train.global_batch_size=2", "optimizer.lr=5e-3", "eval.every=0")
     pretrained = open_pretrained("run")
     template = ChatTemplate(pretrained.defaults.applied_to(DataConfig()), pretrained.tokenizer())
-    with llama_cpp.served(exported("run")) as post:
+    assert main(["export", "run", "out", "--format=gguf"]) == 0
+    with llama_cpp.served("out/model.gguf") as post:
         reply = post("v1/chat/completions", messages=asked, temperature=0, max_tokens=40)
         assert reply["choices"][0]["message"]["content"].strip() == "At nine."
         assert reply["choices"][0]["finish_reason"] == "stop"
@@ -172,12 +178,6 @@ def test_what_llama_cpp_cannot_run_is_refused_by_name(bases, capsys):
         (bases["rwkv5"], "", "RWKV-5"),
         (bases["hf"], "", "a gpt2 model that runs as model=hf"),
         (bases["qwen3"], "", "a qwen3 model with model.sliding_window=9"),
-        (
-            random_model("a", **MODELS["qwen2-moe"] | {"normalize_top_k": True}),
-            "--tokenizer=bytes",
-            "normalize_top_k=true",
-        ),
-        (random_model("b", **MODELS["rwkv7"] | {"num_heads": 8}), "--tokenizer=bytes", "heads of 16"),
         (GOLDEN / "llama-mha", "", "has no tokenizer"),
         (bases["llama"], f"--tokenizer={unigram}", "Unigram"),
         (bases["llama"], f"--tokenizer={own_sentencepiece()}", "normalises case or white space"),
@@ -192,3 +192,13 @@ def test_what_llama_cpp_cannot_run_is_refused_by_name(bases, capsys):
         assert main(["export", str(model), "out.gguf", *flags.split()]) == 2
         assert cause in capsys.readouterr().err
         assert not list(Path().glob("*out.gguf*"))
+    for name, changes, cause in [
+        ("qwen2-moe", {"normalize_top_k": True}, "normalize_top_k=true"),
+        ("qwen3-moe", {"dense_layers": [1]}, "dense_layers"),
+        ("qwen3", {"rope_ramp": [1, 8]}, "rope_ramp"),
+        ("olmo2", {"qkv_bias": True}, "qkv_bias"),
+        ("mistral", YARN, "rope_scaling|sliding_window"),
+        ("rwkv7", {"num_heads": 8}, "heads of 16"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            exported(random_model(**MODELS[name] | changes))

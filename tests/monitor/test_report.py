@@ -7,7 +7,7 @@ import pytest
 
 from llmtrain.cli import main
 from llmtrain.monitor.events import log_event
-from tests.helpers import train
+from tests.helpers import curve, train
 
 
 class Page(HTMLParser):
@@ -51,3 +51,25 @@ def test_long_damaged_log_gives_a_small_page_that_keeps_its_spike():
     (loss,) = Page("out/page.html").paths("line")
     assert len(set(re.findall(r",([\d.]+)", loss))) == 2
     assert main(["report", "nowhere"]) == 2
+
+
+def test_a_sweep_ends_with_a_ranking_and_its_report_plots_the_loss_against_what_was_swept(capsys):
+    sweep = ["optimizer.lr=1e-3,1e-2,1e-4", "optimizer=adamw,muon", "run.name=sweep", "train.steps=3"]
+    assert main(["--multirun", "+debug=tiny", *sweep]) == 0
+    header, *rows, advice = capsys.readouterr().out.splitlines()[-8:]
+    assert header.split() == ["Rank", "Final", "validation", "loss", "optimizer.lr", "optimizer.name", "Run"]
+    losses = {str(run): curve(run, "val_loss")[-1] for run in Path("runs/sweep").iterdir()}
+    assert [row.split()[-1] for row in rows] == sorted(losses, key=losses.get)
+    assert [row.split()[:2] for row in rows] == [[f"{n}", f"{x:.4f}"] for n, x in enumerate(sorted(losses.values()), 1)]
+    assert advice.endswith("llmtrain report runs/sweep")
+
+    train("runs/sweep/<b>", "train.stop_at=1")
+    assert main(["report", "runs/sweep"]) == 0
+    assert "none: it ends at step 1" in capsys.readouterr().out.splitlines()[-2]
+    page = Path("runs/sweep/report.html").read_text()
+    chart = page.partition("loss by optimizer.lr</h2>")[2].partition("</section>")[0]
+    assert re.findall(r'"middle">([^<]*)', chart) == ["0.0001", "0.001", "0.003", "0.01"]
+    assert chart.count('class="line') == 2
+    heights = [float(y) for y in re.findall(r'class="dot"[^>]*,([\d.]+)h0', chart)]
+    assert len(heights) == 6
+    assert "<b>" not in page

@@ -27,11 +27,11 @@ _FIXED: dict[str, dict[str, Any]] = {
     "llama": _PRE_NORM | _FULL | _ALL_ROUTED | {"qk_norm": "none", "shared_experts": 0, "normalize_top_k": True},
     "qwen2": _DENSE | _PRE_NORM | _FULL | _NO_BIASES | {"qk_norm": "none"},
     "qwen3": _DENSE | _PRE_NORM | _FULL | _NO_BIASES | {"qk_norm": "head"},
-    "olmo2": _DENSE | _FULL | _NO_BIASES | {"qk_norm": "all_heads", "post_norm": True},
+    "olmo2": _DENSE | _FULL | _NO_BIASES | {"qk_norm": "all_heads", "post_norm": True, "qkv_bias": False},
     "qwen2moe": _FULL | _NO_BIASES | _ALL_ROUTED | {"qk_norm": "none", "normalize_top_k": False},
     "qwen3moe": _FULL | _NO_BIASES | _ALL_ROUTED | {"qk_norm": "head", "normalize_top_k": True},
     "glm4moe": _FULL | _NO_BIASES,
-    "mimo2": _DENSE | _PRE_NORM | _NO_BIASES | {"qk_norm": "none"},
+    "mimo2": _DENSE | _PRE_NORM | _NO_BIASES | {"qk_norm": "none", "rope_scaling": "none"},
 }
 # By `model_type`, the usual one first. Of those with Mistral's blocks, only mimo2 applies a sliding window.
 _CANDIDATES = {
@@ -93,12 +93,26 @@ def convert_decoder(weights: Weights, context: int) -> GgufModel:
     if config.num_experts:
         _add_experts(model, config)
     if config.sliding_window:
-        model.settings["attention.sliding_window"] = config.sliding_window
-        model.settings["attention.sliding_window_pattern"] = [
-            bool(config.window_of(n)) for n in range(config.num_layers)
-        ]
-        model.settings.update({"rope.freq_base_swa": config.rope_theta, "expert_feed_forward_length": 0})
+        _add_windows(model, config)
     return model
+
+
+def _add_windows(model: GgufModel, config: DecoderConfig) -> None:
+    has_window = [bool(config.window_of(layer)) for layer in range(config.num_layers)]
+    if all(has_window):  # llama.cpp needs one block with full attention, so add one that changes nothing.
+        for name, tensor in list(model.tensors.items()):
+            if name.startswith("blk.0."):
+                model.tensors[f"blk.{len(has_window)}{name[5:]}"] = LazyTensor.zeros(tensor.shape, tensor.dtype)
+        has_window.append(False)
+    model.settings.update(
+        {
+            "block_count": len(has_window),
+            "attention.sliding_window": config.sliding_window,
+            "attention.sliding_window_pattern": has_window,
+            "rope.freq_base_swa": config.rope_theta,
+            "expert_feed_forward_length": 0,
+        }
+    )
 
 
 def _architecture(config: DecoderConfig) -> str:

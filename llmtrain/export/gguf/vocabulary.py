@@ -28,6 +28,8 @@ _PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     (_TEKKEN,): "tekken",
 }
 _ASCII_PROBE, _UNICODE_PROBE = "Two  spaces,\ta Tab\nand 12.", "cafe\u0301 \uff21"
+# llama.cpp moves the system message into the first question unless it sees the template read that message directly.
+_READS_CONTENTS = "{%- for message in messages if message.content %}{%- endfor %}\n"
 _STOP_KEYS = ("eos", "eot", "eom")
 
 
@@ -58,7 +60,8 @@ def add_vocabulary(writer: Any, exported: ExportedTokenizer, size: int, stop_ids
     writer.add_token_types(types)
     _add_special_tokens(writer, exported, stop_ids)
     if templates := tokenizer.chat_templates:
-        writer.add_chat_template([{"name": name, "template": source} for name, source in templates.items()])
+        opening = _READS_CONTENTS if exported.has_builtin_template else ""
+        writer.add_chat_template([{"name": name, "template": opening + source} for name, source in templates.items()])
 
 
 def _add_special_tokens(writer: Any, exported: ExportedTokenizer, stop_ids: Sequence[int]) -> None:

@@ -19,7 +19,7 @@ case "$1" in
     python - "${@:2}" > /build/requirements.txt <<'PYTHON'
 import sys, tomllib
 project = tomllib.load(open("/build/pyproject.toml", "rb"))["project"]
-extras = (project["optional-dependencies"][name] for name in ["clean", "tensorboard", *sys.argv[1:]])
+extras = (project["optional-dependencies"][name] for name in ["clean", "eval", "gguf", "tensorboard", *sys.argv[1:]])
 print(*sum(extras, project["dependencies"]), sep="\n")
 PYTHON
     grep -v '^deepspeed' /build/requirements.txt > /build/others.txt

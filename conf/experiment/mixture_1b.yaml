@@ -1,6 +1,6 @@
 # @package _global_
 # A small mixture of experts that exports as Qwen3-MoE: with a vocabulary of 32,000, it has 1.3B parameters, of which
-# 0.3B are active. Add data.path, and data.tokenizer if the data is text.
+# 0.25B are active. Add data.path, and data.tokenizer if the data is text.
 defaults:
   - override /model: qwen3_moe_tiny
   - override /optimizer: adamw

@@ -36,6 +36,8 @@ def run_locally(job: Job, workers: int) -> None:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", __name__, str(job.output), str(workers)]
     log_folder(job.output).mkdir(exist_ok=True)
+    completions = {step: log_folder(job.output) / step / "completions" for step in job.steps}
+    done_before = {step: len(safe_glob(folder, "*")) for step, folder in completions.items()}
     with (
         (log_folder(job.output) / "executor.log").open("ab") as log,
         subprocess.Popen(
@@ -44,7 +46,7 @@ def run_locally(job: Job, workers: int) -> None:
     ):
         try:
             for step, tasks in job.steps.items():
-                _show_progress(process, _TITLES[step], log_folder(job.output) / step / "completions", tasks)
+                _show_progress(process, _TITLES[step], completions[step], done_before[step], tasks)
             process.wait()
         finally:
             with suppress(ProcessLookupError):
@@ -56,9 +58,8 @@ def run_locally(job: Job, workers: int) -> None:
             raise Failure(f"{_KILLED} The log is {log.name}.")
 
 
-def _show_progress(process: subprocess.Popen[bytes], title: str, completions: Path, tasks: int) -> None:
+def _show_progress(process: subprocess.Popen[bytes], title: str, completions: Path, done: int, tasks: int) -> None:
     """Return when the step is complete or the process has ended. Show a bar on a terminal, or else log each tenth."""
-    done = len(safe_glob(completions, "*"))
     if done == tasks or process.returncode:
         return
     with tqdm(desc=title, total=tasks, initial=done, unit="task", leave=False, disable=None) as bar:

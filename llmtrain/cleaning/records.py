@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from backports import zstd
 from pydantic_core import to_jsonable_python
 
+from llmtrain.data.readers.documents import ORIGIN_FIELD
 from llmtrain.data.readers.inputs import InputFile
-from llmtrain.data.sources.cleaned import ORIGIN_FIELD, Origin
+from llmtrain.data.sources.cleaned import Origin
 
 UNITS = ("line", "row", "record", "document")
 _BUFFER = 1 << 18

@@ -8,6 +8,7 @@ from llmtrain.data.batches import BatchLayout
 from llmtrain.engine.base import Backend, Transfer
 from llmtrain.models.base import LanguageModel
 from llmtrain.sizing.memory import Cluster
+from llmtrain.system.console import format_count
 from llmtrain.system.hardware import GPUS
 
 _ASSUMED_GPU = "h100"
@@ -72,7 +73,7 @@ class CostModel:
             f"Each {device} peaks at {self.peak_flops / 1e12:.3g} TFLOP/s, and reaches {_COMPUTE_EFFICIENCY:.0%} "
             f"of that on large micro-batches and half as much at {_TOKENS_FOR_HALF_SPEED} tokens per device.",
             f"A recomputed block costs a third more, and an uncompiled model {_UNCOMPILED_SLOWDOWN - 1:.0%} more.",
-            f"A node has {cluster.ranks_per_node} devices, linked at {self.link / 1e9:g} GB/s, and "
+            f"A node has {format_count(cluster.ranks_per_node, 'device')}, linked at {self.link / 1e9:g} GB/s, and "
             f"{self._network_gbps:g} Gbit/s of network. Transfers reach {_LINK_EFFICIENCY:.0%} of that, and offloading "
             f"{_HOST_BANDWIDTH / 1e9:g} GB/s.",
             f"A message takes {_LATENCY_IN_NODE * 1e6:g} microseconds in a node, and {_LATENCY_BETWEEN_NODES * 1e6:g} "

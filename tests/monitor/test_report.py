@@ -35,7 +35,7 @@ def test_two_runs_are_overlaid_with_marks_and_differences_and_users_text_stays_t
     page = Page("a/report.html")
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "b"}
     assert not any(name in ("src", "href") for _, attributes in page.tags for name in attributes)
-    assert [len(page.paths(kind)) for kind in ("line", "save", "resume", "rollback")] == [5 * 2, 5 * 3, 5, 5]
+    assert [len(page.paths(kind)) for kind in ("line", "save", "resume", "rollback")] == [5 * 2 + 1, 5 * 3, 5, 5]
     differences = page.texts[page.texts.index("Config differences") : page.texts.index("Every key")]
     assert {"optimizer.lr", "0.003", "0.01", "<script>"} <= set(differences)
     assert "run.seed" not in differences

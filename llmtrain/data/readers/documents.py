@@ -20,6 +20,8 @@ Item = TypeVar("Item")
 IGNORED = "ignored:"
 """The prefix of the keys under which `Notes` counts the fields that were not read."""
 MAX_IGNORED_FIELDS = 64
+ORIGIN_FIELD = "llmtrain_origin"
+"""`clean` adds this field to each record, and `trace` reads it."""
 _TEXT_FIELDS = ("text", "content")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -55,7 +57,7 @@ class Notes:
 
     def ignore(self, fields: Iterable[str], where: str, limit: int | None = MAX_IGNORED_FIELDS) -> None:
         for name in fields:
-            if limit is None or len(self.counts) < limit:
+            if name != ORIGIN_FIELD and (limit is None or len(self.counts) < limit):
                 self.count(IGNORED + name, where)
 
     def fix_surrogates(self, text: str, where: str) -> str:

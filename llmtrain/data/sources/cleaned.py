@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.data.readers.decoding import open_decompressed
+from llmtrain.data.readers.documents import ORIGIN_FIELD
 from llmtrain.errors import InputError
 from llmtrain.system.console import logger
 
@@ -18,7 +19,6 @@ SUMMARY = f"{STATE}/summary.json"
 REPORT = "report.html"
 SHARD = re.compile(r"clean-\d{5}-[0-9a-f]{8}\.jsonl\.gz")
 """A shard's name ends in its checksum, so that `trace` never takes a later cleaning for the one that was trained on."""
-ORIGIN_FIELD = "llmtrain_origin"
 
 Origin = dict[str, Any]
 """A `file`, and the `line`, `row`, `record` or `document` in it, counted from 1."""

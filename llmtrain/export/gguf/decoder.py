@@ -31,7 +31,7 @@ _FIXED: dict[str, dict[str, Any]] = {
     "qwen2moe": _FULL | _NO_BIASES | _ALL_ROUTED | {"qk_norm": "none", "normalize_top_k": False},
     "qwen3moe": _FULL | _NO_BIASES | _ALL_ROUTED | {"qk_norm": "head", "normalize_top_k": True},
     "glm4moe": _FULL | _NO_BIASES,
-    "mimo2": _DENSE | _PRE_NORM | _NO_BIASES | {"qk_norm": "none", "rope_scaling": "none"},
+    "mimo2": _DENSE | _PRE_NORM | _NO_BIASES | {"qk_norm": "none", "qkv_bias": False, "rope_scaling": "none"},
 }
 # By `model_type`, the usual one first. Of those with Mistral's blocks, only mimo2 applies a sliding window.
 _CANDIDATES = {

@@ -20,6 +20,8 @@ from llmtrain.models.weights.base_files import CONFIG, BaseFiles
 from llmtrain.storage.files import read_json_object
 from llmtrain.storage.tensor_files import open_tensors
 
+_FORMAT_VERSION = 1
+
 
 class PublishedFormat:
     """How one family's weights are published. This base class, which plug-ins get, keeps our tensor names."""
@@ -42,7 +44,7 @@ class PublishedFormat:
         return None
 
     def write(self, weights: Weights) -> Published:
-        return Published(self.NAME, weights.tensors, to_plain(weights.config))
+        return Published(self.NAME, weights.tensors, {"format_version": _FORMAT_VERSION} | to_plain(weights.config))
 
     def writers(self) -> dict[str, Callable[[Weights], Published]]:
         """The writer for each value of `--format`."""
@@ -82,6 +84,8 @@ def read_published(path: Path, family: str | None = None) -> Weights:
         if weights := format_of(name).read_by_shapes(path, settings, tensors):
             return weights
     if settings and "family" in settings and "model_type" not in settings:  # See `PublishedFormat.write`.
+        if settings.get("format_version") not in (None, _FORMAT_VERSION):
+            raise InputError(f"{path / CONFIG} is newer than format {_FORMAT_VERSION}. Upgrade llmtrain.")
         return Weights(
             path, parse_model_config(settings), tensors, base_files=cache(partial(BaseFiles.from_folder, path))
         )

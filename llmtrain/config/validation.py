@@ -15,6 +15,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from llmtrain.config.data import DataConfig, listed
 from llmtrain.config.families import family_named
 from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.schema import Config, TrainConfig
 from llmtrain.errors import InputError, did_you_mean
 
@@ -85,7 +86,17 @@ def check_combination(config: Config) -> None:
         if "/" in value or len(value.encode(errors="replace")) > 180:
             raise InputError(f"{key}={value} is part of file names, so it needs to be short and have no '/'.")
     if config.model.init_from is None:
-        config.model.completed().exportable()
+        model = config.model.completed().exportable()
+        if (
+            isinstance(model, DecoderConfig)
+            and model.num_experts
+            and model.experts_per_token == 1
+            and model.normalize_top_k
+        ):
+            raise InputError(
+                "With model.experts_per_token=1, a normalised score is always 1, so the router could not learn. "
+                "Set model.normalize_top_k=false."
+            )
     check_data(config.data)
     if config.scheduler.name == "exponential" and config.scheduler.min_lr == 0:
         raise InputError("scheduler=exponential never reaches 0. Set scheduler.min_lr above 0.")

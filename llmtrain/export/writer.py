@@ -51,7 +51,7 @@ def export(
 
 def file_for(out: Path, *suffixes: str) -> Path:
     """A path that does not name such a file is taken for its folder."""
-    return (out / f"model{suffixes[0]}" if out.is_dir() or out.suffix not in suffixes else out).resolve()
+    return (out / f"model{suffixes[0]}" if out.is_dir() or out.suffix.lower() not in suffixes else out).resolve()
 
 
 def write_folder(
@@ -103,6 +103,12 @@ def _adapter(pretrained: Pretrained) -> Published:
         layer, _, leaf = name.rpartition(".")
         wrapper = ".base_layer" if layer in layers else ""
         tensors[f"base_model.model.{layer}{wrapper}.{leaf}"] = tensor
+    if pretrained.base and pretrained.base.weights.config.vocab_size < config.vocab_size:
+        logger.warning(f"Call resize_token_embeddings({config.vocab_size}) on the base before peft loads this adapter.")
+    if whole := [name for name in theirs if ".lora_" not in name and not name.endswith(".bias")]:
+        logger.info(
+            f"The adapter also replaces whole tensors, such as {whole[0]}. peft loads those, but never saves them."
+        )
     # If the base is a checkpoint, name it as the user did: its run's retention may delete the checkpoint's own folder.
     base = pretrained.base.name if pretrained.base and pretrained.base.checkpoint else lora.base.name
     settings = {
@@ -127,6 +133,8 @@ def cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
             raise InputError(f"{name} has values that are too large for {dtype}. Use --dtype bf16 or fp32.")
         return cast
 
+    if name.endswith("e_score_correction_bias"):  # Rounding it would route tokens to other experts.
+        dtype = torch.float32
     return LazyTensor(tensor.shape, dtype, read) if tensor.dtype.is_floating_point else tensor
 
 

@@ -108,14 +108,8 @@ class Adapter(TemplateLM):
         return [texts[number] for number in range(len(requests))]
 
     def _continued(self, task: str, prompts: list[str], settings: dict[str, Any]) -> list[str]:
-        settings = dict(normalize_gen_kwargs(settings))
-        until, count = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
-        sampling = _sampling(task, settings)
-        if (room := self._window.tokens - count) < 1:
-            raise InputError(
-                f"The task {task} generates up to {count} tokens, and the model reads {self._window.tokens} at once. "
-                f"Raise {self._window.key}."
-            )
+        until, count, sampling = generation_settings(task, settings, self._window)
+        room = self._window.tokens - count
         ids = [self.tok_encode(prompt) or [self._prefix_id] for prompt in prompts]
         self.truncated += sum(len(prompt) > room for prompt in ids)
 
@@ -127,7 +121,15 @@ class Adapter(TemplateLM):
         return [postprocess_generated_text(text, until, None) for text in self._tokenizer.backend.decode_batch(answers)]
 
 
-def _sampling(task: str, settings: dict[str, Any]) -> Sampling:
+def generation_settings(task: str, given: dict[str, Any], window: Window) -> tuple[list[str], int, Sampling]:
+    """Return a task's stop strings, its most new tokens, and its sampling."""
+    settings = dict(normalize_gen_kwargs(given))
+    until, count = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+    if count >= window.tokens:
+        raise InputError(
+            f"The task {task} generates up to {count} tokens, and the model reads {window.tokens} at once. "
+            f"Raise {window.key}."
+        )
     neutral = {"num_beams": 1, "repetition_penalty": 1.0}
     for key, value in settings.items():
         if key not in ("do_sample", "temperature", "top_k", "top_p") and value not in (None, neutral.get(key)):
@@ -136,4 +138,4 @@ def _sampling(task: str, settings: dict[str, Any]) -> Sampling:
                 "Export the model, and run lm-eval on that."
             )
     temperature = float(settings.get("temperature", 1.0)) if settings["do_sample"] else 0.0
-    return Sampling(temperature, max(settings.get("top_k") or 0, 0), settings.get("top_p") or 1.0)
+    return until, count, Sampling(temperature, max(settings.get("top_k") or 0, 0), settings.get("top_p") or 1.0)

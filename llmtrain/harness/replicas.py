@@ -31,24 +31,28 @@ _CACHED_TOKENS_PER_BATCH = 16384
 _LEAST_GENERATION_FILL = 0.5  # A step costs little more for a larger batch, so accept more padding.
 
 
+def window_of(pretrained: Pretrained, seq_len: int | None) -> Window:
+    tokens = seq_len or pretrained.context_length() or max(pretrained.weights.base_files().seq_len, _USUAL_WINDOW)
+    return Window(tokens, "--seq-len")
+
+
 def score_on_tasks(
     pretrained: Pretrained,
     tokenizer: Tokenizer,
     tasks: Tasks,
     dtype: str,
     devices: str | None,
-    seq_len: int | None,
+    window: Window,
     batch_size: int | None,
 ) -> TaskScores:
     """`devices` is a list with commas; by default every GPU, or else the CPU."""
     base, exported = pretrained.weights.base_files(), ExportedTokenizer(tokenizer, pretrained.defaults, {})
-    window = seq_len or pretrained.context_length() or max(base.seq_len, _USUAL_WINDOW)
     names = devices.split(",") if devices else [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     models = [pretrained.load(dtype, name) for name in names or ["cpu"]]
-    models[0].check_run(RunOptions(next(models[0].parameters()).device, window, False))
+    models[0].check_run(RunOptions(next(models[0].parameters()).device, window.tokens, False))
     replicas = _Replicas(models, batch_size, ids_in(base.settings(GENERATION).get("suppress_tokens")))
     stop_ids = [*inherited_stop_ids(base, tokenizer), *exported.stop_ids]
-    adapter = Adapter(exported.as_loaded, models[0].config.vocab_size, Window(window, "--seq-len"), stop_ids)
+    adapter = Adapter(exported.as_loaded, models[0].config.vocab_size, window, stop_ids)
     adapter.score, adapter.generate = replicas.score, replicas.generate
     try:
         scores = tasks.run(adapter, with_errors=True)
@@ -56,7 +60,7 @@ def score_on_tasks(
         raise Failure("The GPU is out of memory. Try --dtype bf16, or lower --batch-size or --seq-len.") from None
     if adapter.truncated:
         logger.warning(
-            f"{adapter.truncated:,} prompts lost their beginning, since {pretrained.name} reads {window:,} tokens."
+            f"{adapter.truncated:,} prompts lost their beginning, since {pretrained.name} reads {window.tokens:,} tokens."
         )
     return scores
 
@@ -73,7 +77,7 @@ class _Replicas:
             batch.add_up(model.score(*(tensor.to(device) for tensor in batch.tensors())), totals)
 
         tokens = _TOKENS_PER_BATCH["cuda" if next(self._models[0].parameters()).is_cuda else "cpu"]
-        self._for_each(run, request_batches(requests, tokens, self._batch_size))
+        self._for_each(run, request_batches(requests, tokens, self._batch_size, self._models[0].padding_limit()))
         if totals.isnan().any():
             raise Failure("The model's logits are not finite. In half precision, try --dtype fp32.")
         return as_answers(totals)

@@ -1,5 +1,6 @@
 """Log-likelihood requests as batches for `LanguageModel.score`, and their answers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,13 +56,16 @@ class RequestBatch:
                 yield number, row, slice(start, end)
 
 
-def request_batches(requests: Sequence[Request], tokens: int, batch_size: int | None = None) -> list[RequestBatch]:
-    """Batches of about `tokens` tokens, or else of `batch_size` sequences."""
+def request_batches(
+    requests: Sequence[Request], tokens: int, batch_size: int | None = None, padding_limit: float = math.inf
+) -> list[RequestBatch]:
+    """Batches of about `tokens` tokens, or else of `batch_size` sequences. None is padded beyond `padding_limit`."""
     sharing = defaultdict(list)
     for number, request in enumerate(requests):
         if request.scored:
             sharing[request.tokens[:-1]].append(number)
-    groups = by_length(list(sharing), len, tokens, batch_size)
+    groups = by_length([ids for ids in sharing if len(ids) > padding_limit], len, tokens, batch_size, fill=1)
+    groups += by_length([ids for ids in sharing if len(ids) <= padding_limit], len, tokens, batch_size)
     return [RequestBatch(requests, [sharing[ids] for ids in group]) for group in groups]
 
 

@@ -1,5 +1,6 @@
 """The interface that the training loop, the engines and generation use for every model family."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -97,6 +98,10 @@ class LanguageModel(nn.Module, ABC):
     def position_limit(self) -> int | None:
         """The longest sequence that the model can take, if there is one."""
         return None
+
+    def padding_limit(self) -> float:
+        """Padding a sequence beyond this length changes its results, since RoPE then follows the length."""
+        return math.inf
 
     def new_cache(self, capacity: int) -> Any:
         """Empty state for generating up to `capacity` tokens, prompt included."""

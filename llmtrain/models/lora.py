@@ -135,6 +135,8 @@ def _matching(key: str, parts: list[str], names: list[str], model: LanguageModel
         if not matches:
             known = list(dict.fromkeys(re.sub(r".*\.\d+\.", "", name) for name in theirs.values()))
             hint = did_you_mean(part, [*known, *(name.rpartition(".")[2] for name in known)])
+            if model.config.expert_layers and key == "lora.targets":
+                hint += " Routed experts get no adapters, but lora.also_train=[experts] trains them."
             raise InputError(f"{key} has {part}, which matches nothing.{hint} This model has: {', '.join(known)}.")
         found |= matches
     return [name for name in names if name in found]

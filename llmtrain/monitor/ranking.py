@@ -1,14 +1,16 @@
 """Ranks the runs of a sweep by their final loss, beside the settings in which they differ."""
 
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from llmtrain.config.validation import flatten
 from llmtrain.monitor.events import read_events, read_lines
 from llmtrain.monitor.metrics import METRICS_FILE
+from llmtrain.system.console import table
 
 _NAMES = ("run.dir", "run.name", "run.job_id")
 
@@ -20,22 +22,35 @@ class Entry:
     typed: list[str]
     """The keys on its command line."""
     step: int
+    steps: int
     last_line: dict[str, Any]
     """The metrics of the run's last step; empty if it has not got there."""
+    scored_on: tuple[str, str]
+    """The fingerprints of its tokenizer and of its validation data."""
 
     @staticmethod
     def read(folder: Path) -> "Entry":
         start = (read_events(folder, "start") or [{}])[-1]
-        lines = list(read_lines(folder / METRICS_FILE))
+        lines, config, data = (
+            list(read_lines(folder / METRICS_FILE)),
+            flatten(start.get("config", {})),
+            start.get("data", {}),
+        )
         step = max((line["step"] for line in lines), default=0)
-        last = {key: value for line in lines if line["step"] == start.get("steps", step) for key, value in line.items()}
+        end = min(steps := start.get("steps", step), config.get("train.stop_at") or math.inf)
+        last = {key: value for line in lines if line["step"] == end for key, value in line.items()}
         typed = [argument.partition("=")[0].lstrip("+~") for argument in start.get("command", [])]
-        return Entry(folder, flatten(start.get("config", {})), typed, step, last)
+        return Entry(
+            folder, config, typed, step, steps, last, (str(data.get("tokenizer")), str(data.get("validation")))
+        )
 
 
 class Ranking:
     def __init__(self, folders: Sequence[Path]) -> None:
         entries = list(map(Entry.read, folders))
+        # If all runs have a `train.stop_at`, that is their end. Otherwise a run that stopped has not finished.
+        if not all(entry.config.get("train.stop_at") for entry in entries):
+            entries = [replace(one, last_line={}) if one.step < one.steps else one for one in entries]
         has_validation = all("val_loss" in entry.last_line for entry in entries if entry.last_line)
         self._key, self.title = ("val_loss", "Final validation loss") if has_validation else ("loss", "Final loss")
         self.entries = sorted(entries, key=lambda entry: (self.loss(entry) is None, self.loss(entry) or 0))
@@ -49,9 +64,20 @@ class Ranking:
         rows = [["Rank", self.title, *self.swept, "Run"]]
         for rank, entry in enumerate(self.entries, start=1):
             loss = self.loss(entry)
-            result = ["", f"none: it ends at step {entry.step:,}"] if loss is None else [str(rank), f"{loss:.4f}"]
+            missing = "not finite" if entry.last_line else f"none: it ends at step {entry.step:,}"
+            result = ["", missing] if loss is None else [str(rank), f"{loss:.4f}"]
             rows.append([*result, *(format_value(entry.config.get(key, "")) for key in self.swept), str(entry.folder)])
         return rows
+
+    @property
+    def caveat(self) -> str:
+        tokenizers, validation = map(set, zip(*(entry.scored_on for entry in self.entries), strict=True))
+        if len(tokenizers) > 1:
+            return "The runs have different tokenizers, so compare their bits per byte with `llmtrain eval --data`."
+        return "The runs have different validation data, so compare them with `llmtrain eval`." * (len(validation) > 1)
+
+    def as_text(self) -> str:
+        return f"{table(self.rows())}\n{self.caveat}".strip()
 
 
 def format_value(value: Any) -> str:

@@ -123,7 +123,8 @@ def _ranking(ranking: Ranking) -> str:
     charts = [
         f"<section><h2>{ranking.title} by {escape(key)}</h2>{_loss_by(key, ranking)}</section>" for key in ranking.swept
     ]
-    return f'<h2>Ranking</h2>{_table(headers, rows)}<div class="charts">{"".join(charts)}</div><h2>Runs</h2>'
+    caveat = ranking.caveat and f"<p>{escape(ranking.caveat)}</p>"
+    return f'<h2>Ranking</h2>{_table(headers, rows)}{caveat}<div class="charts">{"".join(charts)}</div><h2>Runs</h2>'
 
 
 def _loss_by(key: str, ranking: Ranking) -> str:

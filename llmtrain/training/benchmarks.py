@@ -56,10 +56,17 @@ class Benchmarks:
 
 class Scorer:
     def __init__(
-        self, benchmarks: Benchmarks, engine: Engine, world: World, data_parallel: Axis, micro_batch_tokens: int
+        self,
+        benchmarks: Benchmarks,
+        engine: Engine,
+        world: World,
+        data_parallel: Axis,
+        tokens: int,
+        padding_limit: float,
     ) -> None:
+        """`tokens` is the size of a training micro-batch, so the memory suffices."""
         self._benchmarks, self._engine, self._world = benchmarks, engine, world
-        batches = request_batches(benchmarks.requests, micro_batch_tokens)
+        batches = request_batches(benchmarks.requests, tokens, padding_limit=padding_limit)
         batches += [RequestBatch([], [])] * (-len(batches) % data_parallel.size)
         self._batches = batches[data_parallel.rank :: data_parallel.size]
 
@@ -102,7 +109,7 @@ def _load_harness(config: Config, tokenizer: Tokenizer | None) -> "tuple[Tasks, 
     tasks = Tasks(settings.tasks, settings.task_dir, settings.limit, settings.num_fewshot, runs_code=False)
     if tasks.generating:
         raise InputError(
-            f"eval.tasks has {tasks.generating[0]}, which generates text, and a run scores only log-likelihoods. "
+            f"eval.tasks has {next(iter(tasks.generating))}, which generates text, and a run scores only log-likelihoods. "
             "Remove it, and score a checkpoint with `llmtrain eval --tasks`."
         )
     exported = ExportedTokenizer(tokenizer, InferenceDefaults.from_run_config(to_plain(config)), {})

@@ -77,7 +77,7 @@ def build_trainer(
             checkpoint_bytes=size.model + size.optimizer,
             in_background=bool(config.checkpoint.background),
         )
-        tokens = run.layout.micro_batch_size * config.data.seq_len
+        limits = run.layout.micro_batch_size * config.data.seq_len, model.padding_limit()
         yield Trainer(
             config=config,
             world=world,
@@ -91,7 +91,7 @@ def build_trainer(
             probe=Probe(batches.probe(PROBE_SAMPLES), engine, world),
             stop_conditions=StopConditions(config, job.started_at, signals, lock),
             watchdog=watchdog,
-            scorer=Scorer(run.benchmarks, engine, world, data_parallel, tokens) if run.benchmarks else None,
+            scorer=Scorer(run.benchmarks, engine, world, data_parallel, *limits) if run.benchmarks else None,
         )
 
 

@@ -99,6 +99,19 @@ def test_batched_scores_and_tokens_equal_those_of_each_sequence_alone(family, ba
             assert answer == (pytest.approx(expected, abs=1e-4), number < len(prompts))
 
 
+def test_padding_never_changes_a_rope_that_follows_the_length():
+    model = llmtrain.load_model(
+        train("run", *FAMILIES["telechat"], "model.context_length=16", "train.steps=1").checkpoint
+    )
+    requests = [Request(tuple(range(length + 1)), 1) for length in (20, 19, 17, 16, 15)]
+    assert [batch.rows for batch in request_batches(requests, 99, None, model.padding_limit())] == [
+        [[0]],
+        [[1]],
+        [[2]],
+        [[3], [4]],
+    ]
+
+
 def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps():
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
@@ -135,10 +148,20 @@ def test_what_cannot_be_scored_exits_2_with_the_cause(bases, capsys, monkeypatch
     write_task("tasks", "remote", [], **asked, dataset_path="some/dataset", dataset_kwargs=None)
     write_task("tasks", "misfit", [{"a": "b"}], **asked | {"doc_to_text": "{{question}}"})
     Path("tasks/with_code.yaml").write_text("group: with_code\ntask: [choice, {task: runs_code}]")
+    Path("tasks/misspelt.yaml").write_text("group: misspelt\ntask: [choice, leter]")
+    Path("tasks/changed.yaml").write_text("group: changed\ntask: [{task: choice, num_fewshot: 1}]")
+    Path("tasks/._choice.yaml").write_bytes(b"\0\5\x16\7")
+    Path("tasks/notes.yaml").write_text("- not a task")
+    Path("script").mkdir()
+    Path("script/script.py").touch()
+    write_task("tasks", "scripted", [], **asked, dataset_path="script", dataset_kwargs=None)
     Path("broken").mkdir()
     Path("broken/a.yaml").write_text("task: [a")
     for flags, cause in {
-        "--tasks=helaswag": "no task helaswag, and no *.yaml file in tasks defines it. Did you mean hellaswag?",
+        "--tasks=helaswag": "notes.yaml",
+        "--tasks=changed --tasks=choice": "choice is named twice",
+        "--tasks=scripted": "scripts are no longer supported",
+        "--tasks=choice --num-fewshot=50": "fewer few-shot examples",
         "--tasks=with_code": "with --allow-code-execution",
         "--tasks=beams": "sets num_beams",
         "--tasks=remote": "Cannot load the task remote: Couldn't reach 'some/dataset'",
@@ -151,6 +174,9 @@ def test_what_cannot_be_scored_exits_2_with_the_cause(bases, capsys, monkeypatch
     }.items():
         assert main(["eval", str(bases["llama"]), "--task-dir=tasks", *flags.split()]) == 2
         assert cause in capsys.readouterr().err
+    Path("tasks/notes.yaml").unlink()
+    assert main(["eval", str(bases["llama"]), "--task-dir=tasks", "--tasks=hellaswag,misspelt"]) == 2
+    assert "no task leter, and no *.yaml file in tasks defines it. Did you mean letter?" in capsys.readouterr().err
     assert main(["eval", str(GOLDEN / "llama-mha"), "--tasks=choice", "--task-dir=tasks"]) == 2
     assert "has no tokenizer" in capsys.readouterr().err
     monkeypatch.setenv("HF_ALLOW_CODE_EVAL", "0")

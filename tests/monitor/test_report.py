@@ -73,3 +73,16 @@ def test_a_sweep_ends_with_a_ranking_and_its_report_plots_the_loss_against_what_
     heights = [float(y) for y in re.findall(r'class="dot"[^>]*,([\d.]+)h0', chart)]
     assert len(heights) == 6
     assert "<b>" not in page
+
+
+def test_a_ranking_names_diverged_runs_and_warns_of_losses_that_cannot_be_compared(capsys):
+    train("runs/a", "train.stop_at=2", "eval.every=2")
+    train("runs/b", "train.stop_at=2", "eval.every=2", "data.val_fraction=0.02")
+    with Path("runs/a/metrics.jsonl").open("a") as file:
+        file.write('{"step": 2, "val_loss": null}\n')
+    capsys.readouterr()
+    assert main(["report", "runs", "runs/a"]) == 0
+    _, first, second, caveat, _ = capsys.readouterr().out.splitlines()
+    assert first.split() == ["1", f"{curve('runs/b', 'val_loss')[-1]:.4f}", "0.02", "runs/b"]
+    assert second.split() == ["not", "finite", "0.01", "runs/a"]
+    assert "different validation data" in caveat

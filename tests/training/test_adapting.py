@@ -132,3 +132,40 @@ def test_an_adapter_that_would_lose_its_rotary_base_is_refused(bases, capsys):
     train("run", f"model.init_from={bases['llama']}", "lora.rank=2", "model.rope_theta=500", *STILL)
     assert main(["export", "run", "out", "--format=adapter"]) == 2
     assert "model.rope_theta=500" in capsys.readouterr().err
+
+
+def test_the_original_length_of_rope_scaling_is_never_guessed():
+    stretched = ["model.rope_scaling=yarn", "model.rope_factor=2", "train.steps=1", "eval.every=0"]
+    train("short", "train.steps=1", "eval.every=0")
+    with pytest.raises(InputError, match="states a context of 4096, but llmtrain trained it at 32"):
+        train("run", "model.init_from=short", *stretched)
+    train("long", "train.steps=1", "eval.every=0", "model.context_length=16")
+    assert main(["export", "long", "exported"]) == 0
+    for base in ("long", "exported"):
+        checkpoint = train(f"from-{base}", f"model.init_from={base}", *stretched).checkpoint
+        assert read_json(checkpoint / "config.json")["rope_original_length"] == 32
+
+
+def test_settings_that_would_not_do_what_they_say_are_refused():
+    publish("mistral", sliding_window=8)
+    for overrides, cause in {
+        "model.init_from=base data.tokenizer=bytes model.sliding_window=0": "has model.sliding_window=8",
+        "model=hf model.init_from=base data.tokenizer=bytes model.settings.rope_parameters.rope_thta=9": "mean rope_theta",
+        "model=qwen3_moe_tiny model.experts_per_token=1": "the router could not learn",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            train("run", *overrides.split())
+
+
+def test_a_tokenizer_that_moves_a_special_token_is_refused():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    for name, words in {"old": ["a", "b"], "moved": ["a", "b", "ab"]}.items():
+        backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="a"))
+        backend.pre_tokenizer = pre_tokenizers.Whitespace()
+        backend.add_special_tokens(["<|endoftext|>"])
+        backend.save(f"{name}.json")
+    Path("text.txt").write_text("a b ab " * 999)
+    train("base", "data.path=text.txt", "data.tokenizer=old.json", "train.steps=1")
+    with pytest.raises(InputError, match="id 2 is 'ab' in it"):
+        train("run", "data.path=text.txt", "data.tokenizer=moved.json", "model.init_from=base")

@@ -15,6 +15,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--last", type=positive, metavar="N", help="take the last N checkpoints of each run")
     parser.add_argument("--dtype", default="fp32", help="fp32, bf16 or fp16; fp32 by default")
     options = parser.parse_intermixed_args(arguments)
+    if options.output.suffix.lower() in (".gguf", ".pth"):
+        parser.error("--output is a folder. For such a file, run `llmtrain export` on that folder")
     if len(options.models) == 1 and not options.last:
         parser.error("Name at least two models, or a run with --last N")
 

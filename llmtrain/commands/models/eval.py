@@ -61,7 +61,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     parser.add_model_arguments(several=True)
-    add("--tasks", type=_names, metavar="A,B", help="tasks, groups or tags of lm-eval")
+    add("--tasks", type=_names, action="extend", metavar="A,B", help="tasks, groups or tags of lm-eval")
     add("--task-dir", metavar="DIR", help="a folder with your own tasks, as lm-eval's YAML files")
     add("--limit", type=positive, metavar="N", help="score only the first N examples of each task")
     add("--num-fewshot", type=count, metavar="K", help="solved examples before each question; by default the task's")
@@ -96,14 +96,20 @@ def _on_tasks(models: Models, options: argparse.Namespace) -> Results:
     from llmtrain.harness import check_installed
 
     check_installed("--tasks")
-    from llmtrain.harness.replicas import score_on_tasks
+    from llmtrain.harness.adapter import generation_settings
+    from llmtrain.harness.replicas import score_on_tasks, window_of
     from llmtrain.harness.tasks import Tasks
 
     with redirect_stdout(sys.stderr):  # lm-eval prints its progress.
         may_run_code = options.allow_code_execution
         tasks = Tasks(options.tasks, options.task_dir, options.limit, options.num_fewshot, runs_code=may_run_code)
-        settings = options.dtype or "fp32", options.device, options.seq_len, options.batch_size
-        scores = [score_on_tasks(model, tokenizer, tasks, *settings) for model, tokenizer in models if tokenizer]
+        windows = [window_of(pretrained, options.seq_len) for pretrained, _ in models]
+        for name, settings in tasks.generating.items():  # Refuse now, not after hours of other tasks.
+            generation_settings(name, settings, min(windows, key=lambda window: window.tokens))
+        dtype, scores = options.dtype or "fp32", []
+        for (model, tokenizer), window in zip(models, windows, strict=True):
+            assert tokenizer is not None
+            scores.append(score_on_tasks(model, tokenizer, tasks, dtype, options.device, window, options.batch_size))
 
     def cell(metrics: dict[str, float | None], name: str) -> str:
         metric, comma, answer_filter = name.partition(",")

@@ -22,7 +22,9 @@ def main(arguments: list[str]) -> int:
     add("--shard-gb", type=real, metavar="N", help="the maximum size of a folder's shards in GB; 5 by default")
     options = parser.parse_args(arguments)
     out = options.out.expanduser()
-    is_gguf = options.format == "gguf" or (out.suffix == ".gguf" and not options.format)
+    is_gguf = (options.format or out.suffix).lower() == ("gguf" if options.format else ".gguf")
+    if not is_gguf and (options.dtype or "").lower() == "q8_0":
+        parser.error("--dtype q8_0 needs --format gguf")
     if is_gguf and options.shard_gb is not None:
         parser.error("--shard-gb does not apply to GGUF, which is one file. llama-gguf-split splits it")
     if is_gguf and not find_spec("gguf"):

@@ -5,7 +5,7 @@ from llmtrain.errors import InputError, first_line
 from llmtrain.monitor.events import run_folders
 from llmtrain.monitor.ranking import Ranking
 from llmtrain.monitor.report import is_report, render
-from llmtrain.system.console import logger, table
+from llmtrain.system.console import logger
 
 
 def main(arguments: list[str]) -> int:
@@ -19,7 +19,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not an earlier report")
     options = parser.parse_intermixed_args(arguments)
     found = [run_folders(name) for name in options.runs]
-    folders, first = [folder for inside in found for folder in inside], Path(options.runs[0]).expanduser()
+    folders, first = (
+        list(dict.fromkeys(folder for inside in found for folder in inside)),
+        Path(options.runs[0]).expanduser(),
+    )
     home = first if found[0][0].parent == first else found[0][0]
     output, page = (options.output or home / "report.html").expanduser(), render(folders)
     try:
@@ -30,6 +33,6 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {output}: {first_line(error)}. Choose another file with --output.") from None
     if len(folders) > 1:
-        logger.info(table(Ranking(folders).rows()))
+        logger.info(Ranking(folders).as_text())
     logger.info(f"Wrote {output}")
     return 0

@@ -18,7 +18,7 @@ from llmtrain.monitor.events import run_folders
 from llmtrain.monitor.metrics import METRICS_FILE
 from llmtrain.monitor.ranking import Ranking
 from llmtrain.result import TrainResult
-from llmtrain.system.console import logger, table
+from llmtrain.system.console import logger
 from llmtrain.system.rank_info import RankInfo
 
 _MAX_SAMPLED_MODEL_BYTES = 200 << 20
@@ -118,7 +118,7 @@ def _show_ranking(folders: list[Path]) -> None:
     home = started[0].parent
     is_whole_folder = set(run_folders(str(home))) == set(started)
     command = shlex.join(["llmtrain", "report", *map(str, [home] if is_whole_folder else started)])
-    logger.info(f"\n{table(Ranking(started).rows())}\nTo plot these runs: {command}")
+    logger.info(f"\n{Ranking(started).as_text()}\nTo plot these runs: {command}")
 
 
 def _show_sample(result: TrainResult) -> None:

@@ -8,8 +8,14 @@ from typing import Any, Self
 
 from llmtrain.config.families.base import Family, ModelConfig
 from llmtrain.config.values import ChangesLoss, Count, Free, Text
+from llmtrain.errors import InputError, did_you_mean
 
 _TRAINING_KEY = re.compile("drop|aux_loss_coef")
+_ROPE_KEYS = (
+    *("rope_theta", "rope_type", "type", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+)
 
 
 @dataclass
@@ -35,12 +41,19 @@ class HfConfig(ModelConfig):
         return replace(self, init_from=wanted.init_from, settings=self.settings | changed)
 
     def with_context(self, changes: dict[str, Any]) -> Self:
-        rope = deepcopy((self.settings.get("text_config") or self.settings).get("rope_parameters"))
+        text = self.settings.get("text_config") or self.settings
+        rope = deepcopy(text.get("rope_parameters"))
         if not (rope and changes):
             return self
         for key, value in changes.items():
-            *path, leaf = key.split(".")[2:]
+            *path, leaf = key.split(".")[2:] or [""]
+            if leaf not in _ROPE_KEYS:
+                raise InputError(
+                    f"model.{key} is not a RoPE setting.{did_you_mean(leaf, _ROPE_KEYS)} They are {', '.join(_ROPE_KEYS)}."
+                )
             reduce(lambda part, name: part.setdefault(name, {}), path, rope)[leaf] = value
+        if rope.get("rope_type") in ("yarn", "llama3"):  # Then an export can state a longer context.
+            rope.setdefault("original_max_position_embeddings", text.get("max_position_embeddings"))
         return self._with(rope_parameters=rope)
 
     def with_vocab_size(self, size: int) -> Self:

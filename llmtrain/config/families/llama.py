@@ -1,7 +1,7 @@
 """The options of the transformer decoder, which runs LLaMA and its relatives, and LLaMA 2's chat template."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -71,7 +71,7 @@ class DecoderConfig(ModelConfig):
     rope_factor: PositiveReal | None = None
     """The factor by which `rope_scaling` stretches the context."""
     rope_original_length: Positive | None = None
-    """For `llama3` and `yarn`, the context before it was stretched; by default the earlier `context_length`."""
+    """For `llama3` and `yarn`, the context before it was stretched; by default the base's, if that is unambiguous."""
     rope_ramp: tuple[PositiveReal, PositiveReal] | None = None
     """Stretching fades out between these numbers of turns in the original context; [1,4], or for `yarn` [1,32]."""
     rope_attention_factor: PositiveReal | None = None
@@ -147,6 +147,17 @@ class DecoderConfig(ModelConfig):
             return self.rope_theta, 1.0
         return self.rope_theta, self.rope_attention_factor or 1 + 0.1 * math.log(max(self.rope_factor or 1, 1))
 
+    def before_stretching(self, wanted: "DecoderConfig", trained_length: Callable[[], int]) -> Self:
+        """If `wanted` needs a default `rope_original_length`, return a copy whose `context_length` is that."""
+        if wanted.rope_scaling not in ("llama3", "yarn") or wanted.rope_original_length or self.rope_original_length:
+            return self
+        if 0 < (trained := trained_length()) < self.context_length:
+            raise InputError(
+                f"model.rope_scaling={wanted.rope_scaling} needs model.rope_original_length. The model states a context "
+                f"of {self.context_length}, but llmtrain trained it at {trained}. Set the longest that it ever learned."
+            )
+        return replace(self, context_length=max(self.context_length, trained))
+
     def with_context(self, changes: dict[str, Any]) -> Self:
         scaling = changes.get("rope_scaling", self.rope_scaling)
         kept = dict.fromkeys(_ROPE_SCALING_KEYS) if scaling != self.rope_scaling else {}
@@ -205,6 +216,8 @@ class DecoderConfig(ModelConfig):
             raise InputError(f"model.rope_scaling={kind} needs model.rope_factor, the new context over the old one.")
         if kind in ("none", "linear"):
             return self
+        if self.rope_theta <= 1:
+            raise InputError(f"model.rope_scaling={kind} needs a model.rope_theta above 1, such as 10000.")
         slow, fast = self.rope_ramp or (1.0, 32.0 if kind == "yarn" else 4.0)
         if slow >= fast:
             raise InputError(f"model.rope_ramp=[{slow:g},{fast:g}] must rise. Try [1,4], or leave it out.")

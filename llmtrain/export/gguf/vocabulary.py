@@ -39,9 +39,14 @@ def add_vocabulary(writer: Any, exported: ExportedTokenizer, size: int, stop_ids
     saved, added = json.loads(tokenizer.backend.to_str()), added_tokens_of(tokenizer.backend)
     tokens = [*tokenizer.token_strings(), *(f"[PAD{number}]" for number in range(tokenizer.vocab_size, size))]
     types = [TokenType.NORMAL if tokenizer.backend.id_to_token(n) else TokenType.UNUSED for n in range(size)]
+    depend_on_neighbours = []
     for number, token in added.items():
         is_control = token["content"] in tokenizer.special_ids or number in stop_ids
         types[number] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+        if token["lstrip"] or token["rstrip"] or (token["single_word"] and not is_control):
+            depend_on_neighbours.append(token["content"])
+    if depend_on_neighbours:
+        _warn(f"the text around {', '.join(depend_on_neighbours[:5])}, since it ignores lstrip, rstrip and single_word")
 
     _check_normalizer(tokenizer.backend)
     model, has_bytes = saved["model"], is_byte_level(tokenizer.backend)

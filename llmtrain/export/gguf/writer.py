@@ -43,7 +43,7 @@ def export_gguf(pretrained: Pretrained, out: Path, tokenizer: Tokenizer, dtype: 
     exported, out = ExportedTokenizer(tokenizer, pretrained.defaults, {}), file_for(out, ".gguf")
     stop_ids = [*exported.stop_ids, *inherited_stop_ids(pretrained.weights.base_files(), tokenizer)]
     with creating(out) as scratch, closing(gguf.GGUFWriter(scratch, model.architecture)) as writer:
-        writer.add_name(out.stem)
+        writer.add_name(f"llmtrain {model.architecture}")  # Some names, such as phi3, change how llama.cpp tokenises.
         writer.add_file_type(_FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in model.settings.items():

@@ -180,8 +180,11 @@ class Decoder(BlockModel):
         return DecoderCache(self.config.num_layers)
 
     def padded_cache(self, capacity: int, padding: Tensor) -> DecoderCache | None:
-        follows_length = self.config.rotary(capacity) != self.config.rotary(1)
-        return None if follows_length else DecoderCache(self.config.num_layers, padding)
+        return None if capacity > self.padding_limit() else DecoderCache(self.config.num_layers, padding)
+
+    def padding_limit(self) -> float:
+        config = self.config
+        return math.inf if config.rotary(2 * config.context_length) == config.rotary(1) else config.context_length
 
     def initial_value(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         config = self.config

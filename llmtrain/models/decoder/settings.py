@@ -92,7 +92,7 @@ def read_settings(given: Settings) -> Settings:
     settings = _DEFAULTS[kind] | given
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     for key, value in (settings | rope).items():
-        if value is not None and value != _ONLY_VALUES.get(key, value):
+        if (value is not None or key == "truncate") and value != _ONLY_VALUES.get(key, value):
             raise Unsupported(f"{key}={value}")
     keys = {"family": "llama", "model_type": kind} | {ours: settings[theirs] for ours, theirs in _KEYS.items()}
     keys |= {key: keys[key] or 0 for key in ("num_kv_heads", "head_dim")} | ARCHITECTURES[kind].fixed
@@ -122,6 +122,8 @@ def _read_rope(settings: Settings, rope: Settings) -> Settings:
     factor = rope["factor"] or settings["max_position_embeddings"] / original
     keys |= {"rope_scaling": method, "rope_factor": factor, "rope_original_length": original}
     if method == "llama3":
+        if rope["low_freq_factor"] >= rope["high_freq_factor"]:
+            raise Unsupported("a low_freq_factor that is not below its high_freq_factor")
         return keys | {"rope_ramp": [rope[key] for key in _RAMP_KEYS[method]]}
     scale = rope.get("attention_factor")
     if scale is None and rope.get("mscale") and rope.get("mscale_all_dim"):

@@ -158,6 +158,13 @@ class HfModel(LanguageModel):
     def repeated_blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if type(module).__name__ in (self.inner._no_split_modules or ())]
 
+    def padding_limit(self) -> float:
+        text = self.config.settings.get("text_config") or self.config.settings
+        rope = text.get("rope_parameters") or {}
+        if rope.get("rope_type") not in ("dynamic", "longrope"):
+            return super().padding_limit()
+        return rope.get("original_max_position_embeddings") or text["max_position_embeddings"]
+
     def position_limit(self) -> int | None:
         """Only a table of learned position embeddings sets a limit; rotary positions do not."""
         has_table = sum(isinstance(module, nn.Embedding) for module in self.modules()) > 1

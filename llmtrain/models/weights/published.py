@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from llmtrain.config.families import FALLBACK_FAMILY, FAMILIES, family_named
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.config.validation import parse_model_config, to_plain
-from llmtrain.errors import InputError
+from llmtrain.errors import InputError, first_line
 from llmtrain.models.hf.rope import with_context_length
 from llmtrain.models.weights.base import Published, Tensors, Weights, tensors_in_folder, unwrapped
 from llmtrain.models.weights.base_files import CONFIG, BaseFiles
@@ -104,6 +104,8 @@ def published_architecture(folder: Path, family: str | None = None) -> ModelConf
     except KeyError as error:
         kind = settings.get("model_type") or "model"
         raise InputError(f"{folder / CONFIG} lacks {error}, which a {kind} config needs.") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"{folder / CONFIG} has a value of the wrong type or range: {first_line(error)}.") from None
 
 
 def to_published(weights: Weights, wanted: str | None) -> Published:

@@ -17,10 +17,12 @@ from llmtrain.distributed.world import World
 from llmtrain.errors import InputError
 from llmtrain.inference.pretrained import Pretrained, open_pretrained
 from llmtrain.run_dir.state import RunState
+from llmtrain.system.console import logger
 from llmtrain.training.resume.changes import absolute, resume_error
 from llmtrain.training.resume.history import BaseWeights, CheckpointInfo
 
 _INITIALISATION_KEYS = ("model.init_std", "model.embedding_init", "model.embedding_init_std", "model.zero_init")
+_DERIVED_SIZES = ("_size", "_heads", "_rank", "head_dim", "num_layers")  # For these, 0 asks for no particular value.
 
 
 def names_of(init_from: str | None) -> list[str]:
@@ -47,6 +49,8 @@ class BaseModelLocator:
             name = locate_base(self._original, near)
         model = read_architecture(self.saved.checkpoint) if self.saved else self.config.model
         opened = open_pretrained(name, verify=self.verify, family=model.family)
+        if model.family == "hf" != opened.weights.config.family and opened.checkpoint:
+            logger.warning(f"model=hf does not apply: the checkpoint {name} keeps its code. Start from its export.")
         candidates = opened.weights.candidate_bases(model) if self.saved and self.config.lora.rank else []
         if self._original and len(candidates) > 1:
             matches = (one for one in candidates if f"{one.fingerprint():x}" == self._original.fingerprint)
@@ -145,13 +149,14 @@ def adopted_architecture(
                     "transformers' own keys instead, such as model.settings.rope_parameters.rope_theta."
                 )
             fact = f"has {key}={theirs[key]}" if key in theirs else f"is a {adopted.family} model without it"
+            growing = " To add tokens, the model's folder needs its own tokenizer, and data.tokenizer must extend that."
             raise InputError(
                 f"{key}={value} cannot be applied: model.init_from={wanted.init_from} sets the architecture, and "
-                f"{fact}. Leave {key} out."
+                f"{fact}. Leave {key} out.{growing * (key == 'model.vocab_size')}"
             )
     return adopted
 
 
 def _is_unset(key: str, value: Any) -> bool:
-    is_zero = value == 0 and value is not False and key not in _INITIALISATION_KEYS
-    return not key.startswith("model.settings.") and (is_zero or value in (None, {}, []))
+    is_derived = value == 0 and key.endswith(_DERIVED_SIZES)
+    return not key.startswith("model.settings.") and (is_derived or value in (None, {}))

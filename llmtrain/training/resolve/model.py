@@ -7,11 +7,12 @@ from functools import cache, partial
 
 import torch
 
-from llmtrain.checkpoint.load import read_architecture, read_tokenizer
+from llmtrain.checkpoint.load import read_architecture, read_base_files, read_tokenizer
 from llmtrain.config.compose import Job
 from llmtrain.config.data import DataConfig
 from llmtrain.config.families import family_of
 from llmtrain.config.families.base import ModelConfig
+from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.config.schema import Config, LoraConfig
 from llmtrain.data.binidx.sidecar import TokenizerRecord
@@ -187,6 +188,8 @@ class ModelResolver:
         """Return the architecture with every size filled in, including the vocabulary."""
         wanted = self.job.config.model
         existing = read_architecture(self.saved.checkpoint) if self.saved else self.base and self.base.weights.config
+        if isinstance(existing, DecoderConfig) and isinstance(wanted, DecoderConfig):
+            existing = existing.before_stretching(wanted, self._trained_length)
         if existing and wanted.init_from:
             if added:
                 padded_to = wanted.vocab_size * ("model.vocab_size" in self.job.overridden_keys + self.job.recipe_keys)
@@ -209,6 +212,13 @@ class ModelResolver:
         if existing:
             refuse_other_architecture(existing, model, self.job.config)
         return model
+
+    def _trained_length(self) -> int:
+        """The longest sequences that llmtrain has trained the weights on, or 0."""
+        if self.saved:
+            return read_base_files(self.saved.checkpoint).seq_len
+        assert self.base
+        return max(self.base.weights.base_files().seq_len, self.base.defaults.seq_len if self.base.defaults else 0)
 
 
 def _tokenizer_of(prepared: TokenizerRecord | None) -> Tokenizer | None:

@@ -32,9 +32,11 @@ def new_tokens(base: Pretrained, tokenizer: Tokenizer, name: str) -> NewTokens |
     if (pieces := new_token_pieces(own, tokenizer)) is not None:
         return NewTokens(own.vocab_size, pieces) if pieces else None
     # A chat model's tokenizer often gives other names to reserved tokens, and an older one lacks the last few.
-    special = {*own.special_ids.values(), *tokenizer.special_ids.values()}
-    pairs = enumerate(zip(own.token_strings(), tokenizer.token_strings(), strict=False))
-    if changed := next(((n, old, new) for n, (old, new) in pairs if old != new and n not in special), None):
+    special, names = {*own.special_ids.values(), *tokenizer.special_ids.values()}, tokenizer.token_strings()
+    still_there = set(names)  # A special token that has only moved would lose its trained row.
+    pairs = enumerate(zip(own.token_strings(), names, strict=False))
+    changes = ((n, old, new) for n, (old, new) in pairs if old != new and (n not in special or old in still_there))
+    if changed := next(changes, None):
         number, old, new = changed
         source = shlex.quote(str(base.weights.path) if base.checkpoint else base.name)
         extend = f"--extend {source} --vocab-size {own.vocab_size + 4096} --output extended"

@@ -170,14 +170,17 @@ def test_later_architectures_and_mixtures():
             ),
             f"{qwen3} {UNPACKED} {sequence_split} train.z_loss=0.1",
             f"{mixture} {SELECTIVE} {experts} {layout(tensor=2)}",
-            f"{olmo2} {SELECTIVE} {COMPILED} {UNPACKED} {layout(shard=2, tensor=2)}",
             *(f"{mixture} {sizes}" for sizes in (layout(shard=4), layout(pipeline=4), sequence_split)),
             *(f"{mixture} {experts} {more}" for more in ("", *(layout(**{axis: 2}) for axis in AXES[1:]))),
             f"{mixture} {RECOMPUTED} {layout(shard=4, expert=2)}",
             f"{mixture} {LORA} {layout(shard=4, expert=4)}",
             f"{biased} {INTERLEAVED} {experts} {layout(pipeline=2)}",
-            f"{biased} {COMPILED} {UNPACKED} {experts} {layout(tensor=2)}",
         ],
+    )
+    # Each rank compiles for itself, so these run on two.
+    assert_exact(
+        2,
+        [f"{olmo2} {SELECTIVE} {COMPILED} {UNPACKED} {layout(tensor=2)}", f"{biased} {COMPILED} {UNPACKED} {experts}"],
     )
 
 

@@ -59,9 +59,7 @@ def score_on_tasks(
     except torch.OutOfMemoryError:
         raise Failure("The GPU is out of memory. Try --dtype bf16, or lower --batch-size or --seq-len.") from None
     if adapter.truncated:
-        logger.warning(
-            f"{adapter.truncated:,} prompts lost their beginning, since {pretrained.name} reads {window.tokens:,} tokens."
-        )
+        logger.warning(f"{pretrained.name} reads {window.tokens:,} tokens, so {adapter.truncated:,} prompts were cut.")
     return scores
 
 

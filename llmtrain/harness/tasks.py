@@ -101,9 +101,9 @@ class Tasks:
 def _explained(problem: str, remedy: str, *of_the_model: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (Failure, *of_the_model):
-        raise
     except Exception as error:  # A task's templates, functions and dataset can raise anything.
+        if isinstance(error, (Failure, *of_the_model)):
+            raise
         cause = f"{first_line(error)} ({type(error).__name__})"
         remedy = next((advice for sign, advice in _REMEDIES.items() if sign in cause), remedy)
         raise InputError(f"{problem}: {cause}. {remedy}.") from None

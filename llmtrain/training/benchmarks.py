@@ -109,8 +109,8 @@ def _load_harness(config: Config, tokenizer: Tokenizer | None) -> "tuple[Tasks, 
     tasks = Tasks(settings.tasks, settings.task_dir, settings.limit, settings.num_fewshot, runs_code=False)
     if tasks.generating:
         raise InputError(
-            f"eval.tasks has {next(iter(tasks.generating))}, which generates text, and a run scores only log-likelihoods. "
-            "Remove it, and score a checkpoint with `llmtrain eval --tasks`."
+            f"eval.tasks has {next(iter(tasks.generating))}, which generates text, and a run scores only "
+            "log-likelihoods. Remove it, and score a checkpoint with `llmtrain eval --tasks`."
         )
     exported = ExportedTokenizer(tokenizer, InferenceDefaults.from_run_config(to_plain(config)), {})
     return tasks, Adapter(exported.as_loaded, config.model.vocab_size, Window(config.data.seq_len, "data.seq_len"))

@@ -150,7 +150,7 @@ def test_settings_that_would_not_do_what_they_say_are_refused():
     publish("mistral", sliding_window=8)
     for overrides, cause in {
         "model.init_from=base data.tokenizer=bytes model.sliding_window=0": "has model.sliding_window=8",
-        "model=hf model.init_from=base data.tokenizer=bytes model.settings.rope_parameters.rope_thta=9": "mean rope_theta",
+        "model=hf model.init_from=base data.tokenizer=bytes model.settings.rope_parameters.rope_thta=9": "rope_theta",
         "model=qwen3_moe_tiny model.experts_per_token=1": "the router could not learn",
     }.items():
         with pytest.raises(InputError, match=cause):

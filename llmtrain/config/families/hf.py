@@ -49,7 +49,8 @@ class HfConfig(ModelConfig):
             *path, leaf = key.split(".")[2:] or [""]
             if leaf not in _ROPE_KEYS:
                 raise InputError(
-                    f"model.{key} is not a RoPE setting.{did_you_mean(leaf, _ROPE_KEYS)} They are {', '.join(_ROPE_KEYS)}."
+                    f"model.{key} is not a RoPE setting.{did_you_mean(leaf, _ROPE_KEYS)} "
+                    f"They are {', '.join(_ROPE_KEYS)}."
                 )
             reduce(lambda part, name: part.setdefault(name, {}), path, rope)[leaf] = value
         if rope.get("rope_type") in ("yarn", "llama3"):  # Then an export can state a longer context.

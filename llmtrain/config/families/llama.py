@@ -153,8 +153,9 @@ class DecoderConfig(ModelConfig):
             return self
         if 0 < (trained := trained_length()) < self.context_length:
             raise InputError(
-                f"model.rope_scaling={wanted.rope_scaling} needs model.rope_original_length. The model states a context "
-                f"of {self.context_length}, but llmtrain trained it at {trained}. Set the longest that it ever learned."
+                f"model.rope_scaling={wanted.rope_scaling} needs model.rope_original_length. The model states a "
+                f"context of {self.context_length}, but llmtrain trained it at {trained}. "
+                "Set it to the longest length that the model ever trained at."
             )
         return replace(self, context_length=max(self.context_length, trained))
 

@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 import yaml
 
-TASKS = {
+TASKS: dict[str, dict] = {
     "choice": {"output_type": "multiple_choice", "doc_to_choice": "endings", "doc_to_target": 0},
     "text": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
     "writing": {

@@ -12,7 +12,7 @@ from llmtrain.harness.requests import Request, as_answers, new_totals, request_b
 from llmtrain.inference.generation import Sampling, generate_batch, generate_ids
 from tests.chat_tokenizers import chat_tokenizer
 from tests.harness.local_tasks import ALL, write_task, write_tasks
-from tests.helpers import FAMILIES, GOLDEN, random_binidx, train
+from tests.helpers import FAMILIES, GOLDEN, hub_folder, random_binidx, train
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +97,25 @@ def test_batched_scores_and_tokens_equal_those_of_each_sequence_alone(family, ba
             log_probs = model(torch.tensor([tokens[:-1]]))[0, -count:].log_softmax(-1)
             expected = log_probs[range(count), tokens[-count:]].sum().item()
             assert answer == (pytest.approx(expected, abs=1e-4), number < len(prompts))
+
+
+@pytest.mark.slow
+def test_a_real_models_log_likelihoods_equal_those_of_lm_eval(capsys):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    folder, pair = hub_folder("HuggingFaceTB/SmolLM2-135M"), ("The ferry leaves", " at nine, and" + " it is late," * 9)
+    task = {"output_type": "loglikelihood", "doc_to_text": "q", "doc_to_target": "a", "target_delimiter": ""}
+    write_task(
+        "tasks",
+        "one",
+        [{"q": pair[0], "a": pair[1]}] * 2,
+        **task,
+        metric_list=[{"metric": "acc"}, {"metric": "perplexity", "aggregation": "mean"}],
+    )
+    ours = scored(capsys, folder, "--tasks=one", "--task-dir=tasks")["tasks"]["one"]["perplexity"]
+    theirs = HFLM(str(folder), device="cpu", dtype="float32").loglikelihood([Instance("loglikelihood", {}, pair, 0)])
+    assert ours == pytest.approx(theirs[0][0], abs=1e-4)
 
 
 def test_padding_never_changes_a_rope_that_follows_the_length():

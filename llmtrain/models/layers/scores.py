@@ -23,8 +23,10 @@ def token_scores(logits: Tensor, targets: Tensor, group: Group = Group(), vocab_
 
     Each rank of `group` has its part of the `vocab_size` logits.
     """
-    logits, vocab_size = logits.float(), vocab_size or logits.shape[-1]
+    logits = logits.float()
     own_top, own_choice = logits.max(-1)
+    if group.size == 1:  # As in lm-eval. On a CPU, this kernel's rounding adds up to 1e-4 in a few tokens.
+        return torch.stack([logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0], own_choice != targets], -1)
     top = group.all_reduce(own_top, "max")
     choice = group.all_reduce((own_choice + group.span(vocab_size).start).where(own_top == top, vocab_size), "min")
     rows, is_mine = group.own_rows(targets, vocab_size)

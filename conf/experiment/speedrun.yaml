@@ -11,7 +11,6 @@ model:
   mup_base_width: 128
   init_std: 0.044
   embedding_init_std: 1.0
-  zero_init: true
 train:
   tokens: 614_400
   global_batch_size: ${batch_size_for:${train.tokens},${data.seq_len}}

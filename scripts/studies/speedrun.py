@@ -17,7 +17,6 @@ ABLATIONS = {
     "The recipe": [],
     "AdamW instead of Muon, at a quarter of the learning rate": ["optimizer=adamw", "optimizer.lr=4e-3"],
     "No QK-norm": ["model.qk_norm=none"],
-    "No zero initialisation": ["model.zero_init=false"],
     "An embedding like the other weights": ["model.embedding_init_std=0.044", "optimizer.embedding_lr_factor=1"],
     "No batch-size ramp": ["train.batch_ramp=[]"],
     "A momentum of 0.95": ["optimizer.momentum=0.95"],
@@ -54,9 +53,12 @@ def ablations(options: argparse.Namespace) -> None:
 def widths(options: argparse.Namespace) -> None:
     def loss_at(width: int, lr: float) -> float:
         settings = f"data.path={options.data[0]}", f"model.hidden_size={width}", f"optimizer.lr={lr:g}"
-        return measure(options.results, *WIDTH_SETTINGS, *settings)["val_loss"]
+        seeds = ([f"run.seed={seed}"] * bool(seed) for seed in range(options.seeds))
+        return statistics.mean(
+            measure(options.results, *WIDTH_SETTINGS, *settings, *seed)["val_loss"] for seed in seeds
+        )
 
-    print("| Width | Validation loss, by learning rate |\n|--:|---|")
+    print("| Width | Mean validation loss, by learning rate |\n|--:|---|")
     for width in WIDTHS:
         losses = search(partial(loss_at, width), 1.6e-2)
         print(f"| {width} | {', '.join(f'{lr:g}: {loss:.3f}' for lr, loss in losses.items())} |", flush=True)

@@ -1,7 +1,6 @@
 """muP, and the recipe that derives its settings from the model's size and the run's length."""
 
 import pytest
-import torch
 
 import llmtrain
 from llmtrain.cli import main
@@ -30,15 +29,15 @@ def test_under_mup_an_update_has_the_same_effect_at_every_width(settings):
 
 
 def test_the_embedding_has_its_own_learning_rate_and_mup_keeps_the_weight_decay_of_a_step():
-    settings = ["scheduler=constant", "train.steps=1", "model.zero_init=true", "model.mup_base_width=16"]
+    settings = ["scheduler=constant", "train.steps=1", "model.mup_base_width=16"]
     train("before", *settings, "optimizer.lr=0")
     train("after", *settings, "optimizer.lr=0.01", "optimizer.embedding_lr_factor=3", "optimizer.weight_decay=0.5")
     before, after = final_weights("before"), final_weights("after")
-    # Behind a head of zeros, only the head has a gradient. Adam's first step is the learning rate.
-    assert after["lm_head.weight"].abs().max() == pytest.approx(0.01 / 4, rel=1e-3)
-    for name, factor in (("model.embed_tokens.weight", 3), ("model.layers.0.mlp.up_proj.weight", 1)):
-        torch.testing.assert_close(after[name], before[name] * (1 - factor * 0.01 * 0.5))
-    assert not before["model.layers.1.self_attn.o_proj.weight"].any()
+    # Adam's first step is the learning rate, and the width is four times the base.
+    rates = {"model.embed_tokens": (0.03, 3), "model.layers.0.mlp.up_proj": (0.01 / 4, 1), "lm_head": (0.01 / 4, 1)}
+    for layer, (lr, decay_factor) in rates.items():
+        step = after[f"{layer}.weight"] - before[f"{layer}.weight"] * (1 - decay_factor * 0.01 * 0.5)
+        assert step.abs().max() == pytest.approx(lr, rel=1e-3)
 
 
 @pytest.mark.parametrize(("tokens", "seq_len", "batch"), [(614_400, 128, 16), (1e10, 2048, 256), (1e12, 4096, 2048)])

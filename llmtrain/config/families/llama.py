@@ -108,8 +108,6 @@ class DecoderConfig(ModelConfig):
     """Standard deviation of the initial weights, divided by sqrt(2 * num_layers) for the output projections."""
     embedding_init_std: Free[PositiveReal | None] = None
     """Standard deviation of the initial embedding; by default `init_std`."""
-    zero_init: Free[bool] = False
-    """Start the blocks' output projections and an untied head at zero."""
     mup_base_width: Announced[Positive | None] = None
     """Use muP: `optimizer.lr` and `init_std` are those of a model of this width, and are scaled to `hidden_size`."""
     attention_dropout: ChangesLoss[BelowOne | None] = None
@@ -172,10 +170,6 @@ class DecoderConfig(ModelConfig):
                 raise InputError(f"model.{key} has {last}, but the blocks are 0 to {self.num_layers - 1}. Remove it.")
         if not self.sliding_window:
             self._refuse_unused(["full_attention_layers"], "model.sliding_window=0")
-        if self.zero_init and self.post_norm:
-            raise InputError(
-                "model.zero_init would give model.post_norm only zeros to normalise. Turn one of them off."
-            )
         if (self.padding_id or 0) >= self.vocab_size > 0:
             raise InputError(f"model.padding_id={self.padding_id} is not in the vocabulary of {self.vocab_size}.")
         return self._with_sizes()._with_rope_scaling()._with_experts()

@@ -196,9 +196,9 @@ class Decoder(BlockModel):
         if name.endswith("embed_tokens.weight"):
             deviation = config.embedding_init_std or config.init_std
         elif name == "lm_head.weight":
-            deviation = 0.0 if config.zero_init else config.init_std / config.width_ratio
+            deviation = config.init_std / config.width_ratio
         elif name.removesuffix(".weight").endswith(("o_proj", "down_proj")):
-            deviation = 0.0 if config.zero_init else deviation / math.sqrt(2 * config.num_layers)
+            deviation /= math.sqrt(2 * config.num_layers)
         return torch.empty(shape).normal_(std=deviation, generator=generator)
 
     def set_up_training(self, options: RunOptions) -> str | None:

@@ -21,7 +21,7 @@ from llmtrain.system.console import logger
 from llmtrain.training.resume.changes import absolute, resume_error
 from llmtrain.training.resume.history import BaseWeights, CheckpointInfo
 
-_INITIALISATION_KEYS = ("model.init_std", "model.embedding_init", "model.embedding_init_std", "model.zero_init")
+_INITIALISATION_KEYS = ("model.init_std", "model.embedding_init", "model.embedding_init_std")
 _DERIVED_SIZES = ("_size", "_heads", "_rank", "head_dim", "num_layers")  # For these, 0 asks for no particular value.
 
 

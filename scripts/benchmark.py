@@ -227,8 +227,8 @@ def share_outside_the_step(shape: Shape, precision: str, scratch: Path) -> float
     words = command("llmtrain", shape, precision, scratch / "timed", scratch / "data")[3:]
     with mock.patch.object(Trainer, "train_step", timed), redirect_stdout(StringIO()):
         llmtrain.train([*words, "train.steps=21"])
-    between = sum(after[0] - before[1] for before, after in pairwise(spans))
-    return between / (spans[-1][0] - spans[0][0])
+    # The median leaves out the divergence probes, which are frequent only in a run's first steps.
+    return statistics.median((after[0] - before[1]) / (after[0] - before[0]) for before, after in pairwise(spans))
 
 
 def main() -> None:

@@ -31,7 +31,6 @@ ROWS = [
     ("wide", "model=llama2_tiny run.devices=2 zero=stage2 train.precision=bf16"),
     ("wide", "model=llama2_tiny lora.rank=8"),
     ("wide", "model=telechat_tiny optimizer=muon"),
-    ("wide", "model=rwkv7_tiny zero=stage3 lora.rank=8 run.devices=2"),
     ("narrow", "model=llama2_tiny"),
     ("narrow", "model=llama2_tiny train.gradient_checkpointing=true"),
     ("narrow", "model=llama2_tiny train.gradient_checkpointing=2"),
@@ -43,7 +42,6 @@ ROWS = [
     ("narrow", "model=hf"),
     ("deep", "model=llama2_tiny train.gradient_checkpointing=true"),
     ("deep", "model=rwkv6_tiny train.gradient_checkpointing=true"),
-    ("deep", "model=rwkv7_tiny train.gradient_checkpointing=true"),
     ("deep", "model=hf train.gradient_checkpointing=true"),
 ]
 

@@ -66,7 +66,10 @@ def faster_matmul(dtype: "torch.dtype") -> Matmul | None:
 
 def _matmul_in_fp32(left: "Tensor", right: "Tensor") -> "Tensor":
     """Compute what half-precision hardware does: exact products, summed in fp32 and rounded once."""
-    return (left.float() @ right.float().T).to(left.dtype)
+    import torch
+
+    with torch.autocast("cpu", enabled=False):  # A compiled backward pass is traced under autocast.
+        return (left.float() @ right.float().T).to(left.dtype)
 
 
 @cache

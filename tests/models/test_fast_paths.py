@@ -143,3 +143,22 @@ def test_an_automatic_precision_is_kept_on_a_resume(monkeypatch, capsys):
         monkeypatch.setattr(auto, "_fastest_precision", lambda *_, chosen=chosen: chosen)
         train("run", "train.precision=auto", f"train.stop_at={stop}")
         assert "bf16" in capsys.readouterr().out
+
+
+def test_emulated_half_precision_multiplies_in_fp32_in_a_compiled_backward_pass_too():
+    """The compiler traces the backward pass under the forward pass's autocast, and torch's own emulation is slow."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    dtypes = []
+
+    def record(graph, _):
+        dtypes.extend(node.meta["val"].dtype for node in graph.graph.nodes if node.target == torch.ops.aten.mm.default)
+        return make_boxed_func(graph.forward)
+
+    layer = linear.Linear(8, 8)
+    layer.matmul = cpu._matmul_in_fp32
+    with torch.autocast("cpu", torch.bfloat16):
+        y = torch.compile(layer, backend=aot_autograd(fw_compiler=record))(torch.ones(4, 8, requires_grad=True))
+    y.sum().backward()
+    assert dtypes == [torch.float32] * 3

@@ -40,8 +40,8 @@ def failure_from_status(status: int, message: str) -> Failure:
 
 def missing_extra(user: str, extra: str, package: str) -> InputError:
     return InputError(
-        f"{user} needs the extra `{extra}`, and {package} is not installed. In llmtrain's folder, run scripts/setup. "
-        f"Elsewhere, repeat the pip command that installed llmtrain, with [{extra}] after its name."
+        f"{user} needs the extra `{extra}`, and {package} is not installed. In llmtrain's folder, run scripts/setup "
+        f"or pip install '.[{extra}]'. For a wheel or a git URL, install it again with [{extra}] after the name."
     )
 
 

@@ -14,7 +14,7 @@ from tests.helpers import ROOT, curve, run_cli
 def test_the_tutorial_goes_from_raw_text_to_a_chat_in_llama_cpp():
     program("llama-cli")
     environment = {"STEPS": "50", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    small = ["model.hidden_size=64", "model.num_layers=2"]
+    small = ["model.hidden_size=64", "model.num_layers=2", "eval.limit=10"]
     result = run_cli("my tutorial", *small, command=[ROOT / "examples/tutorial/run"], env=environment, timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     assert curve("my tutorial/annealed", "step")[0] > 40

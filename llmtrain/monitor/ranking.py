@@ -41,7 +41,13 @@ class Entry:
         last = {key: value for line in lines if line["step"] == end for key, value in line.items()}
         typed = [argument.partition("=")[0].lstrip("+~") for argument in start.get("command", [])]
         return Entry(
-            folder, config, typed, step, steps, last, (str(data.get("tokenizer")), str(data.get("validation")))
+            folder,
+            config,
+            typed,
+            step,
+            steps,
+            last,
+            (str(data.get("tokenizer")), f"{data.get('validation')} {config.get('data.val_fraction')}"),
         )
 
 

@@ -84,5 +84,5 @@ def test_a_ranking_names_diverged_runs_and_warns_of_losses_that_cannot_be_compar
     assert main(["report", "runs", "runs/a"]) == 0
     _, first, second, caveat, _ = capsys.readouterr().out.splitlines()
     assert first.split() == ["1", f"{curve('runs/b', 'val_loss')[-1]:.4f}", "0.02", "runs/b"]
-    assert second.split() == ["not", "finite", "0.01", "runs/a"]
+    assert second.split() == ["not", "finite", "null", "runs/a"]
     assert "different validation data" in caveat

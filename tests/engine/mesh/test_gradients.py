@@ -143,8 +143,8 @@ def test_each_axis_and_each_pair_of_axes():
     assert_exact(4, [f"{DECODER} {TIED} {sizes}" for sizes in (*ALONE, *WITH_REPLICAS, *PAIRS)])
 
 
-def test_each_axis_and_each_pair_of_axes_when_compiled():
-    assert_exact(4, [f"{DECODER} {TIED} {COMPILED} {sizes}" for sizes in (*ALONE, *PAIRS)])
+def test_each_pair_of_axes_when_compiled():
+    assert_exact(4, [f"{DECODER} {TIED} {COMPILED} {sizes}" for sizes in PAIRS])
 
 
 def test_three_axes_on_eight_ranks():

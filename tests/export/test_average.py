@@ -11,6 +11,8 @@ from llmtrain.inference.pretrained import open_pretrained
 from tests.chat_tokenizers import chat_tokenizer
 from tests.helpers import FAMILIES, final_weights, train
 
+pytestmark = pytest.mark.slow
+
 SAVING = ["train.steps=4", "checkpoint.every=1", "checkpoint.keep=3", "eval.every=0"]
 
 

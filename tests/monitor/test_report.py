@@ -53,6 +53,7 @@ def test_long_damaged_log_gives_a_small_page_that_keeps_its_spike():
     assert main(["report", "nowhere"]) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_with_a_ranking_and_its_report_plots_the_loss_against_what_was_swept(capsys):
     sweep = ["optimizer.lr=1e-3,1e-2,1e-4", "optimizer=adamw,muon", "run.name=sweep", "train.steps=3"]
     assert main(["--multirun", "+debug=tiny", *sweep]) == 0

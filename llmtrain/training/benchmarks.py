@@ -53,6 +53,14 @@ class Benchmarks:
                     logger.warning(f"eval.tasks has {prompts} longer than data.seq_len, whose beginning is cut off.")
         return Benchmarks(world.run_on_rank0(lambda: list(requests)), harness)
 
+    def check_padding(self, config: Config, limit: float) -> None:
+        """A pipeline pads its micro-batches to one length, which beyond `limit` would change the scores."""
+        if config.parallel.pipeline > 1 and any(len(request.tokens) - 1 > limit for request in self.requests):
+            raise InputError(
+                f"eval.tasks has prompts of over {limit} tokens, where this model's RoPE follows the length, and "
+                "parallel.pipeline would pad them. Remove that task, and score a checkpoint with `llmtrain eval`."
+            )
+
 
 class Scorer:
     def __init__(

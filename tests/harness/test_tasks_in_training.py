@@ -60,3 +60,11 @@ def test_every_engine_gives_the_scores_and_the_curve_of_one_process():
         assert len(scores(family)) == 2
         for ours, reference in zip(history(f"run{number}"), history(family), strict=True):
             assert ours == pytest.approx(reference, rel=1e-4), layout
+
+
+def test_a_pipeline_refuses_prompts_whose_scores_its_padding_would_change():
+    write_tasks()
+    settings = [*FAMILIES["telechat"], *RUN, *TASKS, "model.context_length=16", "parallel.pipeline=2"]
+    with pytest.raises(AssertionError, match="prompts of over 16 tokens"):
+        train_on_ranks(2, [("run", settings)])
+    assert not Path("run/metrics.jsonl").exists()

@@ -106,6 +106,8 @@ def resolve(
 
     if config.eval.tasks and not benchmarks:
         benchmarks = Benchmarks.load(config, spec.tokenizer, world)
+        with world.fail_together():
+            benchmarks.check_padding(config, spec.model.padding_limit())
     if config.data.revisions and not corpus:
         corpus = _one_rank_per_node_first(open_corpus, world)
     with world.fail_together():

@@ -31,24 +31,14 @@ class Entry:
     @staticmethod
     def read(folder: Path) -> "Entry":
         start = (read_events(folder, "start") or [{}])[-1]
-        lines, config, data = (
-            list(read_lines(folder / METRICS_FILE)),
-            flatten(start.get("config", {})),
-            start.get("data", {}),
-        )
+        lines = list(read_lines(folder / METRICS_FILE))
+        config, data = flatten(start.get("config", {})), start.get("data", {})
         step = max((line["step"] for line in lines), default=0)
         end = min(steps := start.get("steps", step), config.get("train.stop_at") or math.inf)
         last = {key: value for line in lines if line["step"] == end for key, value in line.items()}
         typed = [argument.partition("=")[0].lstrip("+~") for argument in start.get("command", [])]
-        return Entry(
-            folder,
-            config,
-            typed,
-            step,
-            steps,
-            last,
-            (str(data.get("tokenizer")), f"{data.get('validation')} {config.get('data.val_fraction')}"),
-        )
+        scored_on = str(data.get("tokenizer")), f"{data.get('validation')} {config.get('data.val_fraction')}"
+        return Entry(folder, config, typed, step, steps, last, scored_on)
 
 
 class Ranking:

@@ -40,9 +40,11 @@ def last_logits(file, text):
     return torch.from_numpy(np.fromfile(f"logits/llamacpp-{Path(file).stem}.bin", np.float32))
 
 
-def greedy_bytes(file, text, count):
-    options = f"--predict {count} --temp 0 --special --no-conversation --no-display-prompt"
-    return _run("llama-completion", file, text, *_EXACT, *options.split()).removesuffix(b"\n\n")
+def greedy_tokens(file, text, count):
+    """From the server: `llama-completion` prints on a thread that it does not wait for, so it can lose its output."""
+    with served(file) as post:
+        options = {"temperature": 0, "return_tokens": True, "samplers": ["temperature"]}
+        return post("completion", prompt=text, n_predict=count, **options)["tokens"]
 
 
 @contextmanager

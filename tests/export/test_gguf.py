@@ -74,7 +74,7 @@ def random_model(**options):
         for name, spec in model.specs.items()
     }
     for name in weights.keys() & {"lm_head.weight", "head.weight", "model.embed_tokens.weight"}:
-        weights[name][256:] = 0  # Only bytes are generated.
+        weights[name][128:] = 0  # Only ASCII is generated, since the server refuses to return broken UTF-8.
     tensors = {name: LazyTensor(tuple(value.shape), value.dtype, value.clone) for name, value in weights.items()}
     return Pretrained(Weights(Path("model"), config, tensors), "model")
 
@@ -91,8 +91,8 @@ def our_logits(model):
 def test_llama_cpp_gives_our_logits_and_greedy_tokens(name):
     file = exported(model := random_model(**MODELS[name]))
     torch.testing.assert_close(llama_cpp.last_logits(file, TEXTS[0]), our_logits(model), rtol=0, atol=1e-3)
-    tokens = bytes(generate_ids(model.load(), list(TEXTS[0].encode()), 16, 0, 0))
-    assert llama_cpp.greedy_bytes(file, TEXTS[0], 16) == tokens.replace(b"\0", b"")  # It prints C strings.
+    tokens = list(generate_ids(model.load(), list(TEXTS[0].encode()), 16, 0, 0))
+    assert llama_cpp.greedy_tokens(file, TEXTS[0], 16) == tokens
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2-moe", "rwkv6", "rwkv7"])

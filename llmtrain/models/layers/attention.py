@@ -80,10 +80,11 @@ def uses_tiles(options: RunOptions) -> bool:
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """Unfused attention. Each tile of queries skips the keys after it. The backward pass stores the probabilities."""
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_repeat_kv(q, k, v)))
-    positions, tiles = torch.arange(q.shape[2], device=q.device), []
-    for start in range(0, len(positions), cpu.ATTENTION_TILE):
+    length, tiles = q.shape[2], []
+    mask = v.new_full((length, length), -torch.inf).triu(1)  # Adding it is faster than `masked_fill`.
+    for start in range(0, length, cpu.ATTENTION_TILE):
         tile, seen = slice(start, start + cpu.ATTENTION_TILE), slice(start + cpu.ATTENTION_TILE)
-        scores = (q[:, :, tile] @ k[:, :, seen].mT).masked_fill(positions[seen] > positions[tile, None], -torch.inf)
+        scores = q[:, :, tile] @ k[:, :, seen].mT + mask[tile, seen]
         tiles.append((F.dropout(scores.softmax(-1), dropout) @ v[:, :, seen]).transpose(1, 2))
     return torch.cat(tiles, 1)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from llmtrain.config.families.base import ModelConfig
 from llmtrain.errors import InputError
 from llmtrain.models.layers import fp8
+from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.layers.head import Head, chunk_tokens, unchunked_loss
 from llmtrain.models.layers.linear import Linear
 from llmtrain.models.layers.scores import at_queries, token_scores
@@ -156,7 +157,7 @@ class LanguageModel(nn.Module, ABC):
         """Apply gradient checkpointing and compilation, and choose kernels. Return any note for the user."""
         for module in self.modules():
             if isinstance(module, Linear) and options.device.type == "cpu":
-                module.matmul = cpu.faster_matmul(options.dtype)
+                module.matmul = faster_matmul(options.dtype, self.config.hidden_size)
         blocks, self.z_loss = self.repeated_blocks(), options.z_loss
         if options.fp8:
             function = fp8.linear_function(emulate=options.device.type != "cuda")

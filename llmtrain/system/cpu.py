@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,8 +10,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-Matmul = Callable[["Tensor", "Tensor"], "Tensor"]  # Computes `left @ right.T` for two matrices.
 
 # Above this many tokens, a larger micro-batch costs memory and gains almost nothing.
 MAX_MICRO_BATCH_TOKENS = 4096
@@ -58,30 +55,23 @@ def softmax_in_place(logits: "Tensor", targets: "Tensor") -> tuple["Tensor", "Te
     return probabilities, below_peak + probabilities.amax(1, keepdim=True).log()
 
 
-def faster_matmul(dtype: "torch.dtype") -> Matmul | None:
-    if dtype.itemsize < 4:
-        return None if is_native(dtype) else _matmul_in_fp32
-    return _onednn_matmul() if dtype.itemsize == 4 and prefers_onednn() else None
-
-
-def _matmul_in_fp32(left: "Tensor", right: "Tensor") -> "Tensor":
-    """Compute what half-precision hardware does: exact products, summed in fp32 and rounded once."""
+def amd_capability() -> str | None:
+    """The widest instructions of an AMD processor. MKL, which multiplies fp32 matrices in torch, is slow on those."""
     import torch
 
-    with torch.autocast("cpu", enabled=False):  # A compiled backward pass is traced under autocast.
-        return (left.float() @ right.float().T).to(left.dtype)
+    with suppress(OSError):
+        if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+            return torch.backends.cpu.get_cpu_capability()
+    return None
 
 
 @cache
 def prefers_onednn() -> bool:
-    """On AMD processors, oneDNN uses AVX-512, whereas MKL (torch's default for fp32) does not.
-
-    This is a fixed rule because a benchmark could go either way, and make two runs on one machine round differently.
-    """
+    """On AMD processors, oneDNN uses AVX-512, whereas MKL does not."""
     import torch
 
-    with suppress(OSError, AttributeError, RuntimeError):
-        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+    with suppress(AttributeError, RuntimeError):
+        if amd_capability() == "AVX512":
             ones = torch.ones(2, 2)  # The operator is private, so check that it still works.
             return onednn_product(ones, ones).equal(2 * ones)
     return False
@@ -93,25 +83,6 @@ def onednn_product(left: "Tensor", right: "Tensor") -> "Tensor":
 
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right if is_dense else right.contiguous(), None, "none", [], "")
-
-
-@cache
-def _onednn_matmul() -> Matmul:
-    """Wrap `onednn_product` in a custom operator, because torch.compile accepts oneDNN's only with frozen weights."""
-    import torch
-
-    torch.library.define("llmtrain::onednn_product", "(Tensor left, Tensor right) -> Tensor")
-    torch.library.impl("llmtrain::onednn_product", "cpu", onednn_product)
-    torch.library.register_fake("llmtrain::onednn_product", lambda left, right: left.new_empty(len(left), len(right)))
-
-    def matmul(left: "Tensor", right: "Tensor") -> "Tensor":
-        # The left operand must be row-major. If it is not, as for a weight's gradient, copy the smaller operand.
-        # The extra axis keeps torch from transposing on a single thread.
-        if not left.is_contiguous() and len(right) <= len(left):
-            return torch.ops.llmtrain.onednn_product(right[None].contiguous()[0], left).T
-        return torch.ops.llmtrain.onednn_product(left[None].contiguous()[0], right)
-
-    return matmul
 
 
 def disable_flight_recorder() -> None:

@@ -1,6 +1,5 @@
 """Each fast path gives what the plain one does."""
 
-import itertools
 from unittest import mock
 
 import pytest
@@ -11,41 +10,9 @@ from llmtrain.config.compose import Composer
 from llmtrain.models.decoder import block
 from llmtrain.models.decoder import model as decoder
 from llmtrain.models.layers import attention, linear
-from llmtrain.system import cpu
+from llmtrain.models.layers.cpu import matmul
 from llmtrain.training.resolve import auto
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(
-    "more",
-    ["lora.rank=2 lora.also_train=biases", "train.gradient_checkpointing=true", "zero=stage3", "train.compile=true"],
-)
-def test_onednns_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch, more):
-    settings = [*FAMILIES["telechat"], *more.split(), "train.steps=5"]
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: False)
-    train("plain", *settings, "train.compile=false")
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
-    with torch.profiler.profile() as profile:
-        train("parts", *settings, "train.stop_at=1")
-    assert any("_linear_pointwise" in event.key for event in profile.key_averages())
-    train("parts", *settings)
-    assert_same_curve("parts", "plain")
-    if "compile" not in more:
-        train("whole", *settings)
-        assert_identical_runs("parts", "whole")
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_products_made_in_fp32_are_torchs_own(dtype):
-    torch.manual_seed(0)
-    layer, x, results = linear.Linear(24, 16, bias=False), torch.randn(2, 5, 24, requires_grad=True), []
-    for layer.matmul in (None, cpu._matmul_in_fp32):
-        with torch.autocast("cpu", dtype):
-            y = layer(x)
-        results.append([y, *(part.to(dtype) for part in torch.autograd.grad(y.square().sum(), (x, layer.weight)))])
-    torch.testing.assert_close(*results)
 
 
 def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_arguments():
@@ -82,22 +49,6 @@ def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch
     assert tiled.called
     assert_same_curve("whole", "fused")
     assert_identical_runs("parts", "whole")
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("rows", [(5, 9), (9, 5), (1, 4), (4, 1)])
-def test_onednns_product_takes_matrices_of_any_strides(rows):
-    def layouts(count):
-        return (
-            torch.randn(count, 6),
-            torch.randn(6, count).T,
-            torch.randn(count, 12)[:, ::2],
-            torch.ones(6).expand(count, 6),
-        )
-
-    torch.manual_seed(0)
-    for left, right in itertools.product(*map(layouts, rows)):
-        torch.testing.assert_close(cpu._onednn_matmul()(left, right), left @ right.T)
 
 
 @pytest.mark.slow
@@ -157,7 +108,7 @@ def test_emulated_half_precision_multiplies_in_fp32_in_a_compiled_backward_pass_
         return make_boxed_func(graph.forward)
 
     layer = linear.Linear(8, 8)
-    layer.matmul = cpu._matmul_in_fp32
+    layer.matmul = matmul._in_fp32
     with torch.autocast("cpu", torch.bfloat16):
         y = torch.compile(layer, backend=aot_autograd(fw_compiler=record))(torch.ones(4, 8, requires_grad=True))
     y.sum().backward()

@@ -3,7 +3,8 @@
 They are custom operators, so that the compiler sees fixed shapes although the groups' sizes change with every batch.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llmtrain.errors import first_line
-from llmtrain.system import cpu
+from llmtrain.models.layers.cpu import avx2
+from llmtrain.models.layers.cpu.matmul import Matmul, faster_matmul
 from llmtrain.system.console import logger
 
 _ALIGNMENT_BYTES = 16  # Of the rows that `grouped_mm` accepts.
@@ -47,23 +49,31 @@ def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     widths = right.shape[1:] if right.ndim == 3 else (len(left), right.shape[1])
     is_aligned = left.numel() and all(width * left.itemsize % _ALIGNMENT_BYTES == 0 for width in widths)
     with torch.autocast(left.device.type, enabled=False):
-        if is_aligned and _has_kernel(left.dtype, left.device):
+        if left.is_cpu and left.dtype == torch.float32 and avx2.is_preferred():
+            return _by_group(avx2.multiply_all, left, right, ends)
+        if left.is_cpu and (matmul := faster_matmul(left.dtype, right.shape[-1])):
+            return _by_group(partial(_one_by_one, matmul=matmul), left, right, ends)
+        if is_aligned and (left.is_cpu or _has_gpu_kernel(left.dtype, left.device)):
             return F.grouped_mm(left, right, offs=ends)
-        return _one_by_one(left, right, ends)
+        return _by_group(_one_by_one, left, right, ends)
 
 
-def _one_by_one(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    result, matmul = _empty_result(left, right, ends), cpu.faster_matmul(left.dtype) if left.is_cpu else None
-    stops = ends.tolist()
-    for group, span in enumerate(map(slice, [0, *stops], stops)):
-        one, other, out = (
-            (left[span], right[group], result[span]) if right.ndim == 3 else (left[:, span], right[span], result[group])
-        )
-        if matmul and one.numel():
-            out.copy_(matmul(one, other.T))
-        else:
-            torch.mm(one, other, out=out)
+def _by_group(multiply_all: Callable[[avx2.Products], None], left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    result, stops = _empty_result(left, right, ends), ends.tolist()
+    products = [
+        (left[span], right[group], result[span]) if right.ndim == 3 else (left[:, span], right[span], result[group])
+        for group, span in enumerate(map(slice, [0, *stops], stops))
+    ]
+    multiply_all(products)
     return result
+
+
+def _one_by_one(products: avx2.Products, matmul: Matmul | None = None) -> None:
+    for left, right, out in products:
+        if matmul and left.numel():
+            out.copy_(matmul(left, right.T))
+        else:
+            torch.mm(left, right, out=out)
 
 
 def _empty_result(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -72,16 +82,14 @@ def _empty_result(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 @cache
-def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether `grouped_mm` is the fastest way here. On a GPU, it must first agree with separate products."""
-    if device.type == "cpu":
-        return cpu.faster_matmul(dtype) is None
+def _has_gpu_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `grouped_mm` runs on this GPU, and agrees with separate products."""
     generator = torch.Generator().manual_seed(0)
     rows, stack = (torch.randn(shape, generator=generator).to(device, dtype) / 8 for shape in ((50, 64), (3, 64, 64)))
     ends = torch.tensor([21, 21, 50], dtype=torch.int32, device=device)  # One group is empty.
     try:
         for left, right in ((rows, stack.mT), (rows, stack), (rows.T, rows)):
-            expected = _one_by_one(left, right, ends)
+            expected = _by_group(_one_by_one, left, right, ends)
             torch.testing.assert_close(F.grouped_mm(left, right, offs=ends), expected, atol=0.01, rtol=0.05)
     except Exception as error:  # An old GPU and a build without the kernel raise differently.
         logger.warning(f"The experts run one by one, which is slower: {first_line(error)}.")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.layers.linear import compute_dtype
 from llmtrain.models.layers.scores import token_scores
 from llmtrain.models.parallel import Group
@@ -103,7 +104,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden, matrix = hidden.to(dtype), matrix.to(dtype)
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_matrix = None
-        matmul = cpu.faster_matmul(dtype) if device.type == "cpu" else None
+        matmul = faster_matmul(dtype, head.in_features) if device.type == "cpu" else None
         softmax = cpu.softmax_in_place if device.type == "cpu" and dtype == torch.float32 else head.softmax
         group = head.vocabulary_group
         if group.size > 1:
@@ -159,7 +160,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, device: torch.device) -> Tensor:
     """Return `total + left @ right` in fp32, because the unscaled sum over a chunk can overflow fp16."""
-    if device.type == "cpu" and (matmul := cpu.faster_matmul(left.dtype)):
+    if device.type == "cpu" and (matmul := faster_matmul(left.dtype, right.shape[1])):
         product = matmul(left, right.T)
     elif left.dtype == torch.float32 and total is not None:
         return total.addmm_(left, right)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llmtrain.models.layers.cpu.matmul import Matmul
 from llmtrain.models.layers.fp8 import ALIGNMENT
-from llmtrain.system.cpu import Matmul
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
+from llmtrain.models.layers.cpu.matmul import Matmul
 from llmtrain.models.layers.linear import Linear, multiply
 from llmtrain.models.rwkv.operator import Wkv
-from llmtrain.system.cpu import Matmul
 
 # e^-e^30 is 0 in any type, so this bound changes no result. Unbounded, `exp` overflows and the gradient is NaN.
 _LARGEST_DECAY = 30.0

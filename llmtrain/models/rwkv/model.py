@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models.base import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
+from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.layers.head import Head, unchunked_loss
 from llmtrain.models.layers.scores import at_queries
 from llmtrain.models.options import RunOptions
@@ -151,7 +152,7 @@ class Rwkv(BlockModel):
         if options.device.type == "cpu":
             for module in self.modules():
                 if isinstance(module, TimeMix):
-                    module.matmul = cpu.faster_matmul(options.dtype)
+                    module.matmul = faster_matmul(options.dtype, self.config.hidden_size)
             reason = self.wkv.use_cpu_kernels()
             return f"WKV runs in its chunked PyTorch form ({reason})." if reason else "WKV runs on C++ kernels."
         dtype, heads = options.dtype, self.config.num_heads or 1

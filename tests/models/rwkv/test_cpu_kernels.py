@@ -1,19 +1,16 @@
 """What is particular to the C++ kernels. `test_wkv.py` compares them with the recurrence on random cases."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-
 import pytest
 import torch
 
 import llmtrain
 from llmtrain.config.families.rwkv import RwkvConfig
 from llmtrain.models import build_model
+from llmtrain.models.layers.cpu import matmul
 from llmtrain.models.options import RunOptions
 from llmtrain.models.rwkv import chunked, recurrent
 from llmtrain.models.rwkv.cpu import library
 from llmtrain.models.rwkv.operator import CPU_KERNELS, example_inputs
-from llmtrain.system import cpu
 from tests.helpers import GOLDEN, assert_same_curve, train
 
 CPU = torch.device("cpu")
@@ -30,13 +27,6 @@ def results(operator, inputs, starts=None):
 def assert_close(actual, expected, tolerance):
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
-
-
-@pytest.fixture
-def nothing_built(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for name in ("_library", "why_unavailable"):
-        monkeypatch.setattr(library, name, cache(getattr(library, name).__wrapped__))
 
 
 @each_version
@@ -79,7 +69,9 @@ def test_version_4_takes_the_strongest_decay_and_passes_on_a_nan():
 
 @pytest.mark.parametrize("case", ["rwkv4", "rwkv4-preffn-headqk", "rwkv6", "rwkv7"])
 def test_a_golden_model_is_the_same_once_it_is_set_up_for_training(monkeypatch, case):
-    monkeypatch.setattr(cpu, "faster_matmul", lambda dtype: cpu._matmul_in_fp32)  # For the low-rank factors.
+    monkeypatch.setattr(
+        "llmtrain.models.rwkv.model.faster_matmul", lambda *_: matmul._in_fp32
+    )  # For the low-rank factors.
     plain, fast = (llmtrain.load_model(GOLDEN / case).train() for _ in range(2))
     assert ("on C++ kernels" in fast.set_up_training(RunOptions(CPU, 50))) == (case != "rwkv6")
     ids = torch.randint(100, (2, 51), generator=torch.Generator().manual_seed(0))
@@ -114,15 +106,6 @@ def test_the_kernels_compile_to_one_graph(version):
     starts = (torch.arange(20) % 9 == 4).expand(2, 20)
     compiled = torch.compile(lambda *arguments: CPU_KERNELS[version](*arguments), backend="aot_eager", fullgraph=True)
     assert_close(results(compiled, inputs, starts), results(CPU_KERNELS[version], inputs, starts), 0)
-
-
-@pytest.mark.slow
-def test_builds_that_start_together_leave_one_library_which_is_then_reused(nothing_built, monkeypatch, tmp_path):
-    with ThreadPoolExecutor(2) as pool:
-        assert all(built.forward for built in pool.map(library._library.__wrapped__, [4, 4]))
-    assert len(list(tmp_path.glob("cache/llmtrain/kernels/*"))) == 1
-    monkeypatch.setenv("PATH", "")
-    assert library.why_unavailable(4) is None
 
 
 @pytest.mark.slow

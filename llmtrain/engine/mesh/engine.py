@@ -20,7 +20,8 @@ from llmtrain.engine.mesh.groups import process_groups
 from llmtrain.engine.mesh.partition import Partition
 from llmtrain.engine.mesh.pipeline import Pipeline, Stage, stack_padded
 from llmtrain.engine.replicated import gradient_norm
-from llmtrain.models.base import BlockModel, LanguageModel
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.block_model import BlockModel
 from llmtrain.optim import optimizer
 
 Slots = dict[str, list[tuple[nn.Module, str]]]

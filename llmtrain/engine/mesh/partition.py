@@ -9,7 +9,8 @@ from torch import nn
 
 from llmtrain.distributed.mesh import Mesh
 from llmtrain.distributed.sharding import Box, Shape
-from llmtrain.models.base import BlockModel, LanguageModel
+from llmtrain.models.base import LanguageModel
+from llmtrain.models.block_model import BlockModel
 from llmtrain.models.parallel import Group
 
 

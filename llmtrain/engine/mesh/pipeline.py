@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from llmtrain.data.batches import Batch
 from llmtrain.engine.mesh.partition import StagePlan
-from llmtrain.models.base import BlockModel
+from llmtrain.models.block_model import BlockModel
 from llmtrain.system.transfers import on_host, upload
 
 

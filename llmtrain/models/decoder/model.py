@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.config.families.llama import DecoderConfig
-from llmtrain.models.base import BlockModel, State, empty_embedding, gradient_only
+from llmtrain.models.base import gradient_only
+from llmtrain.models.block_model import BlockModel, State, empty_embedding
 from llmtrain.models.decoder import costs
 from llmtrain.models.decoder.block import Attention, Block, FeedForward, QKNorm
 from llmtrain.models.decoder.cache import DecoderCache

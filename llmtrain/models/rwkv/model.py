@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.config.families.rwkv import RwkvConfig
-from llmtrain.models.base import BlockModel, State, empty_embedding
+from llmtrain.models.block_model import BlockModel, State, empty_embedding
 from llmtrain.models.layers.attention import visibility
 from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.layers.head import Head, unchunked_loss

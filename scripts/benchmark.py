@@ -31,7 +31,7 @@ import llmtrain
 from llmtrain.config.compose import Composer
 from llmtrain.data.binidx.writer import BinIdxWriter
 from llmtrain.models import build_model
-from llmtrain.system.cpu import onednn_product
+from llmtrain.models.layers.cpu import avx2, onednn
 from llmtrain.system.hardware import DTYPES, device_name, processor_name
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -166,12 +166,14 @@ class TrainerProcess:
 
 
 def measure_peak_flops(precision: str) -> float:
-    """Time one large matrix multiplication. On a CPU, use the faster of the two libraries that torch ships."""
+    """Time one large matrix multiplication. On a CPU, use the fastest of MKL, oneDNN and our own kernel."""
     size = 8192 if ON_GPU else 2048
     left, right = torch.randn(2, size, size, device=DEVICE, dtype=DTYPES[precision])
     products = [lambda: left @ right.T]
     if not ON_GPU and precision == "fp32" and torch.backends.mkldnn.is_available():
-        products.append(lambda: onednn_product(left, right))
+        products.append(lambda: onednn.matmul(left, right))
+    if not ON_GPU and precision == "fp32" and avx2.is_preferred():
+        products.append(lambda: avx2.matmul(left, right))
     times = []
     for product in products * 4:
         start = time.perf_counter()

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,26 +62,6 @@ def amd_capability() -> str | None:
         if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
             return torch.backends.cpu.get_cpu_capability()
     return None
-
-
-@cache
-def prefers_onednn() -> bool:
-    """On AMD processors, oneDNN uses AVX-512, whereas MKL does not."""
-    import torch
-
-    with suppress(AttributeError, RuntimeError):
-        if amd_capability() == "AVX512":
-            ones = torch.ones(2, 2)  # The operator is private, so check that it still works.
-            return onednn_product(ones, ones).equal(2 * ones)
-    return False
-
-
-def onednn_product(left: "Tensor", right: "Tensor") -> "Tensor":
-    """Compute `left @ right.T`. A transposed `right` is not copied."""
-    import torch
-
-    is_dense = right.is_contiguous() or right.T.is_contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, right if is_dense else right.contiguous(), None, "none", [], "")
 
 
 def disable_flight_recorder() -> None:

@@ -4,7 +4,7 @@ import platform
 import re
 import resource
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -79,14 +79,13 @@ def processor_name() -> str:
 
 
 @cache
-def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+def peak_flops(dtype: torch.dtype, device: torch.device, matmul: Callable[..., torch.Tensor] | None = None) -> float:
     """Peak FLOP/s: the published figure for a known GPU in half precision, or else that of a timed matmul."""
     if dtype != torch.float32 and (known := gpu_type(device)):
         return GPUS[known].flops
     size = 4096 if device.type == "cuda" else 768
     ones = torch.ones(size, size, dtype=dtype if is_native_dtype(dtype, device) else torch.float32, device=device)
-    uses_onednn = device.type == "cpu" and ones.dtype == torch.float32 and cpu.prefers_onednn()
-    multiply = cpu.onednn_product if uses_onednn else torch.matmul
+    multiply = matmul or torch.matmul
     times = timeit.repeat(lambda: multiply(ones, ones)[0, 0].item(), repeat=4, number=1)
     return 2 * size**3 / min(times)
 

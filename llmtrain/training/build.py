@@ -18,6 +18,7 @@ from llmtrain.distributed.world import World
 from llmtrain.engine.base import Engine
 from llmtrain.engine.loss_scale import LossScale
 from llmtrain.errors import InputError
+from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.weights.base_files import BaseFiles
 from llmtrain.monitor.events import log_event
 from llmtrain.monitor.metrics import MetricsFile
@@ -190,7 +191,9 @@ def _build_monitor(run: ResolvedRun, metrics: MetricsFile, world: World, stack: 
         sinks.append(stack.enter_context(closing(Wandb(config, run.start.history.run_id))))
     if config.log.tensorboard:
         sinks.append(stack.enter_context(closing(TensorBoard(Path(config.run.dir), steps_done))))
-    flops = cluster.size * peak_flops(DTYPES[config.train.dtype], cluster.device)
+    dtype = DTYPES[config.train.dtype]
+    matmul = faster_matmul(dtype, config.model.hidden_size) if cluster.device.type == "cpu" else None
+    flops = cluster.size * peak_flops(dtype, cluster.device, matmul)
     peak_tokens_per_s = flops / run.spec.flops_per_token
     return Monitor(sinks, run.timeline.tokens_through(steps_done), peak_tokens_per_s, world.device)
 

@@ -49,9 +49,11 @@ def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     widths = right.shape[1:] if right.ndim == 3 else (len(left), right.shape[1])
     is_aligned = left.numel() and all(width * left.itemsize % _ALIGNMENT_BYTES == 0 for width in widths)
     with torch.autocast(left.device.type, enabled=False):
-        if left.is_cpu and left.dtype == torch.float32 and avx2.is_preferred():
+        # Even narrow experts gain from one parallel loop. Generation has too few rows to repay packing the weights.
+        is_few = right.ndim == 3 and len(left) < len(right)
+        if left.is_cpu and left.dtype == torch.float32 and not is_few and avx2.is_preferred():
             return _by_group(avx2.multiply_all, left, right, ends)
-        if left.is_cpu and (matmul := faster_matmul(left.dtype, right.shape[-1])):
+        if left.is_cpu and (matmul := faster_matmul(left.dtype, width=0)):
             return _by_group(partial(_one_by_one, matmul=matmul), left, right, ends)
         if is_aligned and (left.is_cpu or _has_gpu_kernel(left.dtype, left.device)):
             return F.grouped_mm(left, right, offs=ends)

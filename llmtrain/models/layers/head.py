@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llmtrain.models.layers.cpu import avx2
 from llmtrain.models.layers.cpu.matmul import faster_matmul
 from llmtrain.models.layers.linear import compute_dtype
 from llmtrain.models.layers.scores import token_scores
@@ -160,7 +161,10 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, device: torch.device) -> Tensor:
     """Return `total + left @ right` in fp32, because the unscaled sum over a chunk can overflow fp16."""
-    if device.type == "cpu" and (matmul := faster_matmul(left.dtype, right.shape[1])):
+    matmul = faster_matmul(left.dtype, right.shape[1]) if device.type == "cpu" else None
+    if matmul is avx2.matmul and total is not None:
+        return avx2.add_product(total, left, right)
+    if matmul:
         product = matmul(left, right.T)
     elif left.dtype == torch.float32 and total is not None:
         return total.addmm_(left, right)

@@ -7,7 +7,6 @@ import torch
 from llmtrain.cli import main
 from llmtrain.config.families.llama import DecoderConfig
 from llmtrain.models.decoder.experts import Router
-from llmtrain.models.layers.grouped import grouped_linear
 from llmtrain.optim import muon
 from tests.helpers import (
     assert_identical_runs,
@@ -22,16 +21,6 @@ from tests.helpers import (
 from tests.inference.bases import edit_json, publish
 
 MIXTURE = ["model=qwen3_moe_tiny", "model.num_experts=4"]
-
-
-@pytest.mark.parametrize("width", [8, 7])  # `grouped_mm` refuses the second.
-def test_grouped_products_equal_separate_ones(width):
-    torch.manual_seed(0)
-    rows, weights, counts = torch.randn(9, width, requires_grad=True), torch.randn(4, 12, width), [3, 0, 6, 0]
-    expected = torch.cat([part @ one.T for part, one in zip(rows.split(counts), weights.requires_grad_(), strict=True)])
-    got = grouped_linear(rows, weights, torch.tensor(counts))
-    torch.testing.assert_close(got, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (rows, weights)) for y in (got, expected)))
 
 
 def test_the_balancing_loss_is_that_of_transformers_for_each_sequence():

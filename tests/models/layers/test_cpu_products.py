@@ -3,12 +3,14 @@
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
-from llmtrain.models.layers import linear
-from llmtrain.models.layers.cpu import avx2, build, matmul
+from llmtrain.models.layers import head, linear
+from llmtrain.models.layers.cpu import avx2, build, matmul, onednn
+from llmtrain.models.layers.grouped import grouped_linear
 from llmtrain.system import cpu
 from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
 
@@ -16,10 +18,11 @@ needs_avx2 = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="this processor has no AVX2"
 )
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+KERNELS = [pytest.param("onednn", marks=needs_onednn), pytest.param("avx2", marks=needs_avx2)]
 
 
 def prefer(monkeypatch, kernel):
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: kernel == "onednn")
+    monkeypatch.setattr(onednn, "is_preferred", lambda: kernel == "onednn")
     monkeypatch.setattr(avx2, "is_preferred", lambda: kernel == "avx2")
     monkeypatch.setattr(matmul, "_MIN_AVX2_WIDTH", 0)
 
@@ -38,7 +41,7 @@ def on_threads(count, left, right):
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        return matmul._with_avx2(left, right)
+        return avx2.matmul(left, right)
     finally:
         torch.set_num_threads(before)
 
@@ -81,8 +84,46 @@ def test_an_avx2_row_has_the_same_bits_on_any_threads_in_any_layout_and_batch(sh
 def test_a_nan_reaches_only_its_own_row_of_an_avx2_product():
     left = torch.ones(6, 20)
     left[5, 3] = torch.nan
-    assert matmul._with_avx2(left, torch.ones(5, 20)).isnan().sum(1).tolist() == [0, 0, 0, 0, 0, 5]
-    assert matmul._with_avx2(left[:5], torch.ones(5, 20)).eq(20).all()  # The buffers still hold the NaN.
+    assert avx2.matmul(left, torch.ones(5, 20)).isnan().sum(1).tolist() == [0, 0, 0, 0, 0, 5]
+    assert avx2.matmul(left[:5], torch.ones(5, 20)).eq(20).all()  # The buffers still hold the NaN.
+
+
+@pytest.mark.parametrize("kernel", ["torch", *KERNELS])
+@pytest.mark.parametrize("width", [8, 7])  # `grouped_mm` refuses the second.
+def test_grouped_products_equal_separate_ones(monkeypatch, kernel, width):
+    prefer(monkeypatch, kernel)
+    monkeypatch.setattr(avx2, "multiply_all", multiply_all := mock.Mock(wraps=avx2.multiply_all))
+    torch.manual_seed(0)
+    rows, weights, counts = torch.randn(9, width, requires_grad=True), torch.randn(4, 12, width), [3, 0, 6, 0]
+    expected = torch.cat([part @ one.T for part, one in zip(rows.split(counts), weights.requires_grad_(), strict=True)])
+    got = grouped_linear(rows, weights, torch.tensor(counts))
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (rows, weights)) for y in (got, expected)))
+    assert [len(call.args[0]) for call in multiply_all.call_args_list] == ([4, 4, 4] if kernel == "avx2" else [])
+
+
+@needs_avx2
+def test_the_loss_adds_each_chunks_gradient_in_place(monkeypatch):
+    monkeypatch.setattr(head, "chunk_tokens", lambda *_: 7)
+    monkeypatch.setattr(avx2, "add_product", add_product := mock.Mock(wraps=avx2.add_product))
+    prefer(monkeypatch, "avx2")
+    torch.manual_seed(0)
+    layer, hidden, targets = head.Head(24, 50), torch.randn(1, 20, 24), torch.randint(50, (1, 20))
+    expected = torch.nn.functional.cross_entropy(layer(hidden)[0], targets[0], reduction="sum")
+    losses = layer(hidden, targets, torch.ones(1, 20)), expected
+    torch.testing.assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in losses))
+    assert add_product.call_count == 2
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    ("capability", "width", "expected"), [("AVX2", 256, avx2.matmul), ("AVX2", 255, None), (None, 256, None)]
+)
+def test_only_wide_models_on_amd_use_the_avx2_kernel(monkeypatch, capability, width, expected):
+    monkeypatch.setattr(cpu, "amd_capability", lambda: capability)
+    for module in (avx2, onednn):
+        monkeypatch.setattr(module, "is_preferred", module.is_preferred.__wrapped__)
+    assert matmul.faster_matmul(torch.float32, width) is expected
 
 
 @needs_onednn
@@ -90,7 +131,7 @@ def test_a_nan_reaches_only_its_own_row_of_an_avx2_product():
 def test_onednns_product_takes_matrices_of_any_strides(rows):
     torch.manual_seed(0)
     for left, right in itertools.product(*(layouts(count, 6) for count in rows)):
-        torch.testing.assert_close(matmul._with_onednn(left, right), left @ right.T)
+        torch.testing.assert_close(onednn.matmul(left, right), left @ right.T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -105,7 +146,7 @@ def test_half_precision_products_made_in_fp32_are_torchs_own(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [pytest.param("onednn", marks=needs_onednn), pytest.param("avx2", marks=needs_avx2)])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(
     ("family", "more"),
     [
@@ -135,7 +176,7 @@ def test_faster_products_give_the_same_curve_and_resume_bit_for_bit(monkeypatch,
 
 def test_without_a_compiler_torch_multiplies_and_the_run_says_why(nothing_built, monkeypatch, caplog):
     monkeypatch.setattr(cpu, "amd_capability", lambda: "AVX2")
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(onednn, "is_preferred", lambda: False)
     monkeypatch.setenv("CXX", "no-compiler")
     assert matmul.faster_matmul(torch.float32, 256) is None
     assert "no-compiler" in caplog.text

@@ -69,9 +69,8 @@ def test_version_4_takes_the_strongest_decay_and_passes_on_a_nan():
 
 @pytest.mark.parametrize("case", ["rwkv4", "rwkv4-preffn-headqk", "rwkv6", "rwkv7"])
 def test_a_golden_model_is_the_same_once_it_is_set_up_for_training(monkeypatch, case):
-    monkeypatch.setattr(
-        "llmtrain.models.rwkv.model.faster_matmul", lambda *_: matmul._in_fp32
-    )  # For the low-rank factors.
+    # This covers the low-rank factors.
+    monkeypatch.setattr("llmtrain.models.rwkv.model.faster_matmul", lambda *_: matmul._in_fp32)
     plain, fast = (llmtrain.load_model(GOLDEN / case).train() for _ in range(2))
     assert ("on C++ kernels" in fast.set_up_training(RunOptions(CPU, 50))) == (case != "rwkv6")
     ids = torch.randint(100, (2, 51), generator=torch.Generator().manual_seed(0))

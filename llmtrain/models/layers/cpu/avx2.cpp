@@ -16,6 +16,7 @@ using Index = std::int64_t;
 constexpr Index ROWS = 6, COLUMNS = 16;    // A tile of the result fills 12 of the 16 registers.
 constexpr Index DEPTH = 256, WIDTH = 384;  // A block of the right operand stays in a level 2 cache of 512 KiB.
 constexpr Index SLAB = 96;                 // The rows of a column-major left operand that are packed at once.
+constexpr Index LINE = 16;                 // The floats in a cache line.
 
 struct Matrix {
     float* data;
@@ -26,6 +27,7 @@ struct Matrix {
     Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// avx2.py writes these fields, in this order.
 struct Product {
     Matrix left, right, out;
     Index rows, inner, columns;
@@ -103,7 +105,7 @@ static inline void tile(const float* strip, const float* panel, Index depth, Mat
 
 // One thread's task, of at most WIDTH columns. IS_ROW_MAJOR describes the left operand.
 template <bool IS_ROW_MAJOR>
-static void multiply(const Product p, float* panels, float* strips) {
+static void multiply(const Product p, bool adds, float* panels, float* strips) {
     constexpr Index slab = IS_ROW_MAJOR ? ROWS : SLAB;
     for (Index k = 0; k < std::max<Index>(p.inner, 1); k += DEPTH) {  // An empty sum must still write its zeros.
         const Index depth = std::min(DEPTH, p.inner - k);
@@ -117,11 +119,11 @@ static void multiply(const Product p, float* panels, float* strips) {
                 pack<ROWS>(left.transposed(), depth, rows, strips);
             for (Index r = 0, tiles = 0; r < rows; r += ROWS)
                 for (Index c = 0; c < p.columns; c += COLUMNS, tiles++) {
-                    // Each tile fetches six cache lines of the next slab.
-                    for (Index i = 0; i < 6; i++)
-                        __builtin_prefetch(IS_ROW_MAJOR ? next.at(i, 16 * tiles) : next.at(16 * i, tiles), 0, 2);
+                    // Each tile fetches a few cache lines of the next slab.
+                    for (Index i = 0; i < (IS_ROW_MAJOR ? ROWS : SLAB / LINE); i++)
+                        __builtin_prefetch(IS_ROW_MAJOR ? next.at(i, LINE * tiles) : next.at(LINE * i, tiles), 0, 2);
                     tile<IS_ROW_MAJOR>(strips + r * depth, panels + c * depth, depth, p.out.from(first + r, c),
-                                       rows - r, p.columns - c, k > 0);
+                                       rows - r, p.columns - c, adds || k > 0);
                 }
         }
     }
@@ -138,14 +140,14 @@ static void split(const Product& p, Index count, std::vector<Product>& tasks) {
     split(cuts_rows ? p.part(cut, 0, size - cut, p.columns) : p.part(0, cut, p.rows, size - cut), second, tasks);
 }
 
-extern "C" void multiply_all(const Product* products, int count, int threads) {
+extern "C" void multiply_all(const Product* products, int count, bool adds, int threads) {
     double total = 0;
     for (int i = 0; i < count; i++) total += products[i].work();
     std::vector<Product> tasks;
     for (const Product* p = products; p < products + count; p++) {
         if (p->work() == 0) continue;
         const Index share = std::ceil(p->work() / total * threads), blocks = (p->columns + WIDTH - 1) / WIDTH;
-        split(*p, (blocks + share - 1) / share * share, tasks);  // Each of its threads gets as many tasks.
+        split(*p, (blocks + share - 1) / share * share, tasks);  // A multiple of its share of the threads.
     }
     std::sort(tasks.begin(), tasks.end(), [](auto& a, auto& b) { return a.work() > b.work(); });
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (tasks.size() > 1)
@@ -155,6 +157,6 @@ extern "C" void multiply_all(const Product* products, int count, int threads) {
         };
         thread_local std::vector<Buffers> buffers(1);
         const auto run = tasks[i].left.column_stride == 1 ? multiply<true> : multiply<false>;
-        run(tasks[i], buffers[0].panels, buffers[0].strips);
+        run(tasks[i], adds, buffers[0].panels, buffers[0].strips);
     }
 }

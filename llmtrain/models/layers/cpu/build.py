@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from llmtrain.errors import first_line
-from llmtrain.storage.files import cache_folder, checksum
+from llmtrain.storage.files import cache_folder, checksum, write_synced
 
 _FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
 # Not -march=native, since different machines may share the cache.
@@ -26,7 +26,7 @@ def why_unavailable(source: Path) -> str | None:
         load(source)
     except subprocess.CalledProcessError as error:
         return f"the C++ kernels did not compile: {first_line(RuntimeError(error.stderr))}"
-    except OSError as error:
+    except (OSError, RuntimeError, ValueError) as error:  # The last two: no home folder, and unclosed quotes in CXX.
         return f"the C++ kernels need a compiler and a writable cache folder: {error}"
     return None
 
@@ -44,5 +44,6 @@ def load(source: Path) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             built = Path(folder, path.name)
             subprocess.run([*compiler, *flags, source, "-o", built], check=True, capture_output=True, text=True)
+            write_synced(built, built.read_bytes())  # A power failure must not leave an empty library in the cache.
             built.replace(path)
     return ctypes.CDLL(str(path))

@@ -37,6 +37,7 @@ def bases(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU tests, and only those")
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that CI has no time for")
 
 
 def pytest_configure(config):
@@ -54,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [item for item in items if item.get_closest_marker("gpu")]
         return
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs --gpu and a CUDA device"))

@@ -32,6 +32,10 @@ ENDLESS = ["train.steps=100000", "scheduler.warmup_steps=5"]
 LLMTRAIN = [sys.executable, "-m", "llmtrain"]
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def outside_data(relative):
     path = Path(os.environ.get("LLMTRAIN_TEST_DATA", ROOT.parent / "shared")) / relative
     if not path.exists():

@@ -12,6 +12,7 @@ from tests.helpers import (
     GOLDEN,
     assert_same_curve,
     curve,
+    exhaustive,
     final_weights,
     history,
     metrics,
@@ -55,7 +56,7 @@ def test_every_zero_option_gives_the_one_process_curve_in_fp32_and_resumes_bit_f
 
 
 @pytest.mark.parametrize(
-    ("precision", "micro_batch", "tolerance"), [("bf16", 2, 2e-2), ("bf16", 4, 2e-2), ("fp16", 2, 3e-3)]
+    ("precision", "micro_batch", "tolerance"), [("bf16", 2, 2e-2), exhaustive("bf16", 4, 2e-2), ("fp16", 2, 3e-3)]
 )
 def test_every_zero_option_tracks_fp32_in_half_precision_and_resumes_bit_for_bit(precision, micro_batch, tolerance):
     train_and_resume_under_every_option(2, [f"train.precision={precision}", f"train.micro_batch_size={micro_batch}"])

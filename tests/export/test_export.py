@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import llmtrain
 from llmtrain.cli import main
-from tests.helpers import FAMILIES, GOLDEN, outside_data, random_binidx, run_cli, train
+from tests.helpers import FAMILIES, GOLDEN, exhaustive, outside_data, random_binidx, run_cli, train
 
 CASES = sorted(path.name for path in GOLDEN.iterdir())
 IDS = torch.randint(100, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -105,7 +105,7 @@ def test_trained_decoder_gives_the_same_logits_and_tokens_in_transformers(family
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["rwkv_world/rwkv_vocab_v20230424.txt", "neox_20b", "llama2/tokenizer.model", "telechat_12b"],
+    ["rwkv_world/rwkv_vocab_v20230424.txt", "neox_20b", "llama2/tokenizer.model", exhaustive("telechat_12b")],
 )
 def test_exported_tokenizer_gives_our_ids_in_transformers(name):
     from transformers import AutoTokenizer

@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_same_curve,
     curve,
     descendants,
+    exhaustive,
     free_port,
     is_alive,
     metrics,
@@ -119,7 +120,7 @@ def test_the_port_is_held_until_the_first_rank_listens(before_each_rank_starts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("launcher", "victim"), [("ours", 1), ("deepspeed", 0), ("torchrun", 1)])
+@pytest.mark.parametrize(("launcher", "victim"), [("ours", 1), ("deepspeed", 0), exhaustive("torchrun", 1)])
 def test_killing_one_rank_ends_the_job_and_the_same_command_resumes(launcher, victim):
     with started([*two_ranks(launcher), *TINY, *LONG]) as process:
         wait_for(lambda: saved_steps("run"), process)

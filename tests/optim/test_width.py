@@ -12,9 +12,10 @@ from tests.inference.bases import IDS, assert_logits, read_json, transformers_lo
 def change_of_logits(width, settings):
     """How far three steps move the logits. The coordinate check of muP asks that this not grow with the width."""
     common = [*settings, f"model.hidden_size={width}", "model.head_dim=16", "scheduler=constant", "eval.every=0"]
-    common += ["train.steps=3", "train.global_batch_size=2", "divergence.spike=0", "checkpoint.resume=never"]
+    common += ["model.num_layers=1", "train.global_batch_size=2", "divergence.spike=0", "checkpoint.resume=never"]
     before, after = (
-        llmtrain.load_model(train("run", *common, f"optimizer.lr={lr}").checkpoint)(IDS) for lr in (0, 1e-3)
+        llmtrain.load_model(train("run", *common, f"optimizer.lr={lr}", f"train.steps={steps}").checkpoint)(IDS)
+        for lr, steps in ((0, 1), (1e-3, 3))
     )
     return (after - before).std().item()
 

@@ -11,6 +11,7 @@ from llmtrain import InputError
 from llmtrain.cli import main
 from llmtrain.engine.replicated import ReplicatedEngine
 from llmtrain.models.base import LanguageModel
+from tests.forking import train_each
 from tests.helpers import (
     FAMILIES,
     GOLDEN,
@@ -18,9 +19,11 @@ from tests.helpers import (
     assert_identical_runs,
     assert_same_curve,
     curve,
+    exhaustive,
     final_weights,
     free_port,
     hub_folder,
+    on_ranks,
     random_binidx,
     run_cli,
     saved_steps,
@@ -67,7 +70,8 @@ def test_adapters_train_resume_with_dropout_and_leave_the_base_alone(bases, fami
 
 
 @pytest.mark.slow
-def test_every_family_and_stage_gives_the_plain_curve_on_two_ranks(bases):
+@pytest.mark.parametrize("families", [["llama", "rwkv7", "hf"], exhaustive(["telechat", "rwkv4", "rwkv5", "rwkv6"])])
+def test_every_family_and_stage_gives_the_plain_curve_on_two_ranks(bases, families):
     def settings(family):
         more = "norms" if family == "llama" else "biases"  # A trainable bias beside a frozen weight.
         return [
@@ -78,7 +82,6 @@ def test_every_family_and_stage_gives_the_plain_curve_on_two_ranks(bases):
             "train.micro_batch_size=2",
         ]
 
-    families = ["llama", "telechat", "rwkv4", "rwkv5", "rwkv6", "rwkv7", "hf"]
     layouts = [(0, False), (1, True), (2, False), (3, False), (3, True)]
     runs = {
         f"{family}-{stage}-{recompute}": [
@@ -231,17 +234,10 @@ def test_without_a_base_lora_warns_and_saves_everything(capsys):
 @pytest.mark.slow
 def test_telechats_recipe_trains_saves_and_resumes_under_the_deepspeed_launcher():
     launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_accelerators=2"]
-    recipe = [
-        "--module",
-        "llmtrain",
-        "+experiment=telechat_7b_lora",
-        "+debug=tiny",
-        "lora.also_train=biases",
-        "run.dir=run",
-    ]
-    for extra in (["train.stop_at=7"], []):
-        result = run_cli(f"--master_port={free_port()}", *recipe, *extra, command=launcher)
-        assert result.returncode == 0, result.stderr
+    recipe = ["+experiment=telechat_7b_lora", "+debug=tiny", "lora.also_train=biases", "run.dir=run"]
+    on_ranks(2, train_each, [[*recipe, "train.stop_at=7"]])
+    result = run_cli(f"--master_port={free_port()}", "--module", "llmtrain", *recipe, command=launcher)
+    assert result.returncode == 0, result.stderr
     assert "Resuming from step 7" in result.stdout
     assert saved_steps("run") == [7, 10]
     assert None not in curve("run", "grad_norm")

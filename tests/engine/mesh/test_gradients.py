@@ -16,7 +16,7 @@ from llmtrain.engine import select_backend
 from llmtrain.models import build_model
 from llmtrain.models.lora import add_adapters
 from llmtrain.storage.tensor_files import LazyTensor
-from tests.helpers import FAMILIES, TINY, on_ranks
+from tests.helpers import FAMILIES, TINY, exhaustive, on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -143,8 +143,12 @@ def test_each_axis_and_each_pair_of_axes():
     assert_exact(4, [f"{DECODER} {TIED} {sizes}" for sizes in (*ALONE, *WITH_REPLICAS, *PAIRS)])
 
 
-def test_each_pair_of_axes_when_compiled():
-    assert_exact(4, [f"{DECODER} {TIED} {COMPILED} {sizes}" for sizes in PAIRS])
+EACH_AXIS_ONCE = [layout(shard=2, pipeline=2), layout(tensor=2, context=2)]
+
+
+@pytest.mark.parametrize("pairs", [EACH_AXIS_ONCE, exhaustive([pair for pair in PAIRS if pair not in EACH_AXIS_ONCE])])
+def test_pairs_of_axes_when_compiled(pairs):
+    assert_exact(4, [f"{DECODER} {TIED} {COMPILED} {sizes}" for sizes in pairs])
 
 
 def test_three_axes_on_eight_ranks():
@@ -177,11 +181,18 @@ def test_later_architectures_and_mixtures():
             f"{biased} {INTERLEAVED} {experts} {layout(pipeline=2)}",
         ],
     )
-    # Each rank compiles for itself, so these run on two.
-    assert_exact(
-        2,
-        [f"{olmo2} {SELECTIVE} {COMPILED} {UNPACKED} {layout(tensor=2)}", f"{biased} {COMPILED} {UNPACKED} {experts}"],
-    )
+
+
+@pytest.mark.parametrize("axes", [layout(tensor=2), exhaustive(layout(shard=2, expert=2))])
+def test_a_compiled_mixture_with_selective_checkpointing(axes):
+    model = "model=qwen3_moe_tiny model.num_heads=4 model.num_kv_heads=2 model.head_dim=6 model.expert_size=7"
+    options = "model.router=sigmoid model.router_aux_loss=0.5"
+    assert_exact(2, [f"{model} {options} {SELECTIVE} {COMPILED} {UNPACKED} {axes}"])
+
+
+@pytest.mark.exhaustive
+def test_compiled_norms_over_all_heads_under_tensor_parallelism():
+    assert_exact(2, [f"model=olmo2_tiny {DECODER} {SELECTIVE} {COMPILED} {UNPACKED} {layout(tensor=2)}"])
 
 
 def test_options_and_other_families():

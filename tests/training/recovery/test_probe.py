@@ -11,11 +11,11 @@ from llmtrain.data.sources import embedded
 from llmtrain.errors import Failure, InputError
 from llmtrain.monitor.events import read_events
 from llmtrain.training.loop import Trainer
-from tests.helpers import optimizer_steps, train
+from tests.helpers import exhaustive, optimizer_steps, train
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(4)
+SEEDS = [0, 1, exhaustive(2), exhaustive(3)]
 COMMON = ["train.global_batch_size=1", "model.num_layers=1", "eval.every=0", "train.steps=200"]
 
 

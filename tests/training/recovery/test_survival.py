@@ -30,6 +30,7 @@ from tests.helpers import (
     TINY,
     assert_identical_runs,
     curve,
+    exhaustive,
     patching,
     run_cli,
     saved_steps,
@@ -238,7 +239,7 @@ def test_small_shared_memory_is_warned_of(monkeypatch, capsys):
         assert ("--shm-size" in capsys.readouterr().err) == (local_size == 2)
 
 
-@pytest.mark.parametrize("layout", ["zero=stage2", "parallel.pipeline=2 checkpoint.shard_gb=0"])
+@pytest.mark.parametrize("layout", ["zero=stage2", exhaustive("parallel.pipeline=2 checkpoint.shard_gb=0")])
 def test_a_short_bout_of_chaos(layout):
     options = ["--faults=7", "--seed=1", f"--layout=run.devices=2 {layout}"]
     result = run_cli(ROOT / "scripts/chaos.py", *options, command=[sys.executable], timeout=900)

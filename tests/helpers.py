@@ -30,6 +30,9 @@ TIMINGS = ("tokens_per_s", "mfu", "memory_bytes", "data_wait_s", "save_s")
 # For a run that a test interrupts: however slow the test is, the run cannot finish first. End it with `train.stop_at`.
 ENDLESS = ["train.steps=100000", "scheduler.warmup_steps=5"]
 LLMTRAIN = [sys.executable, "-m", "llmtrain"]
+needs_avx2 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="this processor has no AVX2"
+)
 
 
 def exhaustive(*values):

@@ -10,9 +10,9 @@ from llmtrain.config.compose import Composer
 from llmtrain.models.decoder import block
 from llmtrain.models.decoder import model as decoder
 from llmtrain.models.layers import attention, linear
-from llmtrain.models.layers.cpu import matmul
+from llmtrain.models.layers.cpu import matmul, tiles
 from llmtrain.training.resolve import auto
-from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
+from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, needs_avx2, train
 
 
 def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_arguments():
@@ -29,13 +29,28 @@ def test_packed_attention_equals_a_dense_mask_and_the_gpu_kernel_takes_its_argum
         assert attention._attend_varlen(*inputs, 0.0, on_meta, window).shape == (18, 4, 8)
 
 
-@pytest.mark.parametrize("length", [3, 128, 300])
-def test_attention_in_tiles_equals_the_fused_kernel(length):
+@pytest.mark.parametrize("in_cpp", [False, pytest.param(True, marks=needs_avx2)])
+@pytest.mark.parametrize(("length", "heads", "size"), [(3, (4, 2, 2), 8), (96, (3, 3, 3), 64), (401, (4, 1, 1), 22)])
+def test_attention_in_tiles_equals_the_fused_kernel(monkeypatch, in_cpp, length, heads, size):
+    monkeypatch.setattr(tiles, "is_preferred", lambda: in_cpp)
     torch.manual_seed(0)
-    inputs = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    direction = torch.randn(2, length, 4, 8)
+    inputs = [torch.randn(2, count, length, size).transpose(1, 2).requires_grad_() for count in heads]
+    direction = torch.randn(inputs[0].shape)
     outputs = [form(*inputs, 0.0) for form in (attention.attend_in_tiles, attention.attend)]
+    assert ("attend_in_tiles" in outputs[0].grad_fn.name()) == in_cpp
     torch.testing.assert_close(*[(y, *torch.autograd.grad(y, inputs, direction)) for y in outputs])
+
+
+@needs_avx2
+def test_the_kernel_for_tiles_takes_huge_scores_passes_on_a_nan_and_compiles():
+    torch.manual_seed(0)
+    q, k, v = (40 * torch.randn(1, 70, 2, 16, requires_grad=True)).round(), *torch.randn(2, 1, 70, 2, 16).mul(9).round()
+    torch.testing.assert_close(tiles.attend(q, k, v), attention.attend(q, k, v, 0.0))
+    outputs = tiles.attend(q, k, v), torch.compile(tiles.attend, backend="aot_eager", fullgraph=True)(q, k, v)
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, q, v)) for y in outputs], rtol=0, atol=0)
+    k = k.clone()
+    k[0, 60, 1] = torch.nan
+    assert tiles.attend(q, k, v)[0, :, 1, 0].isnan().tolist() == [False] * 60 + [True] * 10
 
 
 def test_a_run_in_tiles_gives_the_same_curve_and_resumes_bit_for_bit(monkeypatch):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llmtrain.errors import first_line
+from llmtrain.models.layers.cpu import tiles as cpu_tiles
 from llmtrain.models.options import RunOptions
 from llmtrain.system import cpu
 from llmtrain.system.console import logger
@@ -79,6 +80,8 @@ def uses_tiles(options: RunOptions) -> bool:
 
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """Unfused attention. Each tile of queries skips the keys after it. The backward pass stores the probabilities."""
+    if not dropout and v.dtype == torch.float32 and cpu_tiles.is_preferred():
+        return cpu_tiles.attend(q, k, v)
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q * q.shape[-1] ** -0.5, *_repeat_kv(q, k, v)))
     length, tiles = q.shape[2], []
     mask = v.new_full((length, length), -torch.inf).triu(1)  # Adding it is faster than `masked_fill`.

@@ -12,11 +12,8 @@ from llmtrain.models.layers import head, linear
 from llmtrain.models.layers.cpu import avx2, build, matmul, onednn
 from llmtrain.models.layers.grouped import grouped_linear
 from llmtrain.system import cpu
-from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, train
+from tests.helpers import FAMILIES, assert_identical_runs, assert_same_curve, needs_avx2, train
 
-needs_avx2 = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="this processor has no AVX2"
-)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 KERNELS = [pytest.param("onednn", marks=needs_onednn), pytest.param("avx2", marks=needs_avx2)]
 

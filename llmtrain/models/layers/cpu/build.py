@@ -14,6 +14,7 @@ import torch
 from llmtrain.errors import first_line
 from llmtrain.storage.files import cache_folder, checksum, write_synced
 
+_SHARED_HEADERS = Path(__file__).parent
 _FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
 # Not -march=native, since different machines may share the cache.
 _INSTRUCTIONS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mfma"}
@@ -35,7 +36,8 @@ def why_unavailable(source: Path) -> str | None:
 def load(source: Path) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     flags = f"{_FLAGS} {_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), '')}".split()
-    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
+    headers = sorted({*source.parent.glob("*.h"), *_SHARED_HEADERS.glob("*.h")})
+    texts = [file.read_text() for file in (source, *headers)]
     key = checksum(repr((texts, compiler, flags, platform.machine(), platform.libc_ver())).encode())
     path = cache_folder() / "kernels" / f"{source.stem}-{key}.so"
     if not path.exists():
@@ -43,7 +45,8 @@ def load(source: Path) -> ctypes.CDLL:
         # Ranks that start together each build their own file, and none sees another's until it is complete.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             built = Path(folder, path.name)
-            subprocess.run([*compiler, *flags, source, "-o", built], check=True, capture_output=True, text=True)
+            command = [*compiler, *flags, f"-I{_SHARED_HEADERS}", str(source), "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True, text=True)
             write_synced(built, built.read_bytes())  # A power failure must not leave an empty library in the cache.
             built.replace(path)
     return ctypes.CDLL(str(path))

@@ -83,6 +83,7 @@ def test_bad_id_in_data_too_large_to_scan_is_named_when_met_and_the_steps_before
     ["--help", "--cfg job", "+trian.steps=5", "trian", "check trian=1", "plan trian=1"]
     + [pytest.param(f"{command} --help", marks=pytest.mark.slow) for command in COMMANDS],
 )
+@pytest.mark.slow
 def test_help_and_config_errors_come_without_torch(arguments):
     result = run_cli(*arguments.split(), command=[sys.executable, "-X", "importtime", "-m", "llmtrain"])
     assert result.returncode == (2 if "trian" in arguments else 0)

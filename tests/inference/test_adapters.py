@@ -53,6 +53,7 @@ def adapt(model, method="LoraConfig", *, vocabulary=None, **settings):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_adapter_loads_and_exports_as_peft_computes_it(kind, base, adapter):
     expected = adapt(publish(kind, **base), **adapter)
     assert_logits("adapter", expected)

@@ -52,6 +52,7 @@ def test_7b_recipe_fits_eight_80_gb_cards():
 
 
 @pytest.mark.parametrize(("stage", "more_per_parameter"), [(1, 4 - 4 / 8), (2, -2 / 8), (3, 2 / 8)])
+@pytest.mark.slow
 def test_plan_counts_the_fp32_reduction_and_follows_a_cheaper_choice(capsys, stage, more_per_parameter):
     def plan(*more):
         run = ["model=llama2_7b", "train.global_batch_size=8", "train.precision=bf16", f"zero=stage{stage}"]

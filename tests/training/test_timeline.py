@@ -25,6 +25,7 @@ def test_with_a_length_in_tokens_the_learning_rate_is_a_function_of_tokens(lengt
     "first",
     ["checkpoint.keep=1", "checkpoint.final_optimizer=true", "checkpoint.every=1 checkpoint.keep=1", "train.stop_at=9"],
 )
+@pytest.mark.slow
 def test_a_longer_wsd_run_continues_from_where_its_decay_began(first, capsys):
     wsd = [*SHORT, "scheduler=wsd", "scheduler.decay_ratio=0.4"]
     train("whole", *wsd, "train.steps=25", "scheduler.warmup_steps=1")

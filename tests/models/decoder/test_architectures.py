@@ -60,6 +60,7 @@ def random_settings(kind, seed):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.slow
 def test_logits_gradients_generation_and_export_equal_transformers(kind, seed, monkeypatch):
     monkeypatch.setattr(attention, "_WINDOW_TILE", 7)
     theirs = publish(kind, **random_settings(kind, seed))

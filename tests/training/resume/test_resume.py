@@ -57,6 +57,7 @@ def test_every_scheduler_resumes_bit_for_bit(scheduler, stop_at):
         "data.path=[a,b] data.weights=[3,1]",
     ],
 )
+@pytest.mark.slow
 def test_other_settings_resume_bit_for_bit(settings):
     random_binidx("a", tokens=700)
     random_binidx("b", tokens=900, seed=1)
